@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/.demo
+	$(BIN)/rlvitals demo $(ARGS)
+
+test: .venv/.test
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/.torch:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	touch $@
+
+.venv/.demo: .venv/.torch pyproject.toml
+	$(BIN)/pip install --quiet --editable '.[torch]'
+	touch $@
+
+.venv/.test: .venv/.torch pyproject.toml
+	$(BIN)/pip install --quiet --editable '.[test]'
+	touch $@

@@ -1,0 +1,56 @@
+"""Exactly pooled metrics for RL training of language models.
+
+The names in `__all__` are the whole public API; submodules are internal. Each name is imported
+on first use, so `import rlvitals` does not load torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rlvitals.reporting.reporter import Reporter
+    from rlvitals.stats import Stats
+    from rlvitals.summary import Summary
+    from rlvitals.tensors.measure import measure
+    from rlvitals.tensors.mismatch import mismatch_stats, rejection_stats
+    from rlvitals.tensors.policy import policy_stats
+
+__all__ = [
+    "Reporter",
+    "Stats",
+    "Summary",
+    "measure",
+    "mismatch_stats",
+    "policy_stats",
+    "rejection_stats",
+]
+
+_MODULES = {
+    "Reporter": "reporting.reporter",
+    "Stats": "stats",
+    "Summary": "summary",
+    "measure": "tensors.measure",
+    "mismatch_stats": "tensors.mismatch",
+    "policy_stats": "tensors.policy",
+    "rejection_stats": "tensors.mismatch",
+}
+
+if not TYPE_CHECKING:  # Otherwise a type checker would accept any misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'rlvitals' has no attribute {name!r}")
+        try:
+            module = import_module(f"rlvitals.{_MODULES[name]}")
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+            raise ImportError(
+                f"rlvitals.{name} needs PyTorch. Install torch, or rlvitals with its `torch` extra."
+            ) from error
+        globals()[name] = value = getattr(module, name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,147 @@
+"""The built-in metrics. The reference, Prometheus help and chart descriptions all come from here.
+
+Notation: `d = logp - old_logp`, `r = e^d`, `x = logp - rollout_logp`, `ρ = e^x`, and `A` is the
+advantage.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rlvitals.summary import Summary
+
+LOG_RATIO_LIMIT = 20.0
+"""Log-ratios are clamped to this size before every use but the vetoes'."""
+
+HEADLINE = ("rejection_fraction", "k3", "approxkl", "clipfrac")
+CRITERION_PREFIX = "rejection_fraction/"
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A built-in metric.
+
+    Attributes:
+        over: The population that `count` counts.
+        signed: Values may be negative.
+        fraction: The mean is a share of the population.
+        source: For a metric derived after pooling, the metric that it is derived from.
+        derive: Its value from the source's mean and variance, as floats or NumPy arrays.
+    """
+
+    name: str
+    group: str
+    over: str
+    formula: str
+    meaning: str
+    signed: bool = False
+    fraction: bool = False
+    source: str | None = None
+    derive: Callable[[Any, Any], Any] | None = None
+
+
+_DRIFT, _MISMATCH, _REJECTION = "Policy drift", "Engine mismatch", "Rejection"
+_CRITIC, _ROLLOUTS = "Critic", "Rollouts"
+
+# fmt: off
+_METRICS = (
+    Metric("approxkl", _DRIFT, "tokens", "d²/2",
+           "How far the policy has moved from the one that the batch was scored with."),
+    Metric("clipfrac", _DRIFT, "tokens", "clipfrac_high or clipfrac_low",
+           "The share of tokens on which PPO's clip binds, so that they give no gradient.",
+           fraction=True),
+    Metric("clipfrac_high", _DRIFT, "tokens", "A > 0 and r > 1 + high",
+           "The share of tokens clipped from above.", fraction=True),
+    Metric("clipfrac_low", _DRIFT, "tokens", "A < 0 and r < 1 - low",
+           "The share of tokens clipped from below.", fraction=True),
+    Metric("ratio_outside_fraction", _DRIFT, "tokens", "r < 1 - low or r > 1 + high",
+           "The share of tokens outside the clip band, whatever their advantage.", fraction=True),
+    Metric("policy_k1", _DRIFT, "tokens", "-d",
+           "The signed estimate of KL(old ‖ new), which verl calls ppo_kl.", signed=True),
+    Metric("policy_k3", _DRIFT, "tokens", "e^d - 1 - d",
+           "The unbiased, non-negative estimate of KL(old ‖ new)."),
+    Metric("ratio", _DRIFT, "tokens", "r",
+           "The probability ratio of the new policy to the old."),
+    Metric("entropy", _DRIFT, "tokens", "as given",
+           "The entropy of the policy's next-token distribution, in nats."),
+    Metric("ref_k3", _DRIFT, "tokens", "k3(ref_logp - logp)",
+           "The estimate of KL(policy ‖ reference)."),
+    Metric("policy_loss", _DRIFT, "tokens", "as given",
+           "The policy loss, pooled over tokens.", signed=True),
+
+    Metric("k3", _MISMATCH, "tokens", "e^x - 1 - x",
+           "How far the sampler is from the trainer: KL(sampler ‖ trainer), before rejection."),
+    Metric("k1", _MISMATCH, "tokens", "-x",
+           "The signed estimate of KL(sampler ‖ trainer).", signed=True),
+    Metric("k2", _MISMATCH, "tokens", "x²/2",
+           "The squared estimate of KL(sampler ‖ trainer)."),
+    Metric("abs_log_ratio", _MISMATCH, "tokens", "abs(x)",
+           "The size of the gap between the sampler's log-prob and the trainer's."),
+    Metric("saturated_fraction", _MISMATCH, "tokens", "abs(x) > 20",
+           "The share of tokens whose log-ratio had to be clamped.", fraction=True),
+
+    Metric("rejection_fraction", _REJECTION, "tokens", "in mask and not kept",
+           "The mask rate: the share of tokens that rejection drops from the loss.", fraction=True),
+    Metric("seq_rejection_fraction", _REJECTION, "sequences", "lost at least one token",
+           "The share of sequences that rejection touched.", fraction=True),
+    Metric("is_weight", _REJECTION, "tokens", "the final weight",
+           "The importance weight, after truncation and normalising."),
+    Metric("zero_weight_fraction", _REJECTION, "tokens", "the weight is 0",
+           "The share of tokens that a zero weight masks without rejecting them.", fraction=True),
+    Metric("effective_sample_size", _REJECTION, "tokens", "mean² / (mean² + variance) of is_weight",
+           "The share of the batch that is left in effect once it is weighted.", fraction=True,
+           source="is_weight", derive=lambda mean, var: mean * mean / (mean * mean + var)),
+    Metric("chi2", _REJECTION, "tokens", "variance / mean² of is_weight",
+           "The self-normalised χ² divergence of the weights: 0 when they are all equal.",
+           source="is_weight", derive=lambda mean, var: var / (mean * mean)),
+
+    Metric("value_loss", _CRITIC, "tokens", "max(clipped error², error²) / 2",
+           "The critic's clipped squared error."),
+    Metric("value_clipfrac", _CRITIC, "tokens", "clipped error² > error²",
+           "The share of tokens on which the value clip binds.", fraction=True),
+
+    Metric("reward", _ROLLOUTS, "valid rollouts", "as given",
+           "The reward, leaving out rollouts that failed.", signed=True),
+    Metric("invalid_fraction", _ROLLOUTS, "rollouts", "flagged invalid, or the reward is missing",
+           "The share of rollouts that failed for reasons that are not the policy's.",
+           fraction=True),
+    Metric("zero_advantage_fraction", _ROLLOUTS, "rollouts",
+           "invalid, alone, or in a group of equal rewards",
+           "The share of rollouts that teach nothing.", fraction=True),
+    Metric("response_length", _ROLLOUTS, "sequences", "as given",
+           "The length of a response, in tokens."),
+    Metric("truncated_fraction", _ROLLOUTS, "sequences", "as given",
+           "The share of responses that hit the length limit.", fraction=True),
+)
+# fmt: on
+
+METRICS = {metric.name: metric for metric in _METRICS}
+DERIVED = tuple(metric for metric in _METRICS if metric.source)
+
+
+def describe(name: str) -> Metric | None:
+    """Look up a built-in metric, or one criterion's rejection rate. None for any other name."""
+    if not name.startswith(CRITERION_PREFIX):
+        return METRICS.get(name)
+    criterion = name.removeprefix(CRITERION_PREFIX)
+    return replace(
+        METRICS["rejection_fraction"],
+        name=name,
+        formula=f"{criterion} alone would reject it",
+        meaning=f"The share of tokens that the criterion {criterion} alone would reject.",
+    )
+
+
+def with_derived(stats: Mapping[str, Summary]) -> dict[str, Summary]:
+    """Add the metrics that exist only after pooling. Merging those again would be wrong."""
+    result = dict(stats)
+    for metric in DERIVED:
+        source = stats.get(metric.source or "")
+        if source and metric.derive and source.variance is not None and source.mean is not None:
+            try:
+                value = metric.derive(source.mean, source.variance)
+            except ZeroDivisionError:  # Every weight is zero.
+                result[metric.name] = Summary()
+            else:
+                result[metric.name] = Summary(source.count, value * source.count)
+    return result

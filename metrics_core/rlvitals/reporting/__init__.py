@@ -1,0 +1,1 @@
+"""Delivery of statistics to the sidecar, off the training thread."""

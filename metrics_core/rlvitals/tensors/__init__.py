@@ -1,0 +1,1 @@
+"""Tensor maths. The device reduces tokens to a row per sequence; the host does the rest."""

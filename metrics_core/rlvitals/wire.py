@@ -1,0 +1,225 @@
+"""The push format: its types, and their translation to and from summaries.
+
+Unknown fields are ignored, so that a newer reporter can talk to an older sidecar.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from rlvitals.readings import Readings
+from rlvitals.summary import UNLABELLED, Summary, labelled
+
+DEFAULT_PORT = 9747
+MAX_BODY_BYTES = 16 * 2**20
+MAX_RECORDS = 10_000
+MAX_NAME_LENGTH = 256
+MAX_WORLD_SIZE = 65_536
+MAX_INTEGER = 2**53
+"""Every integer up to here is exact in a float64, so in JSON readers and the store's columns."""
+
+Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
+LabelText = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
+Natural = Annotated[int, Meta(ge=0, le=MAX_INTEGER)]
+UnixTime = Annotated[float, Meta(ge=0, le=1e11)]
+Number = float | str
+"""JSON has no NaN or infinity, so those may come as the strings in `_NONFINITE`."""
+
+_NONFINITE = {sign + word for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")}
+_ONE_NONFINITE = Summary(nonfinite=1)
+
+
+class PushError(ValueError):
+    """A push breaks the format. `field` is the path to the fault."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.field = field
+        self.problem = problem
+
+
+class Stat(msgspec.Struct, omit_defaults=True, gc=False):
+    """A statistic: `sum` or `mean`, with `count`."""
+
+    count: Natural
+    sum: Number | None = None
+    mean: Number | None = None
+    m2: Number | None = None
+    min: Number | None = None
+    max: Number | None = None
+    nonfinite: Natural = 0
+    batches: Natural | None = None
+    mean_sum: Number | None = None
+    by: dict[Name, dict[LabelText, Stat]] | None = None
+
+
+class Record(msgspec.Struct, omit_defaults=True, gc=False):
+    """Part or all of what one rank measured in one step."""
+
+    step: Natural
+    seq: Natural | None = None
+    last: bool = False
+    time: UnixTime | None = None
+    slice: dict[Name, LabelText | bool | int | float] = {}
+    stats: dict[Name, Stat | Number] = {}
+
+
+class Push(msgspec.Struct, omit_defaults=True):
+    """Records from one process. Without records it is a heartbeat."""
+
+    run: Name
+    records: Annotated[list[Record], Meta(max_length=MAX_RECORDS)]
+    role: Name = "trainer"
+    rank: Annotated[int, Meta(ge=0, lt=MAX_WORLD_SIZE)] = 0
+    world_size: Annotated[int, Meta(ge=1, le=MAX_WORLD_SIZE)] = 1
+    attempt: Natural = 0
+    started: UnixTime | None = None
+    closed: bool = False
+
+
+class Reply(msgspec.Struct, omit_defaults=True):
+    """The answer to a push that is durably stored.
+
+    Attributes:
+        superseded: Accepted records that don't count, because a later launch has redone their step.
+        heartbeat_seconds: In answer to a heartbeat, how often the sidecar wants one.
+    """
+
+    accepted: int
+    duplicates: int
+    superseded: int = 0
+    heartbeat_seconds: float | None = None
+
+
+def label_text(value: Any) -> str:
+    """Spell a slice label's value the same way whatever language sent it."""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value)
+
+
+def to_readings(record: Record) -> Readings:
+    """Check a record and convert it, with its slice folded into each summary's breakdown."""
+    stats = {}
+    for name, stat in record.stats.items():
+        try:
+            stats[name] = to_summary(stat)
+        except ValueError as error:
+            raise PushError(f"stats.{name}", str(error)) from None
+    if record.slice:
+        if "rank" in record.slice:
+            raise PushError("slice.rank", "`rank` is reserved. Give this label another name.")
+        labels = {key: label_text(value) for key, value in record.slice.items()}
+        labels = {key: value for key, value in labels.items() if value != UNLABELLED}
+        if labels:
+            stats = {name: labelled(summary, labels) for name, summary in stats.items()}
+    return Readings(stats)
+
+
+def to_record(step: int, readings: Readings, **fields: Any) -> Record:
+    """The inverse of `to_readings`. `fields` are the record's other fields."""
+    return Record(step, stats=dict(_to_stats(readings.stats)), **fields)
+
+
+def to_summary(stat: Stat | Number) -> Summary:
+    """Check a statistic and convert it. Raises a ValueError that names the cure."""
+    if not isinstance(stat, Stat):
+        value = _number(stat)
+        return Summary(1, value, 0.0, value, value) if math.isfinite(value) else _ONE_NONFINITE
+
+    count = stat.count
+    if stat.sum is not None:
+        total = _number(stat.sum)
+        if stat.mean is not None and count:
+            _check_agreement(total / count, _number(stat.mean))
+    elif stat.mean is not None:
+        total = _number(stat.mean) * count
+    elif count:
+        raise ValueError("give `sum` or `mean` beside `count`.")
+    if not count or not math.isfinite(total):
+        if stat.sum is not None and not count and math.isfinite(total) and total:
+            raise ValueError(f"`sum` is {total} but `count` is 0. Send the number of observations.")
+        by = None if count or not stat.by else _breakdown(stat)
+        return Summary(nonfinite=stat.nonfinite + count, by=by)
+
+    m2 = None if stat.m2 is None else _finite(stat.m2)
+    low = None if stat.min is None else _finite(stat.min)
+    high = None if stat.max is None else _finite(stat.max)
+    if m2 is not None and m2 < 0:
+        raise ValueError("`m2` is negative. Send the sum of squared deviations, or leave it out.")
+    if low is not None and high is not None and low > high:
+        raise ValueError(f"`min` ({low}) is above `max` ({high}). Swap them, or leave them out.")
+    batches, mean_sum = 1, None
+    if stat.batches is not None or stat.mean_sum is not None:
+        if not stat.batches or stat.mean_sum is None:
+            raise ValueError("send `mean_sum` together with `batches` of at least 1, or neither.")
+        batches, mean_sum = stat.batches, _number(stat.mean_sum)
+    by = _breakdown(stat) if stat.by else None
+    return Summary(count, total, m2, low, high, stat.nonfinite, batches, mean_sum, by)
+
+
+def _to_stats(summaries: Mapping[str, Summary]) -> dict[str, Stat]:
+    return {name: _to_stat(summary) for name, summary in summaries.items()}
+
+
+def _to_stat(summary: Summary) -> Stat:
+    several = summary.mean_sum is not None
+    return Stat(
+        count=summary.count,
+        sum=_spell(summary.sum),
+        m2=_spell(summary.m2),
+        min=summary.min,
+        max=summary.max,
+        nonfinite=summary.nonfinite,
+        batches=summary.batches if several else None,
+        mean_sum=_spell(summary.mean_sum),
+        by=summary.by and {label: _to_stats(parts) for label, parts in summary.by.items()},
+    )
+
+
+def _spell(value: float | None) -> Number | None:
+    return value if value is None or math.isfinite(value) else str(value)
+
+
+def _number(value: Number) -> float:
+    if not isinstance(value, str):
+        return value
+    if value.lower() not in _NONFINITE:
+        raise ValueError(
+            f'{value[:40]!r} is text. Send a number, or "NaN", "Infinity" or "-Infinity".'
+        )
+    return float(value)
+
+
+def _finite(value: Number) -> float | None:
+    number = _number(value)
+    return number if math.isfinite(number) else None
+
+
+def _check_agreement(implied: float, mean: float) -> None:
+    if math.isfinite(implied) and not math.isclose(implied, mean, rel_tol=1e-6, abs_tol=1e-12):
+        raise ValueError(f"`mean` is {mean} but `sum` / `count` is {implied}. Send only one.")
+
+
+def _breakdown(stat: Stat) -> dict[str, dict[str, Summary]]:
+    by = {}
+    for label, stats in (stat.by or {}).items():
+        if label == "rank":
+            raise ValueError("the label `rank` is reserved. Give it another name.")
+        if any(part.by for part in stats.values()):
+            raise ValueError(f"`by.{label}` has a `by` inside it. List each label at the top.")
+        by[label] = parts = {value: to_summary(part) for value, part in stats.items()}
+        covered = sum([part.count + part.nonfinite for part in parts.values()])
+        if covered != stat.count + stat.nonfinite:
+            raise ValueError(
+                f"`by.{label}` covers {covered} of {stat.count + stat.nonfinite} observations. "
+                'Put those without the label under the value "".'
+            )
+    return by
