@@ -1,0 +1,70 @@
+"""The per-token arithmetic that kernels share.
+
+Masks and flags are floats, 0 or 1: on a CPU, `torch.where` and operators that give bools cost as
+much as several arithmetic passes. Every function writes to the slots that it is given.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from rlvitals.catalog import LOG_RATIO_LIMIT
+from rlvitals.tensors.table import Planes, Slots
+
+Slot = Tensor | None
+
+
+def constant(value: float, like: Tensor) -> Tensor:
+    """A 0-d tensor, which spares an operator the conversion of a Python number."""
+    if not torch.compiler.is_compiling() and like.is_cpu and type(like) is Tensor:
+        return _cpu_constant(value, like.dtype)
+    return like.new_full((), value)
+
+
+@lru_cache(maxsize=256)
+def _cpu_constant(value: float, dtype: torch.dtype) -> Tensor:
+    return torch.tensor(value, dtype=dtype, device="cpu")
+
+
+def flag(compare: Callable[..., Tensor], a: Tensor, b: Tensor | float, out: Slot) -> Tensor:
+    """A comparison such as `torch.gt`, as 0 or 1 in the dtype of `a`."""
+    b = b if isinstance(b, Tensor) else constant(b, a)
+    return compare(a, b).to(a.dtype) if out is None else compare(a, b, out=out)
+
+
+def finite(raw: Tensor, mask: Tensor, out: Slot, valid_out: Slot) -> tuple[Tensor, Tensor]:
+    """Return `raw` with zero for NaN and ±∞, and the tokens of `mask` where it was neither."""
+    value = torch.nan_to_num(raw, 0.0, 0.0, 0.0, out=out)
+    return value, flag(torch.eq, value, raw, valid_out).mul_(mask)
+
+
+def log_ratio(slots: Slots, mask: Tensor, logp: Tensor, other: Tensor) -> Planes:
+    """Compute `x = logp - other`, clamped, and what every log-ratio needs.
+
+    Returns:
+        The planes `valid`, `unclamped`, `x`, `k2` and `k3`, which are zero where `valid` is, and
+        `ratio`, which is 1 there. The slots `a` and `b` are overwritten, and free again afterwards.
+    """
+    raw = torch.sub(logp, other, out=slots["a"])
+    unclamped, valid = finite(raw, mask, slots["unclamped"], slots["valid"])
+    x = torch.clamp(unclamped.mul_(valid), -LOG_RATIO_LIMIT, LOG_RATIO_LIMIT, out=slots["x"])
+    ratio = torch.exp(x, out=slots["ratio"])
+    k2 = torch.addcmul(constant(0.0, x), x, x, value=0.5, out=slots["k2"])
+    k3 = _k3(slots, x, ratio, k2)
+    return {"valid": valid, "unclamped": unclamped, "x": x, "ratio": ratio, "k2": k2, "k3": k3}
+
+
+def _k3(slots: Slots, x: Tensor, ratio: Tensor, k2: Tensor) -> Tensor:
+    """`e^x - 1 - x` cancels near zero, so there use `k2 (1 + (x + x²/4 + x³/20) / 3)`."""
+    if x.dtype == torch.float64:
+        direct, reach = torch.expm1(x, out=slots["k3"]), 1e-3
+    else:  # `expm1` would cost as much as ten other passes.
+        direct, reach = torch.sub(ratio, constant(1.0, x), out=slots["k3"]), 0.3
+    # The x² term also stands in for the missing x⁴/120, which cuts the worst error sixfold.
+    series = torch.add(x, k2, alpha=0.5 + 0.83 * reach**2 / 60, out=slots["a"])
+    series = torch.addcmul(series, k2, x, value=0.1, out=slots["a"])
+    series = torch.addcmul(k2, k2, series, value=1 / 3, out=slots["a"])
+    near = flag(torch.lt, k2, reach**2 / 2, slots["b"])
+    return torch.lerp(direct.sub_(x), series, near, out=slots["k3"])

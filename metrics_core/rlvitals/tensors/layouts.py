@@ -1,0 +1,268 @@
+"""Bring every tensor layout to one form: a grid `[rows, width]` in which no row mixes sequences.
+
+A padded batch is such a grid already. The other layouts are a run of tokens with offsets. That run
+is cut into blocks of equal width, and each sequence gets a row for every block that it touches,
+with its neighbours' tokens masked out. The number of rows follows from shapes alone, so offsets
+never have to leave their device, and one long sequence does not pad all the others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Tokens = Tensor | Sequence[Tensor] | Sequence[float] | Sequence[Sequence[float]] | NDArray[Any]
+"""Padded `[sequences, tokens]`, flat or packed `[tokens]`, a list of 1-D tensors, or jagged."""
+Offsets = Tensor | Sequence[int] | NDArray[Any]
+
+MAX_WIDTH = 2**17
+"""Longer padded rows are cut into blocks too, so that they fit a cache and float32 counts them."""
+
+
+class Unpacked(NamedTuple):
+    """An argument as one detached dense tensor, with its sequences' offsets if it was ragged."""
+
+    name: str
+    data: Tensor
+    offsets: Tensor | None = None
+
+
+def unpack(name: str, value: Tokens | float | None) -> Unpacked:
+    """Accept any layout. The result may share memory with `value`."""
+    offsets = None
+    if value is None:
+        raise TypeError(f"{name} is None. Pass a tensor; a mask of ones counts every token.")
+    if isinstance(value, Tensor) and not value.is_nested:
+        data = value
+    elif isinstance(value, Tensor) and value.layout == torch.jagged:
+        jagged: Any = value.contiguous()
+        data, offsets = jagged.values(), jagged.offsets()
+    elif isinstance(value, Tensor):
+        data, offsets = _join(name, value.unbind())
+    elif isinstance(value, list | tuple) and value and _is_sized(value[0]):
+        data, offsets = _join(name, [_tensor(name, each) for each in value])
+    elif isinstance(value, list | tuple) and any(isinstance(each, Tensor) for each in value):
+        data = _stack(name, [_tensor(name, each) for each in value])
+    else:
+        data = _tensor(name, value)
+    if data.is_complex() or (offsets is not None and data.ndim != 1):
+        raise ValueError(f"{name} must hold one real number per token. Select or reduce the rest.")
+    return Unpacked(name, data.detach() if data.requires_grad else data, offsets)
+
+
+class Grid:
+    """The layout of one call's arguments, taken from the first of them.
+
+    Attributes:
+        sequences: How many there are, counting those without tokens.
+        mask: `[rows, width]` bool. It may share memory with the caller's.
+        owner: `[rows]`, each row's sequence, ascending. None when row `i` is sequence `i`.
+        offsets: Private copies of every set of offsets that was given, for `check_offsets`.
+    """
+
+    def __init__(
+        self, first: Unpacked, mask: Unpacked | None, cu_seqlens: Offsets | None = None
+    ) -> None:
+        self._first = first
+        self.device = first.data.device
+        self.tokens = first.data.numel()
+        self.offsets: list[Tensor] = []
+        self.owner: Tensor | None = None
+        shape = first.data.shape
+        if len(shape) not in (1, 2):
+            raise ValueError(
+                f"{first.name} has shape {tuple(shape)}. Pass one value per token, as "
+                "[sequences, tokens], or as [tokens] with cu_seqlens for several sequences."
+            )
+        self._given = first.offsets if cu_seqlens is None else _cu_seqlens(cu_seqlens, first)
+        self._ragged = self._given is not None
+        if self._given is not None:
+            self.sequences = self._given.shape[0] - 1
+            self._keep(self._given, "cu_seqlens" if first.offsets is None else first.name)
+        else:
+            self.sequences = shape[0] if len(shape) == 2 else 1
+            if shape[-1] > MAX_WIDTH:
+                self.offsets.append(
+                    torch.arange(self.sequences + 1, device=self.device) * shape[-1]
+                )
+
+        inside = self._cut(self.offsets[0]) if self.offsets and self.tokens else None
+        if mask is None:
+            mask = Unpacked("mask", torch.ones_like(first.data, dtype=torch.bool))
+        elif mask.data.dtype != torch.bool:
+            mask = Unpacked(mask.name, mask.data.bool(), mask.offsets)
+        self.mask = self.per_token(mask) if inside is None else self.per_token(mask) & inside
+
+    def is_per_token(self, value: Unpacked) -> bool:
+        """Whether its shape fits. Where it would also fit one value per sequence, tokens win."""
+        shape = value.data.shape
+        if self._ragged:
+            return shape in ((self.tokens,), (1, self.tokens))
+        return value.offsets is None and shape == self._first.data.shape
+
+    def is_per_sequence(self, value: Unpacked) -> bool:
+        shapes = ((self.sequences,), (self.sequences, 1))
+        return value.offsets is None and value.data.shape in shapes
+
+    def per_token(self, value: Unpacked) -> Tensor:
+        """Arrange a value per token as `[rows, width]`. Ignore whatever is not under `mask`."""
+        if not self.is_per_token(value):
+            raise self.misfit(value, "If it includes the prompt, slice it to the response tokens.")
+        if value.offsets is not None and value.offsets is not self._given:
+            self._keep(value.offsets, value.name)
+        data = self.here(value.data)
+        if not self.tokens:  # A row of no width has no minimum.
+            return data.new_zeros(self.sequences, 1)
+        if self.owner is None:
+            return data if data.ndim == 2 else data[None]
+        padded = torch.nn.functional.pad(data.reshape(-1), (0, -self.tokens % self._width))
+        return padded.view(-1, self._width).index_select(0, self._blocks)
+
+    def spread(self, value: Unpacked) -> Tensor:
+        """Like `per_token`, but also take one value per sequence, or one for all."""
+        if self.is_per_token(value):
+            return self.per_token(value)
+        data = self.here(value.data)
+        if data.ndim:
+            if not self.is_per_sequence(value):
+                raise self.misfit(value, f"Or give one value per sequence: {self.sequences}.")
+            data = (data if self.owner is None else data[self.owner]).reshape(-1, 1)
+        return data.expand(self.mask.shape)
+
+    def sequence_sums(self, rows: Tensor) -> Tensor:
+        """Add up a value per row, `[rows]`, into `[sequences]`, on the device."""
+        if self.owner is None:
+            return rows
+        return rows.new_zeros(self.sequences).index_add_(0, self.owner, rows)
+
+    def here(self, data: Tensor) -> Tensor:
+        """Move to the grid's device without waiting for it."""
+        if data.device == self.device:
+            return data
+        if not data.is_cpu:
+            raise ValueError(
+                f"{self._first.name} is on {self.device} but another argument is on "
+                f"{data.device}. Move them to one device."
+            )
+        # A copy from pinned memory is deferred, and the caller may change it meanwhile.
+        return (data.clone() if data.is_pinned() else data).to(self.device, non_blocking=True)
+
+    def misfit(self, value: Unpacked, hint: str) -> ValueError:
+        return ValueError(
+            f"{value.name} has {_describe(value)} but {self._first.name} has "
+            f"{_describe(self._first)}. Give both the same layout and shape. {hint}"
+        )
+
+    def _keep(self, offsets: Tensor, name: str) -> None:
+        """Check offsets now if that costs no wait. The table checks the others when it is read."""
+        if offsets.shape[0] != self.sequences + 1:
+            raise ValueError(
+                f"{name} has {offsets.shape[0] - 1} sequences but {self._first.name} has "
+                f"{self.sequences}. Pass the same sequences in every argument."
+            )
+        if offsets.is_cpu and not torch.compiler.is_compiling():
+            known = [each.numpy() for each in self.offsets[:1] if each.is_cpu]
+            check_offsets([*known, offsets.numpy()], self.tokens, name)
+        self.offsets.append(self.here(offsets).to(torch.int64, copy=True))
+
+    def _cut(self, offsets: Tensor) -> Tensor:
+        """Give each row its sequence and its block, and return which of its tokens are its own."""
+        self._width = width = _block_width(self.tokens // max(self.sequences, 1))
+        rows = torch.arange(self.tokens // width + self.sequences, device=self.device)
+        # Sequence i starts in row `offsets[i] // width + i`. Whatever the offsets hold, the
+        # indices below stay in range, because a bad one would end the process on a GPU.
+        later = offsets[1:-1] // width + rows[1 : self.sequences]
+        self.owner = torch.searchsorted(later, rows, right=True)
+        blocks = rows - self.owner
+        self._blocks = blocks.clamp(0, (self.tokens - 1) // width)
+        bounds = torch.stack((offsets[self.owner], offsets[self.owner + 1])) - blocks * width
+        # Window k of this is true from place `width - k` on. Copying windows beats comparing.
+        windows = (torch.arange(2 * width, device=self.device) >= width).unfold(0, width, 1)
+        begun, ended = windows[width - bounds.clamp(0, width)]
+        return begun ^ ended
+
+
+def check_offsets(offsets: Sequence[NDArray[Any]], tokens: int, name: str) -> None:
+    """Raise unless all the offsets agree, and divide exactly `tokens` tokens."""
+    first = offsets[0]
+    if any(not np.array_equal(first, other) for other in offsets[1:]):
+        raise ValueError(
+            f"The sequence lengths of {name} differ from the first argument's. "
+            "Pass the same sequences, in the same order, in every argument."
+        )
+    if first[0] != 0 or first[-1] != tokens or (first[1:] < first[:-1]).any():
+        raise ValueError(
+            f"The offsets in {name} must rise from 0 to the number of tokens, {tokens}, but are "
+            f"{np.array2string(first, threshold=8)}. Pass cumulative lengths, with a leading 0."
+        )
+
+
+def _block_width(mean_length: int) -> int:
+    """Each sequence wastes about a block, but narrow blocks reduce slowly."""
+    for width in (1024, 256, 64):
+        if mean_length >= 4 * width:
+            return width
+    return 16
+
+
+def _cu_seqlens(cu_seqlens: Offsets, first: Unpacked) -> Tensor:
+    if first.offsets is not None or (first.data.ndim == 2 and first.data.shape[0] != 1):
+        raise ValueError(
+            f"cu_seqlens is for packed 1-D tensors, but {first.name} has {_describe(first)}. "
+            "Leave cu_seqlens out."
+        )
+    offsets = torch.as_tensor(cu_seqlens)
+    too_few = offsets.numel() < (2 if first.data.numel() else 1)
+    if offsets.ndim != 1 or too_few or offsets.is_floating_point():
+        raise ValueError(
+            f"cu_seqlens is {offsets.dtype} of shape {tuple(offsets.shape)}. Pass 1-D integers: "
+            "0, then the end of each sequence."
+        )
+    return offsets
+
+
+def _is_sized(value: object) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
+def _tensor(name: str, value: object) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind not in "biufO":
+            raise TypeError
+        return torch.from_numpy(array.astype(np.float64))
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"{name} is a {type(value).__name__} that does not hold numbers. Pass a tensor, a "
+            "list of 1-D tensors, or numbers."
+        ) from None
+
+
+def _stack(name: str, scalars: Sequence[Tensor]) -> Tensor:
+    if any(each.ndim for each in scalars):
+        raise ValueError(f"{name} mixes numbers and sequences. Pass a list of one or the other.")
+    return torch.stack(list(scalars))
+
+
+def _join(name: str, sequences: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    for index, each in enumerate(sequences):
+        if each.ndim != 1:
+            raise ValueError(
+                f"{name}[{index}] has shape {tuple(each.shape)}. Pass one 1-D tensor per sequence."
+            )
+    offsets = [0, *accumulate([each.shape[0] for each in sequences])]
+    return torch.cat(list(sequences)), torch.tensor(offsets, device="cpu")
+
+
+def _describe(value: Unpacked) -> str:
+    if value.offsets is None:
+        return f"shape {tuple(value.data.shape)}"
+    return f"{value.data.numel()} tokens in {value.offsets.shape[0] - 1} ragged sequences"

@@ -1,0 +1,42 @@
+"""Carry small results from a device to whichever thread reads them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+class Parcel:
+    """Tensors that nobody else holds. Making one never waits for the device; opening it does."""
+
+    __slots__ = ("_items", "_ready", "nbytes")
+
+    def __init__(self, *items: Tensor | NDArray[Any]) -> None:
+        self._items = items
+        self.nbytes = sum([item.nbytes for item in items])
+        # The reader's thread has a stream of its own, which does not wait for the producer's.
+        self._ready = [
+            torch.get_device_module(item.device).current_stream(item.device).record_event()
+            for item in items
+            if isinstance(item, Tensor) and _has_streams(item)
+        ]
+
+    def open(self) -> list[NDArray[Any]]:
+        """Return the items on the host. They may share memory with the parcel: only read them."""
+        for event in self._ready:
+            event.synchronize()
+        return [item.cpu().numpy() if isinstance(item, Tensor) else item for item in self._items]
+
+    def __reduce__(self) -> tuple[type[Parcel], tuple[NDArray[Any], ...]]:
+        """Pickle as arrays, so that a process without the device can load it."""
+        return Parcel, tuple([np.array(item) for item in self.open()])
+
+
+def _has_streams(tensor: Tensor) -> bool:
+    if tensor.is_cpu or tensor.is_meta:
+        return False
+    return hasattr(getattr(torch, tensor.device.type, None), "current_stream")

@@ -1,0 +1,146 @@
+"""How far the policy has drifted from the one that the batch was scored with."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from rlvitals.stats import Stats
+from rlvitals.tensors.kernels import finite, flag, log_ratio
+from rlvitals.tensors.layouts import Grid, Offsets, Tokens, unpack
+from rlvitals.tensors.measure import as_given
+from rlvitals.tensors.rows import Rows
+from rlvitals.tensors.table import Columns, Kernel, Planes, Slots, precision, tabulate
+
+
+def policy_stats(
+    logp: Tokens,
+    old_logp: Tokens,
+    mask: Tokens,
+    *,
+    advantages: Tokens | float | None = None,
+    clip: float | Sequence[float] = 0.2,
+    entropy: Tokens | None = None,
+    ref_logp: Tokens | None = None,
+    cu_seqlens: Offsets | None = None,
+) -> Stats:
+    """Measure policy drift, from `d = logp - old_logp` and the ratio `r = e^d`.
+
+    Args:
+        logp: The current policy's log-probs of the sampled tokens: padded `[sequences, tokens]`,
+            packed 1-D, a list of 1-D tensors, or jagged.
+        old_logp: Those of the policy that the batch was scored with, in the same layout.
+        mask: Non-zero where a token counts.
+        advantages: Per token or per sequence. Adds `clipfrac`, `clipfrac_high` and `clipfrac_low`.
+        clip: PPO's band is `[1 - low, 1 + high]`. Give `(low, high)`, or one number for both.
+        entropy: Per token. Adds `entropy`.
+        ref_logp: The reference policy's log-probs. Adds `ref_k3`.
+        cu_seqlens: For packed tensors, 0 and then each sequence's end. Without it a 1-D tensor is
+            one sequence.
+
+    Returns:
+        `approxkl`, `policy_k1`, `policy_k3`, `ratio` and `ratio_outside_fraction`, and the above.
+    """
+    band = _log_band(clip)
+    first = unpack("logp", logp)
+    grid = Grid(first, unpack("mask", mask), cu_seqlens)
+    new, old = grid.per_token(first), grid.per_token(unpack("old_logp", old_logp))
+    if advantages is None:
+        tables = [tabulate(_DRIFT, grid, (new, old), band)]
+    else:
+        inputs = new, old, grid.spread(unpack("advantages", advantages))
+        tables = [tabulate(_CLIPPING, grid, inputs, band, precision(new, old))]
+    if entropy is not None:
+        tables.append(tabulate(_ENTROPY, grid, [grid.per_token(unpack("entropy", entropy))]))
+    if ref_logp is not None:
+        reference = grid.per_token(unpack("ref_logp", ref_logp))
+        tables.append(tabulate(_REFERENCE, grid, (reference, new)))
+    return Stats(*tables)
+
+
+def _log_band(clip: float | Sequence[float]) -> tuple[float, float]:
+    """The clip band as bounds on `d`, which is known more precisely than `r`."""
+    pair = clip if isinstance(clip, Sequence) else (clip, clip)
+    if len(pair) != 2 or not all([isinstance(e, (float, int, Real)) and e >= 0 for e in pair]):
+        raise ValueError(
+            f"clip is {clip!r}. Give the band's distance from 1 as a number that is not "
+            "negative, such as 0.2, or as (low, high), such as (0.2, 0.28)."
+        )
+    low, high = pair
+    return math.log1p(-low) if low < 1 else -math.inf, math.log1p(high)
+
+
+def _drift(
+    slots: Slots, mask: Tensor, logp: Tensor, old_logp: Tensor, low: float, high: float
+) -> Planes:
+    planes = log_ratio(slots, mask, logp, old_logp)
+    planes["ratio"] = torch.mul(planes["ratio"], planes["valid"], out=slots["ratio"])
+    # The band holds 0, so a token that does not count is never outside it.
+    planes["above"] = flag(torch.gt, planes["x"], high, slots["above"])
+    planes["below"] = flag(torch.lt, planes["x"], low, slots["below"])
+    return planes
+
+
+def _clipping(
+    slots: Slots,
+    mask: Tensor,
+    logp: Tensor,
+    old_logp: Tensor,
+    advantages: Tensor,
+    low: float,
+    high: float,
+) -> Planes:
+    planes = _drift(slots, mask, logp, old_logp, low, high)
+    advantages, planes["scored"] = finite(advantages, planes["valid"], slots["a"], slots["scored"])
+    planes["high"] = flag(torch.gt, advantages, 0.0, slots["high"]).mul_(planes["above"])
+    planes["low"] = flag(torch.lt, advantages, 0.0, slots["low"]).mul_(planes["below"])
+    return planes
+
+
+def _drift_metrics(columns: Columns) -> dict[str, Rows]:
+    return {
+        "approxkl": columns.values["k2"],
+        "policy_k1": columns.values["x"].negated(),
+        "policy_k3": columns.values["k3"],
+        "ratio": columns.values["ratio"],
+        "ratio_outside_fraction": columns.share(columns.counts["above"] + columns.counts["below"]),
+    }
+
+
+def _clipping_metrics(columns: Columns) -> dict[str, Rows]:
+    high, low = columns.counts["high"], columns.counts["low"]
+    return _drift_metrics(columns) | {
+        "clipfrac": columns.share(high + low, over="scored"),
+        "clipfrac_high": columns.share(high, over="scored"),
+        "clipfrac_low": columns.share(low, over="scored"),
+    }
+
+
+def _reference_metrics(columns: Columns) -> dict[str, Rows]:
+    return {"ref_k3": columns.values["k3"]}
+
+
+_DRIFT = Kernel(
+    _drift,
+    _drift_metrics,
+    values=("x", "ratio", "k2", "k3"),
+    flags=("valid", "above", "below"),
+    scratch=("unclamped", "a", "b"),
+)
+_CLIPPING = Kernel(
+    _clipping,
+    _clipping_metrics,
+    values=_DRIFT.values,
+    flags=(*_DRIFT.flags, "scored", "high", "low"),
+    scratch=_DRIFT.scratch,
+)
+_REFERENCE = Kernel(
+    log_ratio,
+    _reference_metrics,
+    values=("k3",),
+    flags=("valid",),
+    scratch=("unclamped", "x", "ratio", "k2", "a", "b"),
+)
+_ENTROPY = as_given("entropy")

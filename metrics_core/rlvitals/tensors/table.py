@@ -1,0 +1,197 @@
+"""Run a per-token kernel over a grid and reduce it, on the device, to a small table.
+
+A kernel computes named planes, each shaped like the grid. Eagerly they are slices of one buffer,
+which every chunk reuses and which one operator reduces as a whole. Under `torch.compile` there is
+no buffer and no chunking, and the compiler fuses the same function.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlvitals.readings import Readings
+from rlvitals.tensors.layouts import Grid, check_offsets
+from rlvitals.tensors.parcel import Parcel
+from rlvitals.tensors.rows import Array, Rows, share
+
+Slots = Mapping[str, Tensor | None]
+"""Where a kernel writes each plane, with `out=`. None means a new tensor."""
+Planes = dict[str, Tensor]
+
+CPU_CHUNK = 2**16
+"""Tokens per pass: the planes stay in cache, and each operator has enough work to pay for itself."""
+DEVICE_CHUNK = 2**22
+"""On an accelerator launches are the cost, so chunks only bound the memory."""
+
+
+class Columns(NamedTuple):
+    """A table on the host, with a row per sequence: each value's rows and each flag's count."""
+
+    values: dict[str, Rows]
+    counts: dict[str, Array]
+
+    def share(self, hits: Array, over: str = "valid") -> Rows:
+        """The share of `hits` in the tokens flagged `over`. The mask's others are non-finite."""
+        return share(hits, self.counts[over], self.counts["mask"] - self.counts[over])
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What to compute per token, and what it means.
+
+    Attributes:
+        compute: `(slots, mask, *inputs, *constants) -> planes`, where `mask` is 0 or 1. It writes
+            every plane into its slot, if it has one, and changes nothing else.
+        metrics: Names the metrics, on the host.
+        values: Planes to summarise. They are finite, and zero where the plane `valid` is.
+        flags: Planes of 0 and 1 to count. If there are values, the first flag is `valid`.
+        scratch: Further slots, for intermediates.
+    """
+
+    compute: Callable[..., Planes]
+    metrics: Callable[[Columns], dict[str, Rows]]
+    values: tuple[str, ...]
+    flags: tuple[str, ...]
+    scratch: tuple[str, ...] = ()
+
+
+class Table:
+    """A kernel's result, which waits on its device. It is a `Part` of `Stats`."""
+
+    __slots__ = ("_kernel", "_parcel", "_tokens")
+
+    def __init__(self, kernel: Kernel, grid: Grid, cells: Tensor) -> None:
+        self._kernel = kernel
+        self._tokens = grid.tokens
+        owner = np.empty(0) if grid.owner is None else grid.owner
+        self._parcel = Parcel(cells, owner, *grid.offsets)
+
+    @property
+    def nbytes(self) -> int:
+        return self._parcel.nbytes
+
+    def read(self) -> Readings:
+        with np.errstate(over="ignore", invalid="ignore"):  # Huge inputs have no variance.
+            metrics = self._kernel.metrics(self.columns())
+            return Readings({name: rows.summary() for name, rows in metrics.items()})
+
+    def columns(self) -> Columns:
+        """Wait for the device, and pool the rows of each sequence."""
+        cells, owner, *offsets = self._parcel.open()
+        if offsets:
+            check_offsets(offsets, self._tokens, "cu_seqlens or a ragged argument")
+        columns = _columns(self._kernel, cells[..., 0].astype(np.float64))
+        if not len(owner):
+            return columns
+        starts = np.flatnonzero(np.diff(owner, prepend=-1))
+        return Columns(
+            {name: rows.merged(starts) for name, rows in columns.values.items()},
+            {name: np.add.reduceat(count, starts) for name, count in columns.counts.items()},
+        )
+
+
+def tabulate(
+    kernel: Kernel,
+    grid: Grid,
+    inputs: Sequence[Tensor],
+    constants: Sequence[Any] = (),
+    dtype: torch.dtype | None = None,
+) -> Table:
+    """Reduce `inputs`, each shaped like `grid.mask`, in `dtype` or else in `precision`."""
+    dtype = dtype or precision(*inputs)
+    reduce = _reduce_fused if torch.compiler.is_compiling() else _reduce_in_chunks
+    return Table(kernel, grid, reduce(kernel, grid.mask, inputs, constants, dtype))
+
+
+def precision(*inputs: Tensor) -> torch.dtype:
+    """The dtype to compute in: float32, unless an input has more to lose."""
+    return torch.float64 if torch.float64 in [each.dtype for each in inputs] else torch.float32
+
+
+# Both reductions return cells `[columns, rows, 1]`: the sums of the values, the flags and the mask,
+# then the values' lows, their highs, and the roots of their m2. Only the sums of an empty row mean
+# anything. A token that does not count is given its row's mean, where it moves no other statistic.
+
+
+def _reduce_in_chunks(
+    kernel: Kernel,
+    mask: Tensor,
+    inputs: Sequence[Tensor],
+    constants: Sequence[Any],
+    dtype: torch.dtype,
+) -> Tensor:
+    rows, width = mask.shape
+    names = (*kernel.values, *kernel.flags, "mask", *kernel.scratch)
+    limit = CPU_CHUNK * torch.get_num_threads() if mask.is_cpu else DEVICE_CHUNK
+    step = min(rows, max(1, limit // width))
+    with torch.inference_mode():  # It skips autograd's bookkeeping, a good part of a small call.
+        # Bytes convert to floats several times as fast as bools do.
+        tensors = [each.view(torch.uint8) if each.dtype == torch.bool else each for each in inputs]
+        tensors.insert(0, mask.view(torch.uint8))
+        chunks = [tensors] if step == rows else zip(*[t.split(step) for t in tensors], strict=True)
+        buffer = mask.new_empty((len(names), step, width), dtype=dtype)
+        slots = dict(zip(names, buffer.unbind(), strict=True))
+        cells = []
+        for flags, *chunk in chunks:
+            if flags.shape[0] < step:
+                buffer = buffer[:, : flags.shape[0]]
+                slots = dict(zip(names, buffer.unbind(), strict=True))
+            chunk = [each if each.dtype == dtype else each.to(dtype) for each in chunk]
+            kernel.compute(slots, slots["mask"].copy_(flags), *chunk, *constants)
+            cells.append(_reduce_stack(kernel, buffer, slots))
+        return cells[0] if len(cells) == 1 else torch.cat(cells, 1)
+
+
+def _reduce_stack(kernel: Kernel, buffer: Tensor, slots: Planes) -> Tensor:
+    k = len(kernel.values)
+    sums = buffer[: k + len(kernel.flags) + 1].sum(2, True)
+    if not k:
+        return sums
+    means = sums[:k] / sums[k]
+    values = buffer[:k]
+    torch.lerp(means, values, slots["valid"], out=values)
+    lows, highs = values.amin(2, True), values.amax(2, True)
+    return torch.cat((sums, lows, highs, torch.linalg.vector_norm(values.sub_(means), 2, 2, True)))
+
+
+def _reduce_fused(
+    kernel: Kernel,
+    mask: Tensor,
+    inputs: Sequence[Tensor],
+    constants: Sequence[Any],
+    dtype: torch.dtype,
+) -> Tensor:
+    slots = dict.fromkeys((*kernel.values, *kernel.flags, *kernel.scratch))
+    mask = mask.to(dtype)
+    planes = kernel.compute(slots, mask, *[each.to(dtype) for each in inputs], *constants)
+    sums = [planes[name].sum(1, True) for name in (*kernel.values, *kernel.flags)]
+    lows, highs, roots = [], [], []
+    for index, name in enumerate(kernel.values):
+        mean = sums[index] / sums[len(kernel.values)]
+        filled = torch.where(planes["valid"] > 0, planes[name], mean)
+        lows.append(filled.amin(1, True))
+        highs.append(filled.amax(1, True))
+        roots.append((filled - mean).square().sum(1, True).sqrt())
+    return torch.stack([*sums, mask.sum(1, True), *lows, *highs, *roots])
+
+
+def _columns(kernel: Kernel, cells: Array) -> Columns:
+    k, flags = len(kernel.values), (*kernel.flags, "mask")
+    counts = dict(zip(flags, cells[k : k + len(flags)], strict=True))
+    if not k:
+        return Columns({}, counts)
+    n = counts["valid"]
+    lows, highs, roots = np.split(cells[k + len(flags) :], 3)
+    lows, highs = np.where(n > 0, lows, np.inf), np.where(n > 0, highs, -np.inf)
+    m2, nonfinite = np.where(lows < highs, roots * roots, 0.0), counts["mask"] - n
+    values = {
+        name: Rows(n, cells[i], m2[i], lows[i], highs[i], nonfinite)
+        for i, name in enumerate(kernel.values)
+    }
+    return Columns(values, counts)
