@@ -1,0 +1,99 @@
+"""The spool's files: private, safely named, locked by their owner, and framed against damage."""
+
+import contextlib
+import hashlib
+import os
+import re
+import sys
+import tempfile
+import zlib
+from pathlib import Path
+
+if sys.platform != "win32":
+    import fcntl
+
+_START = b"\x1e"
+"""Begins a frame. JSON never holds this byte, so a reader can find its feet after any damage."""
+
+
+def default_root() -> Path:
+    state = Path(os.environ.get("XDG_STATE_HOME", ""))
+    if state.is_absolute():
+        return state / "rlvitals" / "spool"
+    try:
+        return Path.home() / ".local" / "state" / "rlvitals" / "spool"
+    except RuntimeError:  # A container's user may have no home.
+        return Path(tempfile.gettempdir()) / f"rlvitals-spool-{os.getuid()}"
+
+
+def safe_name(text: str) -> str:
+    """A file name that is readable, and distinct for each text even where case is ignored."""
+    digest = hashlib.sha256(text.encode()).hexdigest()[:12]
+    return f"{re.sub(r'[^A-Za-z0-9]+', '_', text)[:40]}-{digest}"
+
+
+def run_folder(root: Path, run: str) -> Path:
+    return root / safe_name(run)
+
+
+def make_folder(folder: Path) -> None:
+    if not folder.parent.exists():
+        make_folder(folder.parent)
+    folder.mkdir(0o700, exist_ok=True)
+
+
+def write(path: Path, data: bytes, mode: str = "ab") -> None:
+    with open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(data)
+
+
+def frame(payload: bytes) -> bytes:
+    return b"%b%08x %b\n" % (_START, zlib.crc32(payload), payload)
+
+
+def unframe(data: bytes) -> tuple[list[bytes], bool]:
+    """Return the intact payloads, and whether there was anything else."""
+    payloads, intact = [], 0
+    for piece in data.split(_START):
+        payload = piece[9:].partition(b"\n")[0]
+        if payload and piece[:8] == b"%08x" % zlib.crc32(payload):
+            payloads.append(payload)
+            intact += len(payload) + len(frame(b""))
+    return payloads, intact < len(data)
+
+
+_locks: set["Lock"] = set()
+
+
+class Lock:
+    """A lock on a file, which ends with the process that took it.
+
+    `filelock` won't do here: a forked data loader would keep the lock after its trainer died, or
+    release it while its trainer lived.
+
+    Attributes:
+        held: False if someone else has it, or the file system can't lock.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        _locks.add(self)
+        self.held = False
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):
+                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self.held = True
+
+    def release(self) -> None:
+        with contextlib.suppress(KeyError, OSError):
+            _locks.remove(self)  # Only the first caller gets past this.
+            os.close(self._descriptor)
+
+
+def _leave_locks_to_parent() -> None:
+    for lock in list(_locks):
+        lock.release()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_leave_locks_to_parent)

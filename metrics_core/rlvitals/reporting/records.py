@@ -1,0 +1,131 @@
+"""From what was logged to checked, merged records. A bad value costs only itself."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from rlvitals import catalog, wire
+from rlvitals.readings import Readings, pool
+from rlvitals.reporting.trouble import Trouble
+from rlvitals.reporting.values import check_name, plain, whole_number
+from rlvitals.stats import Stats, read
+from rlvitals.summary import Summary
+
+END_OF_STEP = object()
+
+Entry = tuple[Any, Any, Any, float]
+"""One call, as snapshots: the step, the stats or `END_OF_STEP`, the slice, and the Unix time."""
+
+_Group = tuple[int, tuple[tuple[str, str], ...]]
+
+_MAX_STATS = 2_000
+"""A record with more is sent in pieces, so that no record comes near the limit on a body."""
+
+
+def to_records(entries: Iterable[Entry], trouble: Trouble) -> Iterator[wire.Record]:
+    """Merge the entries of each step and slice, but never across the end of a step."""
+    groups: dict[_Group, list[Readings]] = {}
+    times: dict[_Group, float] = {}
+    for raw_step, stats, labels, when in entries:
+        try:
+            step = whole_number("the step", raw_step)
+            if stats is not END_OF_STEP:
+                readings = _readings(stats, trouble)
+                group = step, _labels(labels, trouble)
+                groups.setdefault(group, []).append(readings)
+                times[group] = when
+                continue
+        except Exception as error:
+            trouble.lose("bad call", f"ignored a call to log or end_step: {error}")
+            continue
+        records = _drain(groups, times)
+        if not records or records[-1].step != step:
+            records.append(wire.Record(step))
+        records[-1].last, records[-1].time = True, when
+        yield from records
+    yield from _drain(groups, times)
+
+
+def _drain(groups: dict[_Group, list[Readings]], times: dict[_Group, float]) -> list[wire.Record]:
+    records = []
+    for (step, labels), parts in groups.items():
+        fields: dict[str, Any] = {"slice": dict(labels), "time": times[step, labels]}
+        record = wire.to_record(step, pool(parts), **fields)
+        stats = [(name, _shortest(stat)) for name, stat in record.stats.items()]
+        while len(stats) > _MAX_STATS:
+            records.append(wire.Record(step, stats=dict(stats[:_MAX_STATS]), **fields))
+            del stats[:_MAX_STATS]
+        record.stats = dict(stats)
+        records.append(record)
+    groups.clear()
+    return records
+
+
+def _shortest(stat: wire.Stat | wire.Number) -> wire.Stat | wire.Number:
+    """A lone observation means the same as a bare number, in a quarter of the bytes."""
+    if isinstance(stat, wire.Stat) and stat.count == 1 and (value := stat.sum) is not None:
+        return value if stat == wire.Stat(1, value, m2=0.0, min=value, max=value) else stat
+    return stat
+
+
+def _readings(stats: Any, trouble: Trouble) -> Readings:
+    if isinstance(stats, Stats):
+        readings = read(stats)
+        named = _each(readings.stats, "metric", trouble, lambda name, summary: summary)
+        return msgspec.structs.replace(readings, stats=named)
+    if not isinstance(stats, dict):
+        raise ValueError("stats must be a Stats, or a dict from metric names to values.")
+    summaries = _each(stats, "metric", trouble, _summary)
+    for metric in catalog.DERIVED:
+        # `Stats.summaries` added it. The sidecar derives it again from the pooled source.
+        if metric.source in summaries and isinstance(stats.get(metric.name), Summary):
+            summaries.pop(metric.name, None)
+    return Readings(summaries)
+
+
+def _summary(name: str, value: Any) -> Summary:
+    if type(value) is float:
+        return wire.to_summary(value)
+    if isinstance(value, Summary):  # Its constructor checks nothing.
+        stat = wire.to_record(0, Readings({name: value})).stats[name]
+        value = msgspec.to_builtins(stat, enc_hook=lambda number: number.item())
+    value = plain(value)
+    if isinstance(value, dict):
+        # Not strict, because the sum of a float mask is a count too.
+        return wire.to_summary(msgspec.convert(value, wire.Stat, strict=False))
+    if value is None:
+        raise ValueError("it is None. Log a number, or leave it out.")
+    return wire.to_summary(value if isinstance(value, str) else float(value))
+
+
+def _labels(labels: Any, trouble: Trouble) -> tuple[tuple[str, str], ...]:
+    if isinstance(labels, dict):
+        texts = _each(labels, "slice label", trouble, _label)
+        return tuple(sorted((name, text) for name, text in texts.items() if text))
+    if labels is not None:
+        trouble.warn("bad slice", 'ignored a slice that is not a dict, such as {"env": "math"}.')
+    return ()
+
+
+def _label(name: str, value: Any) -> str:
+    if name == "rank":
+        raise ValueError("that name is reserved. Give the label another.")
+    value = plain(value)
+    if isinstance(value, dict | Summary):
+        raise ValueError("its value must be text or a number.")
+    text = "" if value is None else wire.label_text(value)
+    return text and check_name("its value", text)
+
+
+def _each(values: dict[Any, Any], what: str, trouble: Trouble, convert: Any) -> dict[str, Any]:
+    """Convert each named value, leaving out those that fail."""
+    converted = {}
+    for name, value in values.items():
+        try:
+            checked = check_name("its name", name)
+            converted[checked] = convert(checked, value)
+        except Exception as error:
+            shown = f"{name!r:.80}"
+            trouble.warn(f"bad {what}", f"left out the {what} {shown}: {error}", shown)
+    return converted

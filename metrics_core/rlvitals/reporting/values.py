@@ -1,0 +1,131 @@
+"""Values from the training loop: a cheap private copy at once, and plain Python later.
+
+Neither torch nor NumPy is imported: a caller who holds their values has loaded them already.
+"""
+
+import sys
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any, NamedTuple
+
+from rlvitals import wire
+from rlvitals.stats import Stats, nbytes
+from rlvitals.summary import Summary
+
+IMMUTABLE = {float, int, bool, str, type(None), Summary}
+"""Types that need no copy. NumPy's scalar types join as they are met."""
+
+_NUMBER_BYTES, _OBJECT_BYTES = 64, 320
+
+_MAX_DEPTH = 5
+"""Mappings nest this deep in the push format: stats, a statistic, `by`, a label, a value."""
+
+
+class _Unusable(NamedTuple):
+    problem: str
+
+
+class _Copied(NamedTuple):
+    tensor: Any
+    ready: Any
+
+
+def snapshot_stats(stats: Any) -> tuple[Any, int]:
+    """Copy what `log` was given, and say roughly how many bytes the copy keeps alive."""
+    if isinstance(stats, Stats):
+        return stats, nbytes(stats)
+    if type(stats) is dict:
+        # The two common shapes are checked and copied without a loop in Python.
+        values = stats.values()
+        kinds = set(map(type, values))
+        if kinds <= IMMUTABLE:
+            return stats.copy(), _NUMBER_BYTES * len(stats)
+        if kinds == {dict} and IMMUTABLE.issuperset(
+            map(type, chain.from_iterable(map(dict.values, values)))
+        ):
+            return dict(zip(stats, map(dict.copy, values), strict=False)), _OBJECT_BYTES * len(
+                stats
+            )
+    copy = snapshot(stats)
+    return copy, _OBJECT_BYTES * len(copy) if type(copy) is dict else 0
+
+
+def snapshot(value: Any, depth: int = 0) -> Any:
+    """Copy `value` so that the caller may change it, without waiting for a device or raising."""
+    kind = type(value)
+    if kind in IMMUTABLE:
+        return value
+    try:
+        if kind is not dict and not isinstance(value, Mapping):
+            return _snapshot_scalar(value)
+        if kind is dict and IMMUTABLE.issuperset(map(type, value.values())):
+            return value.copy()
+        if depth == _MAX_DEPTH:
+            return _Unusable("it is nested too deeply.")
+        return {key: snapshot(item, depth + 1) for key, item in value.items()}
+    except Exception as error:
+        return _Unusable(f"it could not be copied ({error}).")
+
+
+def _snapshot_scalar(value: Any) -> Any:
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    if torch and isinstance(value, torch.Tensor):
+        return _snapshot_tensor(torch, value) if value.numel() == 1 else _not_scalar(value)
+    if numpy and isinstance(value, numpy.number | numpy.bool_):
+        IMMUTABLE.add(type(value))
+        return value
+    if numpy and isinstance(value, numpy.ndarray):
+        return value.item() if value.size == 1 else _not_scalar(value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    return _Unusable(f"it is a {type(value).__name__}. Log a number, or a dict with sum and count.")
+
+
+def _snapshot_tensor(torch: Any, tensor: Any) -> _Copied | _Unusable:
+    if hasattr(tensor, "placements"):
+        # Reading a sharded DTensor would start a collective on the reporter's thread.
+        if not all(placement.is_replicate() for placement in tensor.placements):
+            return _Unusable("it is a sharded DTensor. Log its .full_tensor().")
+        tensor = tensor.to_local()
+    copy = tensor.detach().clone()
+    # The thread that reads the copy is not on the stream that fills it.
+    ready = torch.cuda.current_stream(copy.device).record_event() if copy.is_cuda else None
+    return _Copied(copy, ready)
+
+
+def _not_scalar(array: Any) -> _Unusable:
+    return _Unusable(f"it has shape {tuple(array.shape)}. Use rlvitals.measure for many values.")
+
+
+def plain(value: Any) -> Any:
+    """Turn a snapshot into Python's own types. This may wait for a device, and may raise."""
+    if isinstance(value, _Unusable):
+        raise ValueError(value.problem)
+    if isinstance(value, _Copied):
+        if value.ready is not None:
+            value.ready.synchronize()
+        return value.tensor.item()
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    return value.item() if hasattr(value, "item") else value
+
+
+def whole_number(what: str, value: Any) -> int:
+    """Accept 7, 7.0 and their NumPy and tensor forms."""
+    value = plain(value)
+    if type(value) in (int, float) and 0 <= value <= wire.MAX_INTEGER and value == int(value):
+        return int(value)
+    raise ValueError(f"{what} is {value!r:.60}. Give a whole number from 0 to 2^53.")
+
+
+def check_name(what: str, name: Any) -> str:
+    if not isinstance(name, str) or not 0 < len(name) <= wire.MAX_NAME_LENGTH:
+        raise ValueError(
+            f"{what} is {name!r:.60}. Give a string of 1 to {wire.MAX_NAME_LENGTH} characters."
+        )
+    try:
+        return name.encode().decode()  # Also makes a plain `str` of a subclass.
+    except UnicodeError:
+        raise ValueError(f"{what} is {name!r:.60}. Give valid Unicode text.") from None
