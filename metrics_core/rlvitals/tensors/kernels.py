@@ -1,9 +1,11 @@
 """The per-token arithmetic that kernels share.
 
 Masks and flags are floats, 0 or 1: on a CPU, `torch.where` and operators that give bools cost as
-much as several arithmetic passes. Every function writes to the slots that it is given.
+much as several arithmetic passes. An operator that overwrites its input is about twice as fast as
+one that starts on a cold plane, so slots are reused wherever they can be.
 """
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -34,10 +36,13 @@ def flag(compare: Callable[..., Tensor], a: Tensor, b: Tensor | float, out: Slot
     return compare(a, b).to(a.dtype) if out is None else compare(a, b, out=out)
 
 
-def finite(raw: Tensor, mask: Tensor, out: Slot, valid_out: Slot) -> tuple[Tensor, Tensor]:
-    """Return `raw` with zero for NaN and ±∞, and the tokens of `mask` where it was neither."""
+def finite(raw: Tensor, out: Slot, valid_out: Slot) -> tuple[Tensor, Tensor]:
+    """Return `raw` with zero for NaN and ±∞, and a flag for where it was neither.
+
+    Divide `raw` by a mask first: that makes the tokens outside it non-finite, whatever they held.
+    """
     value = torch.nan_to_num(raw, 0.0, 0.0, 0.0, out=out)
-    return value, flag(torch.eq, value, raw, valid_out).mul_(mask)
+    return value, flag(torch.eq, raw, value, valid_out)
 
 
 def log_ratio(slots: Slots, mask: Tensor, logp: Tensor, other: Tensor) -> Planes:
@@ -45,12 +50,13 @@ def log_ratio(slots: Slots, mask: Tensor, logp: Tensor, other: Tensor) -> Planes
 
     Returns:
         The planes `valid`, `unclamped`, `x`, `k2` and `k3`, which are zero where `valid` is, and
-        `ratio`, which is 1 there. The slots `a` and `b` are overwritten, and free again afterwards.
+        `ratio`, which is 1 there. The slots `series` and `near` are free again afterwards.
     """
-    raw = torch.sub(logp, other, out=slots["a"])
-    unclamped, valid = finite(raw, mask, slots["unclamped"], slots["valid"])
-    x = torch.clamp(unclamped.mul_(valid), -LOG_RATIO_LIMIT, LOG_RATIO_LIMIT, out=slots["x"])
-    ratio = torch.exp(x, out=slots["ratio"])
+    raw = torch.addcdiv(logp, other, mask, value=-1, out=slots["valid"])
+    unclamped, valid = finite(raw, slots["unclamped"], slots["valid"])
+    x = torch.clamp(unclamped, -LOG_RATIO_LIMIT, LOG_RATIO_LIMIT, out=slots["x"])
+    # On a CPU `exp2` takes half as long as `exp`.
+    ratio = torch.mul(x, constant(math.log2(math.e), x), out=slots["ratio"]).exp2_()
     k2 = torch.addcmul(constant(0.0, x), x, x, value=0.5, out=slots["k2"])
     k3 = _k3(slots, x, ratio, k2)
     return {"valid": valid, "unclamped": unclamped, "x": x, "ratio": ratio, "k2": k2, "k3": k3}
@@ -62,9 +68,10 @@ def _k3(slots: Slots, x: Tensor, ratio: Tensor, k2: Tensor) -> Tensor:
         direct, reach = torch.expm1(x, out=slots["k3"]), 1e-3
     else:  # `expm1` would cost as much as ten other passes.
         direct, reach = torch.sub(ratio, constant(1.0, x), out=slots["k3"]), 0.3
+    direct.sub_(x)
     # The x² term also stands in for the missing x⁴/120, which cuts the worst error sixfold.
-    series = torch.add(x, k2, alpha=0.5 + 0.83 * reach**2 / 60, out=slots["a"])
-    series = torch.addcmul(series, k2, x, value=0.1, out=slots["a"])
-    series = torch.addcmul(k2, k2, series, value=1 / 3, out=slots["a"])
-    near = flag(torch.lt, k2, reach**2 / 2, slots["b"])
-    return torch.lerp(direct.sub_(x), series, near, out=slots["k3"])
+    series = torch.add(x, k2, alpha=0.5 + 0.83 * reach**2 / 60, out=slots["series"])
+    series = torch.addcmul(series, k2, x, value=0.1, out=slots["series"])
+    series = torch.addcmul(k2, k2, series, value=1 / 3, out=slots["series"])
+    near = flag(torch.lt, k2, reach**2 / 2, slots["near"])
+    return torch.lerp(direct, series, near, out=slots["k3"])

@@ -1,9 +1,9 @@
 """Bring every tensor layout to one form: a grid `[rows, width]` in which no row mixes sequences.
 
-A padded batch is such a grid already. The other layouts are a run of tokens with offsets. That run
-is cut into blocks of equal width, and each sequence gets a row for every block that it touches,
-with its neighbours' tokens masked out. The number of rows follows from shapes alone, so offsets
-never have to leave their device, and one long sequence does not pad all the others.
+A padded batch is such a grid already. The other layouts are a run of tokens with offsets. There
+each sequence is cut into blocks of equal width, a row each, and what overhangs its end is masked
+out. The number of rows follows from shapes alone, so offsets never have to leave their device, and
+one long sequence does not pad all the others.
 """
 
 from __future__ import annotations
@@ -121,19 +121,22 @@ class Grid:
             return data.new_zeros(self.sequences, 1)
         if self.owner is None:
             return data if data.ndim == 2 else data[None]
-        padded = torch.nn.functional.pad(data.reshape(-1), (0, -self.tokens % self._width))
-        return padded.view(-1, self._width).index_select(0, self._blocks)
+        return data.reshape(-1).unfold(0, self._width, 1).index_select(0, self._starts)
+
+    def per_sequence(self, value: Unpacked) -> Tensor:
+        """Arrange a value per sequence, or one for all, as `[sequences]`."""
+        if not value.data.ndim:
+            return self.here(value.data).expand(self.sequences)
+        if not self.is_per_sequence(value):
+            raise self.misfit(value, f"Or give one value for each of {self.sequences} sequences.")
+        return self.here(value.data if value.data.ndim == 1 else value.data[:, 0])
 
     def spread(self, value: Unpacked) -> Tensor:
         """Like `per_token`, but also take one value per sequence, or one for all."""
         if self.is_per_token(value):
             return self.per_token(value)
-        data = self.here(value.data)
-        if data.ndim:
-            if not self.is_per_sequence(value):
-                raise self.misfit(value, f"Or give one value per sequence: {self.sequences}.")
-            data = (data if self.owner is None else data[self.owner]).reshape(-1, 1)
-        return data.expand(self.mask.shape)
+        data = self.per_sequence(value)
+        return (data if self.owner is None else data[self.owner])[:, None].expand(self.mask.shape)
 
     def sequence_sums(self, rows: Tensor) -> Tensor:
         """Add up a value per row, `[rows]`, into `[sequences]`, on the device."""
@@ -173,18 +176,20 @@ class Grid:
 
     def _cut(self, offsets: Tensor) -> Tensor:
         """Give each row its sequence and its block, and return which of its tokens are its own."""
-        self._width = width = _block_width(self.tokens // max(self.sequences, 1))
+        self._width = width = min(self.tokens, _block_width(self.tokens // self.sequences))
         rows = torch.arange(self.tokens // width + self.sequences, device=self.device)
-        # Sequence i starts in row `offsets[i] // width + i`. Whatever the offsets hold, the
-        # indices below stay in range, because a bad one would end the process on a GPU.
-        later = offsets[1:-1] // width + rows[1 : self.sequences]
-        self.owner = torch.searchsorted(later, rows, right=True)
-        blocks = rows - self.owner
-        self._blocks = blocks.clamp(0, (self.tokens - 1) // width)
-        bounds = torch.stack((offsets[self.owner], offsets[self.owner + 1])) - blocks * width
+        # Sequence i needs at most the rows from `offsets[i] // width + i` to the next one's.
+        firsts = offsets[:-1] // width + rows[: self.sequences]
+        self.owner = owner = torch.searchsorted(firsts[1:], rows, right=True)
+        begins = torch.add((offsets[:-1] - firsts * width)[owner], rows, alpha=width)
+        # The last block is moved back to fit. So is any that bad offsets would put out of range,
+        # because a bad index ends the process on a GPU.
+        self._starts = begins.clamp(0, self.tokens - width)
+        bounds = torch.stack((torch.minimum(begins, ends := offsets[1:][owner]), ends))
         # Window k of this is true from place `width - k` on. Copying windows beats comparing.
         windows = (torch.arange(2 * width, device=self.device) >= width).unfold(0, width, 1)
-        begun, ended = windows[width - bounds.clamp(0, width)]
+        which = (self._starts + width - bounds).clamp_(0, width)
+        begun, ended = windows.index_select(0, which.view(-1)).view(2, -1, width).unbind()
         return begun ^ ended
 
 

@@ -12,7 +12,7 @@ from rlvitals.stats import Part, Stats
 from rlvitals.tensors.kernels import finite
 from rlvitals.tensors.layouts import Grid, Offsets, Tokens, Unpacked, unpack
 from rlvitals.tensors.parcel import Parcel
-from rlvitals.tensors.rows import Rows, singles
+from rlvitals.tensors.rows import Rows, singles, summarise
 from rlvitals.tensors.table import Columns, Kernel, Planes, Slots, Table, tabulate
 from rlvitals.wire import MAX_NAME_LENGTH
 
@@ -72,9 +72,8 @@ class Observations:
 
     def read(self) -> Readings:
         values, counted = self._parcel.open()
-        with np.errstate(over="ignore", invalid="ignore"):  # Huge values have no variance.
-            summary = singles(values.astype(np.float64).ravel(), counted != 0).summary()
-        return Readings({self._name: summary})
+        rows = singles(values.astype(np.float64).ravel(), counted != 0)
+        return Readings(summarise({self._name: rows}))
 
 
 def _checked(name: str) -> str:
@@ -112,8 +111,9 @@ def _widest(device: torch.device) -> torch.dtype:
 
 
 def _as_given(slots: Slots, mask: Tensor, raw: Tensor) -> Planes:
-    value, valid = finite(raw, mask, slots["value"], slots["valid"])
-    return {"value": value.mul_(valid), "valid": valid}
+    raw = torch.div(raw, mask, out=slots["valid"])
+    value, valid = finite(raw, slots["value"], slots["valid"])
+    return {"value": value, "valid": valid}
 
 
 def _named(name: str, columns: Columns) -> dict[str, Rows]:

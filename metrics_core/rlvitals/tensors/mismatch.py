@@ -83,6 +83,7 @@ _MISMATCH = Kernel(
     _mismatch_metrics,
     values=("x", "abs", "k2", "k3"),
     flags=("valid", "saturated"),
-    scratch=("unclamped", "ratio", "a", "b"),
+    scratch=("ratio",),
+    borrowed={"unclamped": "saturated", "series": "abs", "near": "ratio"},
 )
 _REJECTION = Kernel(_rejection, _rejection_metrics, values=(), flags=("rejected",))

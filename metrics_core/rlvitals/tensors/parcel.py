@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -15,9 +14,9 @@ class Parcel:
 
     __slots__ = ("_items", "_ready", "nbytes")
 
-    def __init__(self, *items: Tensor | NDArray[Any]) -> None:
+    def __init__(self, *items: Tensor | NDArray[Any] | None) -> None:
         self._items = items
-        self.nbytes = sum([item.nbytes for item in items])
+        self.nbytes = sum([item.nbytes for item in items if item is not None])
         # The reader's thread has a stream of its own, which does not wait for the producer's.
         self._ready = [
             torch.get_device_module(item.device).current_stream(item.device).record_event()
@@ -25,15 +24,15 @@ class Parcel:
             if isinstance(item, Tensor) and _has_streams(item)
         ]
 
-    def open(self) -> list[NDArray[Any]]:
-        """Return the items on the host. They may share memory with the parcel: only read them."""
+    def open(self) -> list[Any]:
+        """Return the tensors as arrays, which may share memory with them: only read those."""
         for event in self._ready:
             event.synchronize()
         return [item.cpu().numpy() if isinstance(item, Tensor) else item for item in self._items]
 
-    def __reduce__(self) -> tuple[type[Parcel], tuple[NDArray[Any], ...]]:
+    def __reduce__(self) -> tuple[type[Parcel], tuple[Any, ...]]:
         """Pickle as arrays, so that a process without the device can load it."""
-        return Parcel, tuple([np.array(item) for item in self.open()])
+        return Parcel, tuple(self.open())
 
 
 def _has_streams(tensor: Tensor) -> bool:

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Real
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +13,7 @@ from rlvitals.stats import Stats
 from rlvitals.tensors.kernels import finite, flag, log_ratio
 from rlvitals.tensors.layouts import Grid, Offsets, Tokens, unpack
 from rlvitals.tensors.measure import as_given
-from rlvitals.tensors.rows import Rows
+from rlvitals.tensors.rows import Array, Rows
 from rlvitals.tensors.table import Columns, Kernel, Planes, Slots, precision, tabulate
 
 
@@ -49,9 +51,12 @@ def policy_stats(
     new, old = grid.per_token(first), grid.per_token(unpack("old_logp", old_logp))
     if advantages is None:
         tables = [tabulate(_DRIFT, grid, (new, old), band)]
+    elif grid.is_per_token(given := unpack("advantages", advantages)):
+        inputs = new, old, grid.per_token(given)
+        tables = [tabulate(_TOKEN_CLIPPING, grid, inputs, band, precision(new, old))]
     else:
-        inputs = new, old, grid.spread(unpack("advantages", advantages))
-        tables = [tabulate(_CLIPPING, grid, inputs, band, precision(new, old))]
+        notes = {"advantage": grid.per_sequence(given)}
+        tables = [tabulate(_SEQUENCE_CLIPPING, grid, (new, old), band, notes=notes)]
     if entropy is not None:
         tables.append(tabulate(_ENTROPY, grid, [grid.per_token(unpack("entropy", entropy))]))
     if ref_logp is not None:
@@ -63,7 +68,7 @@ def policy_stats(
 def _log_band(clip: float | Sequence[float]) -> tuple[float, float]:
     """The clip band as bounds on `d`, which is known more precisely than `r`."""
     pair = clip if isinstance(clip, Sequence) else (clip, clip)
-    if len(pair) != 2 or not all([isinstance(e, (float, int, Real)) and e >= 0 for e in pair]):
+    if len(pair) != 2 or not all(isinstance(e, (float, Real)) and e >= 0 for e in pair):
         raise ValueError(
             f"clip is {clip!r}. Give the band's distance from 1 as a number that is not "
             "negative, such as 0.2, or as (low, high), such as (0.2, 0.28)."
@@ -93,7 +98,8 @@ def _clipping(
     high: float,
 ) -> Planes:
     planes = _drift(slots, mask, logp, old_logp, low, high)
-    advantages, planes["scored"] = finite(advantages, planes["valid"], slots["a"], slots["scored"])
+    raw = torch.div(advantages, planes["valid"], out=slots["scored"])
+    advantages, planes["scored"] = finite(raw, slots["low"], slots["scored"])
     planes["high"] = flag(torch.gt, advantages, 0.0, slots["high"]).mul_(planes["above"])
     planes["low"] = flag(torch.lt, advantages, 0.0, slots["low"]).mul_(planes["below"])
     return planes
@@ -109,12 +115,24 @@ def _drift_metrics(columns: Columns) -> dict[str, Rows]:
     }
 
 
-def _clipping_metrics(columns: Columns) -> dict[str, Rows]:
-    high, low = columns.counts["high"], columns.counts["low"]
+def _token_clipping_metrics(columns: Columns) -> dict[str, Rows]:
+    counts = columns.counts
+    return _clipping_metrics(columns, counts["high"], counts["low"], counts["scored"])
+
+
+def _sequence_clipping_metrics(columns: Columns) -> dict[str, Rows]:
+    counts, advantage = columns.counts, columns.notes["advantage"]
+    scored = np.isfinite(advantage)
+    high = counts["above"] * (scored & (advantage > 0))
+    low = counts["below"] * (scored & (advantage < 0))
+    return _clipping_metrics(columns, high, low, counts["valid"] * scored)
+
+
+def _clipping_metrics(columns: Columns, high: Array, low: Array, scored: Array) -> dict[str, Rows]:
     return _drift_metrics(columns) | {
-        "clipfrac": columns.share(high + low, over="scored"),
-        "clipfrac_high": columns.share(high, over="scored"),
-        "clipfrac_low": columns.share(low, over="scored"),
+        "clipfrac": columns.share(high + low, scored),
+        "clipfrac_high": columns.share(high, scored),
+        "clipfrac_low": columns.share(low, scored),
     }
 
 
@@ -127,20 +145,21 @@ _DRIFT = Kernel(
     _drift_metrics,
     values=("x", "ratio", "k2", "k3"),
     flags=("valid", "above", "below"),
-    scratch=("unclamped", "a", "b"),
+    borrowed={"unclamped": "x", "series": "above", "near": "below"},
 )
-_CLIPPING = Kernel(
-    _clipping,
-    _clipping_metrics,
-    values=_DRIFT.values,
+_SEQUENCE_CLIPPING = replace(_DRIFT, metrics=_sequence_clipping_metrics)
+_TOKEN_CLIPPING = replace(
+    _DRIFT,
+    compute=_clipping,
+    metrics=_token_clipping_metrics,
     flags=(*_DRIFT.flags, "scored", "high", "low"),
-    scratch=_DRIFT.scratch,
 )
 _REFERENCE = Kernel(
     log_ratio,
     _reference_metrics,
     values=("k3",),
     flags=("valid",),
-    scratch=("unclamped", "x", "ratio", "k2", "a", "b"),
+    scratch=("x", "k2", "series"),
+    borrowed={"unclamped": "x", "ratio": "k3", "near": "x"},
 )
 _ENTROPY = as_given("entropy")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,25 +33,35 @@ class Rows(NamedTuple):
         return Rows(
             n,
             total,
-            np.add.reduceat(self._m2_about(means), starts),
+            np.add.reduceat(self.m2 + _between(self.n, self.total, means), starts),
             np.minimum.reduceat(self.low, starts),
             np.maximum.reduceat(self.high, starts),
             np.add.reduceat(self.nonfinite, starts),
         )
 
-    def summary(self) -> Summary:
-        """Pool all rows, as one micro-batch."""
-        count, nonfinite = int(self.n.sum()), int(self.nonfinite.sum())
-        if not count:
-            return Summary(nonfinite=nonfinite)
-        total, low, high = float(self.total.sum()), float(self.low.min()), float(self.high.max())
-        m2 = float(self._m2_about(total / count).sum()) if low < high else 0.0
-        return Summary(count, total, m2, low, high, nonfinite)
 
-    def _m2_about(self, mean: Array | float) -> Array:
-        """Chan's formula."""
-        gap = self.total / np.maximum(self.n, 1) - mean
-        return self.m2 + self.n * gap * gap
+def summarise(metrics: Mapping[str, Rows]) -> dict[str, Summary]:
+    """Pool each metric's rows, as one micro-batch. All metrics have the same number of rows."""
+    n, total, m2, low, high, nonfinite = np.array(list(metrics.values())).swapaxes(0, 1)
+    with np.errstate(over="ignore", invalid="ignore"):  # Huge values have no variance.
+        count, grand_total = n.sum(1), total.sum(1)
+        means = grand_total / np.maximum(count, 1)
+        m2 = (m2 + _between(n, total, means[:, None])).sum(1)
+    low, high = low.min(1, initial=np.inf), high.max(1, initial=-np.inf)
+    pooled = np.array([count, grand_total, m2, low, high, nonfinite.sum(1)]).T.tolist()
+    return {name: _summary(*fields) for name, fields in zip(metrics, pooled, strict=True)}
+
+
+def _summary(n: float, total: float, m2: float, low: float, high: float, bad: float) -> Summary:
+    if not n:
+        return Summary(nonfinite=int(bad))
+    return Summary(int(n), total, m2 if low < high else 0.0, low, high, int(bad))
+
+
+def _between(n: Array, total: Array, mean: Array) -> Array:
+    """What a row adds to a pool's m2 by lying off its mean: Chan's formula."""
+    gap = total / np.maximum(n, 1) - mean
+    return n * gap * gap
 
 
 def share(hits: Array, n: Array, nonfinite: Array | None = None) -> Rows:

@@ -8,7 +8,7 @@ no buffer and no chunking, and the compiler fuses the same function.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,27 +18,35 @@ from torch import Tensor
 from rlvitals.readings import Readings
 from rlvitals.tensors.layouts import Grid, check_offsets
 from rlvitals.tensors.parcel import Parcel
-from rlvitals.tensors.rows import Array, Rows, share
+from rlvitals.tensors.rows import Array, Rows, share, summarise
 
 Slots = Mapping[str, Tensor | None]
 """Where a kernel writes each plane, with `out=`. None means a new tensor."""
 Planes = dict[str, Tensor]
 
 CPU_CHUNK = 2**16
-"""Tokens per pass: the planes stay in cache, and each operator has enough work to pay for itself."""
+"""Tokens per pass: the planes stay in cache, and each operator still pays for its call."""
 DEVICE_CHUNK = 2**22
 """On an accelerator launches are the cost, so chunks only bound the memory."""
 
 
 class Columns(NamedTuple):
-    """A table on the host, with a row per sequence: each value's rows and each flag's count."""
+    """A table on the host, with a row per sequence.
+
+    Attributes:
+        values: The rows of each of the kernel's values.
+        counts: The count of each of its flags, and of `mask`.
+        notes: The per-sequence numbers that came along with it.
+    """
 
     values: dict[str, Rows]
     counts: dict[str, Array]
+    notes: dict[str, Array]
 
-    def share(self, hits: Array, over: str = "valid") -> Rows:
-        """The share of `hits` in the tokens flagged `over`. The mask's others are non-finite."""
-        return share(hits, self.counts[over], self.counts["mask"] - self.counts[over])
+    def share(self, hits: Array, of: Array | None = None) -> Rows:
+        """The share of `hits` in the `valid` tokens, or in `of`. The rest count as non-finite."""
+        n = self.counts["valid"] if of is None else of
+        return share(hits, n, self.counts["mask"] - n)
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,7 @@ class Kernel:
         values: Planes to summarise. They are finite, and zero where the plane `valid` is.
         flags: Planes of 0 and 1 to count. If there are values, the first flag is `valid`.
         scratch: Further slots, for intermediates.
+        borrowed: Slots that are another slot's memory, which is idle while they are in use.
     """
 
     compute: Callable[..., Planes]
@@ -59,41 +68,43 @@ class Kernel:
     values: tuple[str, ...]
     flags: tuple[str, ...]
     scratch: tuple[str, ...] = ()
+    borrowed: Mapping[str, str] = field(default_factory=dict)
 
 
 class Table:
     """A kernel's result, which waits on its device. It is a `Part` of `Stats`."""
 
-    __slots__ = ("_kernel", "_parcel", "_tokens")
+    __slots__ = ("_kernel", "_notes", "_parcel", "_tokens")
 
-    def __init__(self, kernel: Kernel, grid: Grid, cells: Tensor) -> None:
+    def __init__(
+        self, kernel: Kernel, grid: Grid, cells: Tensor, notes: Mapping[str, Tensor]
+    ) -> None:
         self._kernel = kernel
         self._tokens = grid.tokens
-        owner = np.empty(0) if grid.owner is None else grid.owner
-        self._parcel = Parcel(cells, owner, *grid.offsets)
+        self._notes = tuple(notes)
+        copies = [note.to(precision(note), copy=True) for note in notes.values()]
+        self._parcel = Parcel(cells, grid.owner, *copies, *grid.offsets)
 
     @property
     def nbytes(self) -> int:
         return self._parcel.nbytes
 
     def read(self) -> Readings:
-        with np.errstate(over="ignore", invalid="ignore"):  # Huge inputs have no variance.
-            metrics = self._kernel.metrics(self.columns())
-            return Readings({name: rows.summary() for name, rows in metrics.items()})
+        return Readings(summarise(self._kernel.metrics(self.columns())))
 
     def columns(self) -> Columns:
         """Wait for the device, and pool the rows of each sequence."""
-        cells, owner, *offsets = self._parcel.open()
-        if offsets:
-            check_offsets(offsets, self._tokens, "cu_seqlens or a ragged argument")
-        columns = _columns(self._kernel, cells[..., 0].astype(np.float64))
-        if not len(owner):
-            return columns
-        starts = np.flatnonzero(np.diff(owner, prepend=-1))
-        return Columns(
-            {name: rows.merged(starts) for name, rows in columns.values.items()},
-            {name: np.add.reduceat(count, starts) for name, count in columns.counts.items()},
-        )
+        cells, owner, *rest = self._parcel.open()
+        notes = {name: rest.pop(0).astype(np.float64) for name in self._notes}
+        if rest:
+            check_offsets(rest, self._tokens, "cu_seqlens or a ragged argument")
+        with np.errstate(over="ignore", invalid="ignore"):  # Huge values have no variance.
+            values, counts = _unstack(self._kernel, cells[..., 0].astype(np.float64))
+            if owner is not None:
+                starts = np.flatnonzero(np.diff(owner, prepend=-1))
+                values = {name: rows.merged(starts) for name, rows in values.items()}
+                counts = {name: np.add.reduceat(count, starts) for name, count in counts.items()}
+        return Columns(values, counts, notes)
 
 
 def tabulate(
@@ -102,11 +113,19 @@ def tabulate(
     inputs: Sequence[Tensor],
     constants: Sequence[Any] = (),
     dtype: torch.dtype | None = None,
+    notes: Mapping[str, Tensor] | None = None,
 ) -> Table:
-    """Reduce `inputs`, each shaped like `grid.mask`, in `dtype` or else in `precision`."""
+    """Run a kernel and reduce its planes.
+
+    Args:
+        inputs: Tensors shaped like `grid.mask`.
+        constants: Further arguments of the kernel.
+        dtype: What to compute in, if not the inputs' `precision`.
+        notes: `[sequences]` tensors to copy into the table.
+    """
     dtype = dtype or precision(*inputs)
     reduce = _reduce_fused if torch.compiler.is_compiling() else _reduce_in_chunks
-    return Table(kernel, grid, reduce(kernel, grid.mask, inputs, constants, dtype))
+    return Table(kernel, grid, reduce(kernel, grid.mask, inputs, constants, dtype), notes or {})
 
 
 def precision(*inputs: Tensor) -> torch.dtype:
@@ -127,7 +146,7 @@ def _reduce_in_chunks(
     dtype: torch.dtype,
 ) -> Tensor:
     rows, width = mask.shape
-    names = (*kernel.values, *kernel.flags, "mask", *kernel.scratch)
+    planes = len(kernel.values) + len(kernel.flags) + 1 + len(kernel.scratch)
     limit = CPU_CHUNK * torch.get_num_threads() if mask.is_cpu else DEVICE_CHUNK
     step = min(rows, max(1, limit // width))
     with torch.inference_mode():  # It skips autograd's bookkeeping, a good part of a small call.
@@ -135,22 +154,28 @@ def _reduce_in_chunks(
         tensors = [each.view(torch.uint8) if each.dtype == torch.bool else each for each in inputs]
         tensors.insert(0, mask.view(torch.uint8))
         chunks = [tensors] if step == rows else zip(*[t.split(step) for t in tensors], strict=True)
-        buffer = mask.new_empty((len(names), step, width), dtype=dtype)
-        slots = dict(zip(names, buffer.unbind(), strict=True))
+        buffer = mask.new_empty((planes, step, width), dtype=dtype)
+        slots = _slots(kernel, buffer)
         cells = []
         for flags, *chunk in chunks:
             if flags.shape[0] < step:
                 buffer = buffer[:, : flags.shape[0]]
-                slots = dict(zip(names, buffer.unbind(), strict=True))
+                slots = _slots(kernel, buffer)
             chunk = [each if each.dtype == dtype else each.to(dtype) for each in chunk]
             kernel.compute(slots, slots["mask"].copy_(flags), *chunk, *constants)
             cells.append(_reduce_stack(kernel, buffer, slots))
         return cells[0] if len(cells) == 1 else torch.cat(cells, 1)
 
 
+def _slots(kernel: Kernel, buffer: Tensor) -> Planes:
+    names = (*kernel.values, *kernel.flags, "mask", *kernel.scratch)
+    slots = dict(zip(names, buffer.unbind(), strict=True))
+    return slots | {name: slots[lender] for name, lender in kernel.borrowed.items()}
+
+
 def _reduce_stack(kernel: Kernel, buffer: Tensor, slots: Planes) -> Tensor:
     k = len(kernel.values)
-    sums = buffer[: k + len(kernel.flags) + 1].sum(2, True)
+    sums = (buffer[: -len(kernel.scratch)] if kernel.scratch else buffer).sum(2, True)
     if not k:
         return sums
     means = sums[:k] / sums[k]
@@ -167,7 +192,7 @@ def _reduce_fused(
     constants: Sequence[Any],
     dtype: torch.dtype,
 ) -> Tensor:
-    slots = dict.fromkeys((*kernel.values, *kernel.flags, *kernel.scratch))
+    slots = dict.fromkeys((*kernel.values, *kernel.flags, *kernel.scratch, *kernel.borrowed))
     mask = mask.to(dtype)
     planes = kernel.compute(slots, mask, *[each.to(dtype) for each in inputs], *constants)
     sums = [planes[name].sum(1, True) for name in (*kernel.values, *kernel.flags)]
@@ -181,17 +206,17 @@ def _reduce_fused(
     return torch.stack([*sums, mask.sum(1, True), *lows, *highs, *roots])
 
 
-def _columns(kernel: Kernel, cells: Array) -> Columns:
+def _unstack(kernel: Kernel, cells: Array) -> tuple[dict[str, Rows], dict[str, Array]]:
     k, flags = len(kernel.values), (*kernel.flags, "mask")
     counts = dict(zip(flags, cells[k : k + len(flags)], strict=True))
     if not k:
-        return Columns({}, counts)
+        return {}, counts
     n = counts["valid"]
-    lows, highs, roots = np.split(cells[k + len(flags) :], 3)
+    lows, highs, roots = cells[k + len(flags) :].reshape(3, k, len(n))
     lows, highs = np.where(n > 0, lows, np.inf), np.where(n > 0, highs, -np.inf)
     m2, nonfinite = np.where(lows < highs, roots * roots, 0.0), counts["mask"] - n
     values = {
         name: Rows(n, cells[i], m2[i], lows[i], highs[i], nonfinite)
         for i, name in enumerate(kernel.values)
     }
-    return Columns(values, counts)
+    return values, counts

@@ -1,0 +1,128 @@
+"""The calls run inside a training step, and must leave it as they found it."""
+
+import gc
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import rlvitals as rv
+from rlvitals.stats import nbytes
+from tests.core.tensors.reference import LAYOUTS, arrange, options
+
+ROWS = {
+    "logp": [[-1.0, -0.5, -2.0], [-0.1], [-3.0, -1.0]],
+    "other": [[-1.5, -0.4, -2.0], [-0.9], [-2.0, -1.1]],
+    "mask": [[1, 1, 0], [1], [1, 1]],
+}
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+def batch(layout="padded", device="cpu"):
+    tensors = {name: arrange(layout, rows, device=device, padding=0) for name, rows in ROWS.items()}
+    scores = torch.tensor([1.0, -1, -1], device=device)
+    return tensors | {"scores": scores} | options(layout, ROWS["mask"], device)
+
+
+def everything(logp, other, mask, scores, **packing):
+    return (
+        rv.policy_stats(logp, other, mask, advantages=scores, entropy=logp, **packing)
+        + rv.policy_stats(logp, other, mask, advantages=other, ref_logp=other, **packing)
+        + rv.mismatch_stats(logp, other, mask, **packing)
+        + rv.rejection_stats(mask, scores > 0, **packing)
+        + rv.measure({"token": logp, "sequence": scores, "one": scores[0], "n": 3}, mask, **packing)
+        + rv.measure({"unmasked": logp})
+    )
+
+
+def storage(arguments):
+    for value in arguments.values():
+        if isinstance(value, list):
+            yield from value
+        else:
+            yield from (value.values(), value.offsets()) if value.is_nested else (value,)
+
+
+def assert_close(stats, expected):
+    summaries = stats.summaries()
+    for name, summary in expected.summaries().items():
+        for field in ("count", "sum", "m2", "min", "max", "nonfinite"):
+            assert getattr(summaries[name], field) == pytest.approx(getattr(summary, field), 1e-5)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_no_call_reads_a_value(layout):
+    stats = everything(**batch(layout, "meta"))
+    with pytest.raises(NotImplementedError, match="meta"):
+        stats.summaries()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_inputs_are_unchanged_and_free_to_change(layout):
+    arguments = batch(layout)
+    stats = everything(**arguments)
+    for used, fresh in zip(storage(arguments), storage(batch(layout)), strict=True):
+        assert torch.equal(used, fresh)
+        used.fill_(7)
+    assert stats.summaries() == everything(**batch(layout)).summaries()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_no_graph_is_kept_alive(layout):
+    weight = torch.ones((), requires_grad=True)
+    saved = torch.ones(())
+    arguments = batch(layout)
+    logp, scale = arguments["logp"], weight * saved
+    arguments["logp"] = [each * scale for each in logp] if layout == "list" else logp * scale
+    arguments["scores"] = arguments["scores"] * scale
+    stats, alive = everything(**arguments), weakref.ref(saved)
+    del saved, scale
+    assert alive() is not None
+    del arguments
+    gc.collect()
+    assert alive() is None
+    assert stats.summaries()["k3"].count == 5
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_mode_changes_nothing(layout, mode):
+    with mode():
+        stats = everything(**batch(layout))
+    assert stats.summaries() == everything(**batch(layout)).summaries()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_stats_can_be_read_again_elsewhere(device, layout):
+    stats = everything(**batch(layout, device))
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(stats.summaries).result()
+    assert first == stats.summaries() == pickle.loads(pickle.dumps(stats)).summaries()
+
+
+def test_stats_keep_a_row_per_sequence_and_not_the_tokens():
+    logp = torch.zeros(4, 50_000)
+    assert 0 < nbytes(rv.mismatch_stats(logp, logp, logp == 0)) < 1000
+
+
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+def test_a_compiler_traces_the_calls_whole(layout):
+    compiled = torch.compile(everything, backend="aot_eager", fullgraph=True)
+    assert_close(compiled(**batch(layout)), everything(**batch(layout)))
+
+
+@needs_gpu
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_busy_side_stream_is_never_waited_for_until_the_read(layout):
+    arguments, expected = batch(layout, "cuda"), everything(**batch(layout))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**9)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            stats = everything(**arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert_close(stats, expected)
