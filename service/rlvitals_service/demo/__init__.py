@@ -1,0 +1,1 @@
+"""`rlvitals demo`: a real, tiny RL run with a real fault. Only its ranks import torch."""

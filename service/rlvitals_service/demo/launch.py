@@ -1,0 +1,107 @@
+"""Run the demo: start a sidecar and the ranks, follow them, and leave nothing behind."""
+
+import os
+import socket
+import tempfile
+import time
+from contextlib import ExitStack
+from importlib.util import find_spec
+from pathlib import Path
+
+import msgspec
+
+from rlvitals_service.demo.client import Client
+from rlvitals_service.demo.plan import RANKS, STALE_SAMPLER, Job
+from rlvitals_service.demo.processes import Child, Interrupted, Signals, stop
+from rlvitals_service.demo.terminal import Narrator, print_comparison, say
+from rlvitals_service.errors import SetupError
+
+_HOST = "127.0.0.1"
+_WATCHABLE_STEP_SECONDS = 0.5
+_POLL_SECONDS = 0.25
+_START_SECONDS = 120
+_ALERT_LAG_SECONDS = 5
+
+
+def run_demo(port: int, data_dir: Path | None, *, keep_serving: bool) -> None:
+    """Raises `SetupError`, or `Interrupted` if a signal comes before the training is over."""
+    if find_spec("torch") is None:
+        raise SetupError(
+            "The demo needs PyTorch. Install rlvitals with its `torch` extra: "
+            "pip install 'rlvitals[torch]'"
+        )
+    with ExitStack() as cleanup:
+        demo = _Demo(port, cleanup)
+        try:
+            demo.start_sidecar(data_dir)
+            demo.train(_WATCHABLE_STEP_SECONDS if keep_serving else 0.0)
+            if keep_serving:
+                demo.serve()
+        except SetupError:
+            demo.signals.sleep(0)  # Ctrl-C reaches the children too, and their end is no failure.
+            raise
+
+
+class _Demo:
+    def __init__(self, port: int, cleanup: ExitStack) -> None:
+        self.signals = Signals(cleanup)
+        self.folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rlvitals-")))
+        self.port = port
+        self.client = Client(f"http://{_HOST}:{port}")
+        self.sidecars: list[Child] = []
+        self.ranks: list[Child] = []
+        cleanup.callback(lambda: stop(*self.sidecars))
+        cleanup.callback(lambda: stop(*self.ranks))  # First, while they can still say goodbye.
+
+    def start_sidecar(self, data_dir: Path | None) -> None:
+        command = ["rlvitals_service", "serve", "--host", _HOST, "--port", str(self.port)]
+        if data_dir is not None:
+            command.append(f"--data-dir={data_dir}")
+        sidecar = Child("sidecar", command, self.folder / "sidecar.log", None)
+        self.sidecars.append(sidecar)
+        deadline = time.monotonic() + _START_SECONDS
+        # An answer alone could be another server's. Ours names its address once it has the port.
+        while not (self.client.url in sidecar.output and self.client.answers()):
+            if time.monotonic() > deadline:
+                raise SetupError(f"The sidecar did not start in time.\n{sidecar.output}")
+            self._wait()
+        say(f"Watch the run live at {self.client.url}", "bold")
+
+    def train(self, step_seconds: float) -> None:
+        run = self.client.free_run_name()
+        job = Job(run, self.client.url, str(self.folder), STALE_SAMPLER, step_seconds)
+        env = os.environ | {"GLOO_SOCKET_IFNAME": _loopback(), "OMP_NUM_THREADS": "1"}
+        for rank in range(RANKS):
+            command = ["rlvitals_service.demo.rank", str(rank), msgspec.json.encode(job).decode()]
+            self.ranks.append(Child(f"rank {rank}", command, self.folder / f"{rank}.log", env))
+        with Narrator(self.client, job) as narrator:
+            while any(rank.process.poll() != 0 for rank in self.ranks):
+                self._wait()
+                narrator.catch_up()
+            deadline = time.monotonic() + _ALERT_LAG_SECONDS
+            narrator.catch_up()
+            while not narrator.alerts_resolved and time.monotonic() < deadline:
+                self._wait()
+                narrator.catch_up()
+        print_comparison(self.client, run)
+
+    def serve(self) -> None:
+        say(f"Still serving at {self.client.url}. Press Ctrl-C to stop.", "bold")
+        try:
+            while True:
+                self._wait()
+        except Interrupted:
+            return
+
+    def _wait(self) -> None:
+        """Let a moment pass, and raise if the user or a child's failure has ended the demo."""
+        self.signals.sleep(_POLL_SECONDS)
+        failed = [sidecar for sidecar in self.sidecars if sidecar.process.poll() is not None]
+        failed += [rank for rank in self.ranks if rank.process.poll()]
+        if failed:
+            raise SetupError("\n".join(child.ending for child in failed))
+
+
+def _loopback() -> str:
+    """The loopback interface's name. Left alone, gloo would listen on the host's own address."""
+    return "lo0" if "lo0" in {name for _, name in socket.if_nameindex()} else "lo"

@@ -1,0 +1,37 @@
+"""A training process: `python -m rlvitals_service.demo.rank RANK JOB`, with the job as JSON."""
+
+import signal
+import sys
+import time
+from pathlib import Path
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+import rlvitals as rv
+from rlvitals_service.demo.plan import RANKS, STEPS, Job
+from rlvitals_service.demo.training import Trainer
+
+
+def main(rank: int, job: Job) -> None:
+    torch.set_num_threads(1)
+    folder = Path(job.folder)
+    dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=RANKS)
+    with rv.Reporter(
+        job.run, job.url, rank=rank, world_size=RANKS, spool_dir=folder / "spool"
+    ) as reporter:
+        # Unwind when told to stop, so that the sidecar sees a closed run and not a silent one.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        trainer = Trainer(reporter)
+        for step in range(STEPS):
+            due = time.monotonic() + job.step_seconds
+            trainer.train(step, job.fault.at(step, rank))
+            time.sleep(max(0.0, due - time.monotonic()))
+        if not reporter.flush(60):
+            sys.exit("The sidecar did not take this rank's last steps.")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), msgspec.json.decode(sys.argv[2], type=Job))

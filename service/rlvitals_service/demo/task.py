@@ -1,0 +1,38 @@
+"""The task: continue a word with a sentence of a given length, in a language with a hidden grammar.
+
+The grammar says which words may follow which. The model learns it from rewards alone. Many answers
+are right and there are thousands of pairs to learn, so the policy keeps moving for the whole run.
+"""
+
+import torch
+from torch import Tensor
+
+WORDS = 96
+EOS = WORDS
+MAX_TOKENS = 12
+_SHORTEST = 4
+_ALLOWED_SHARE = 0.4
+
+
+class Task:
+    def __init__(self) -> None:
+        self._may_follow = torch.rand(WORDS + 1, WORDS + 1) < _ALLOWED_SHARE
+        self._may_follow[:, EOS] = False
+
+    def prompts(self, count: int) -> Tensor:
+        """Draw [count, 2] prompts: how many words to write, and the word to continue."""
+        wanted = torch.randint(_SHORTEST, MAX_TOKENS, (count,))
+        return torch.stack([wanted, torch.randint(WORDS, (count,))], dim=1)
+
+    def rewards(self, prompts: Tensor, responses: Tensor, mask: Tensor) -> Tensor:
+        """Score each response by its share of right words. Missing and extra words are wrong."""
+        wanted = prompts[:, 0]
+        words = mask & (responses != EOS)
+        asked_for = torch.arange(MAX_TOKENS) < wanted[:, None]
+        right = self._may_follow[previous_words(prompts, responses), responses] & words & asked_for
+        return right.sum(dim=1) / torch.maximum(words.sum(dim=1), wanted)
+
+
+def previous_words(prompts: Tensor, responses: Tensor) -> Tensor:
+    """The token before each token of `responses`, in the same shape."""
+    return torch.cat([prompts[:, 1:], responses[:, :-1]], dim=1)

@@ -1,0 +1,115 @@
+"""What the demo shows in the terminal. Every number comes from the sidecar."""
+
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
+
+from rlvitals.catalog import HEADLINE
+from rlvitals_service.demo.client import Client, Json
+from rlvitals_service.demo.plan import FAULT_STEPS, RANKS, STEPS, Job
+
+_LINE_EVERY = 10
+_FOLLOWED = {
+    "reward": "reward {:.2f}",
+    "k3": "k3 {:.4f}",
+    "rejection_fraction": "mask rate {:.1%}",
+}
+_PHASES = {"healthy": range(FAULT_STEPS.start), "fault": FAULT_STEPS}
+_console = Console(markup=False, highlight=False, emoji=False)
+
+
+def say(text: str = "", style: str | None = None) -> None:
+    _console.print(text, style=style, soft_wrap=True)
+
+
+class Narrator:
+    """Follows a run: a progress bar on a terminal, and lines for steps, the fault and alerts."""
+
+    def __init__(self, client: Client, job: Job) -> None:
+        self._client = client
+        self._job = job
+        self._next_step = 0
+        self._alert_states: dict[Any, str] = {}
+        self._progress = Progress(
+            BarColumn(20),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}"),
+            console=_console,
+            transient=True,
+            disable=not _console.is_terminal,
+        )
+        self._task = self._progress.add_task("starting the ranks", total=STEPS)
+
+    def __enter__(self) -> "Narrator":
+        say(f"Training a tiny language model on {RANKS} ranks, as the run {self._job.run}.")
+        self._progress.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._progress.stop()
+
+    @property
+    def alerts_resolved(self) -> bool:
+        """An alert has fired, and none is firing still."""
+        return set(self._alert_states.values()) == {"resolved"}
+
+    def catch_up(self) -> None:
+        # Alerts are read first and told last, so that none comes before its step.
+        alerts = self._client.alerts(self._job.run)
+        series = [
+            self._client.points(self._job.run, metric, self._next_step, STEPS)
+            for metric in _FOLLOWED
+        ]
+        for points in zip(*series, strict=False):
+            if any(point["state"] == "open" for point in points):
+                break
+            self._tell_step(points)
+        for alert in alerts:
+            self._tell_alert(alert)
+
+    def _tell_step(self, points: tuple[Json, ...]) -> None:
+        step = points[0]["step"]
+        values = "  ".join(map(_spell, _FOLLOWED.values(), [point["mean"] for point in points]))
+        if step == FAULT_STEPS.start:
+            say(f"The fault begins: {self._job.fault.description}.", "yellow")
+        if step == FAULT_STEPS.stop:
+            say("The fault ends.", "yellow")
+        if step % _LINE_EVERY == 0 or step == STEPS - 1:
+            say(f"step {step:3}  {values}")
+        self._next_step = step + 1
+        self._progress.update(self._task, completed=self._next_step, description=values)
+
+    def _tell_alert(self, alert: Json) -> None:
+        told = self._alert_states.get(alert["id"])
+        if told is None:
+            say(f"Alert ({alert['severity']}): {alert['message']}", "bold red")
+        if alert["state"] == "resolved" and told != "resolved":
+            say(f"Resolved: the alert on {alert['metric']} from step {alert['step']}.", "green")
+        self._alert_states[alert["id"]] = alert["state"]
+
+
+def print_comparison(client: Client, run: str) -> None:
+    """Print each headline metric beside what averaging the micro-batches' means would log."""
+    table = Table("Metric", "Steps", box=box.SIMPLE_HEAD)
+    for heading in ("Pooled", "Mean of means", "Off by"):
+        table.add_column(heading, justify="right")
+    for phase, steps in _PHASES.items():
+        for metric in HEADLINE:
+            (point,) = client.points(run, metric, steps[0], steps[-1], pooled=True)
+            exact, naive = point["mean"], point["mean_of_means"]
+            table.add_row(
+                metric,
+                f"{steps[0]}-{steps[-1]} ({phase})",
+                _spell("{:#.4g}", exact),
+                _spell("{:#.4g}", naive),
+                _spell("{:+.1%}", naive / exact - 1 if exact else None),
+            )
+    say("\nPooled over every token, beside the usual average of the micro-batches' means:", "bold")
+    _console.print(table)
+
+
+def _spell(template: str, value: float | None) -> str:
+    return "-" if value is None else template.format(value)
