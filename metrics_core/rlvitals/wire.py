@@ -180,7 +180,7 @@ def _to_stat(summary: Summary) -> Stat:
         nonfinite=summary.nonfinite,
         batches=summary.batches if several else None,
         mean_sum=_spell(summary.mean_sum),
-        by=summary.by and {label: _to_stats(parts) for label, parts in summary.by.items()},
+        by={label: _to_stats(parts) for label, parts in (summary.by or {}).items()} or None,
     )
 
 

@@ -1,0 +1,3 @@
+from rlvitals_service.cli import main
+
+main()

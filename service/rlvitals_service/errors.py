@@ -1,0 +1,18 @@
+"""The failures that users are told about, each with a message that names the cause and the cure."""
+
+
+class SetupError(Exception):
+    """A command can't do what it was asked. The message is printed without a traceback."""
+
+
+class UnavailableError(Exception):
+    """The sidecar can't take this now, and the same request may work later."""
+
+
+class RequestError(Exception):
+    """A request is at fault. `field` names the part of it."""
+
+    def __init__(self, status: int, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.status = status
+        self.field = field

@@ -1,0 +1,48 @@
+"""The parts of a running sidecar, wired together."""
+
+from rlvitals_service import worker
+from rlvitals_service.alerts.alerter import Alerter
+from rlvitals_service.clock import Watch
+from rlvitals_service.exporters.wandb import WandbExporter
+from rlvitals_service.settings import Settings
+from rlvitals_service.store import blocks, timeouts
+from rlvitals_service.store.database import Database
+from rlvitals_service.store.writer import Writer
+from rlvitals_service.worker import Worker
+
+_FINISH_SECONDS = 20.0
+
+
+class Sidecar:
+    """Opens the database. As a context manager, it runs the background workers."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        url = settings.database_url and settings.database_url.get_secret_value()
+        self.database = Database(settings.data_dir, url or None)
+        self.writer = Writer(self.database)
+        self.watch = Watch()
+        self.alerter = Alerter(self.database)
+        self.workers = [
+            Worker("timeouts", self._expire, interval=0.2),
+            Worker("packing", lambda: blocks.pack(self.database), interval=0.5),
+            Worker("alerts", self.alerter.turn, interval=0.1),
+        ]
+        if settings.wandb_project:
+            wandb = WandbExporter(self.database, settings)
+            self.workers.append(Worker("wandb", wandb.turn, interval=0.5, finish=wandb.finish))
+
+    def __enter__(self) -> "Sidecar":
+        for each in self.workers:
+            each.start()
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        worker.stop(self.workers, _FINISH_SECONDS)
+        self.database.close()
+
+    def _expire(self) -> bool:
+        self.watch.tick(listening=self.writer.error is None)
+        timeout = self.settings.step_timeout
+        now = self.watch.listened_for(timeout)
+        return now is not None and timeouts.expire(self.database, now, timeout)

@@ -1,0 +1,1 @@
+"""The database: the only truth. One implementation serves SQLite and PostgreSQL."""

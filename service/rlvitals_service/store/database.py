@@ -1,0 +1,239 @@
+"""Connections and transactions."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+import sqlalchemy as sa
+from sqlalchemy import bindparam
+from sqlalchemy.dialects import postgresql, sqlite
+
+from rlvitals_service.errors import SetupError, UnavailableError
+from rlvitals_service.store import migrations, schema
+
+SQLITE_FILE = "rlvitals.db"
+_WRITE_LOCK = 0x726C7669  # PostgreSQL's advisory locks are named by a number.
+
+
+@dataclass(frozen=True)
+class Upsert:
+    """Insert a whole row, or replace the one with its primary key."""
+
+    table: sa.Table
+
+    def build(self, dialect: str) -> sa.Insert:
+        insert = (sqlite if dialect == "sqlite" else postgresql).insert(self.table)
+        values = {c.name: insert.excluded[c.name] for c in self.table.c if not c.primary_key}
+        statement: sa.Insert = insert.on_conflict_do_update(
+            index_elements=list(self.table.primary_key), set_=values
+        )
+        return statement
+
+
+Statement = sa.Select[Any] | sa.Insert | sa.Update | sa.Delete | Upsert
+Row = tuple[Any, ...]
+
+
+def matching(table: sa.Table, *columns: str) -> sa.ColumnElement[bool]:
+    """`column = :column` for each name."""
+    return sa.and_(*(table.c[name] == bindparam(name) for name in columns))
+
+
+_GET_COUNTER = sa.select(schema.counters.c.value).where(matching(schema.counters, "name"))
+_SET_COUNTER = Upsert(schema.counters)
+
+
+class Transaction:
+    """Runs module-level statements on the driver's own cursor.
+
+    SQLAlchemy compiles each statement once. Going through its execution layer as well would cost
+    several times as much as SQLite takes to run the statement.
+    """
+
+    def __init__(self, connection: Any, compile: Callable[[Statement], tuple[str, Any]]) -> None:
+        self._connection = connection
+        self._compile = compile
+        self._last_id: int | None = None
+
+    def rows(self, statement: Statement, /, **params: Any) -> list[Row]:
+        rows: list[Row] = self._execute(statement, params).fetchall()
+        return rows
+
+    def scan(self, statement: Statement, /, **params: Any) -> Iterator[Row]:
+        """Like `rows`, for a result that should not be held all at once."""
+        cursor = self._execute(statement, params)
+        while rows := cursor.fetchmany(256):
+            yield from rows
+
+    def value(self, statement: Statement, /, **params: Any) -> Any:
+        """The first column of the first row, or None."""
+        rows = self.rows(statement, **params)
+        return rows[0][0] if rows else None
+
+    def run(self, statement: Statement, /, **params: Any) -> int:
+        """Return the number of rows changed."""
+        return int(self._execute(statement, params).rowcount)
+
+    def run_many(self, statement: Statement, rows: Sequence[Mapping[str, Any]]) -> None:
+        if rows:
+            self._connection.cursor().executemany(self._compile(statement)[0], rows)
+
+    def counter(self, name: str) -> int:
+        return int(self.value(_GET_COUNTER, name=name) or 0)
+
+    def set_counter(self, name: str, value: int) -> None:
+        self.run(_SET_COUNTER, name=name, value=value)
+
+    def new_id(self) -> int:
+        """An id that was never used. Writers take turns, so ids rise in commit order."""
+        self._last_id = (self._last_id or self.counter("id")) + 1
+        return self._last_id
+
+    def commit(self) -> None:
+        if self._last_id:
+            self.set_counter("id", self._last_id)
+        self._connection.execute("COMMIT")
+
+    def _execute(self, statement: Statement, params: dict[str, Any]) -> Any:
+        sql, constants = self._compile(statement)
+        return self._connection.execute(sql, constants | params if constants else params)
+
+
+class Database:
+    """An open, migrated store: SQLite in `data_dir`, unless `url` names another database."""
+
+    def __init__(self, data_dir: Path, url: str | None = None) -> None:
+        self._turn = threading.Lock()
+        self._compiled: dict[Statement, tuple[str, Any]] = {}
+        self._file_lock: filelock.BaseFileLock | None = None
+        address = _address(data_dir, url)
+        self.is_sqlite = address.get_backend_name() == "sqlite"
+        try:
+            if self.is_sqlite:
+                self._claim(Path(address.database or ""))
+            self.engine = _engine(address)
+            with self.engine.connect() as connection:
+                for sql in self._begin_write():
+                    connection.exec_driver_sql(sql)
+                migrations.upgrade(connection)
+                connection.exec_driver_sql("COMMIT")
+        except (OSError, sa.exc.DBAPIError) as error:
+            cause = getattr(error, "orig", error)
+            raise SetupError(
+                f"Can't open the database {address}: {cause}. Check --data-dir or --database-url."
+            ) from error
+
+    @contextmanager
+    def read(self) -> Iterator[Transaction]:
+        """A consistent snapshot, which never waits for a writer."""
+        begin = "BEGIN" if self.is_sqlite else "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+        with self._transaction([begin]) as tx:
+            yield tx
+
+    @contextmanager
+    def write(self) -> Iterator[Transaction]:
+        """The one write transaction of the whole database. It is durable when the block ends.
+
+        Every push waits while it is open, so keep it short and do no network I/O inside.
+        """
+        with self._turn, self._transaction(self._begin_write()) as tx:
+            yield tx
+
+    def close(self) -> None:
+        self.engine.dispose()
+        if self._file_lock:
+            self._file_lock.release()
+
+    def _begin_write(self) -> list[str]:
+        if self.is_sqlite:
+            return ["BEGIN IMMEDIATE"]
+        return ["BEGIN", f"SELECT pg_advisory_xact_lock({_WRITE_LOCK})"]
+
+    @contextmanager
+    def _transaction(self, begin: list[str]) -> Iterator[Transaction]:
+        driver = self.engine.dialect.loaded_dbapi
+        try:
+            pooled = self.engine.raw_connection()
+            connection: Any = pooled.driver_connection
+            try:
+                for sql in begin:
+                    connection.execute(sql)
+                tx = Transaction(connection, self._compile)
+                yield tx
+                tx.commit()
+            except BaseException:
+                try:
+                    connection.rollback()
+                except driver.Error:
+                    self.engine.dispose()  # The server is gone, so the idle connections are too.
+                    pooled.invalidate()
+                raise
+            finally:
+                pooled.close()
+        except (driver.OperationalError, driver.InterfaceError, sa.exc.TimeoutError) as error:
+            raise UnavailableError(f"The database is unavailable: {error}") from error
+
+    def _compile(self, statement: Statement) -> tuple[str, Any]:
+        if (known := self._compiled.get(statement)) is None:
+            dialect = self.engine.dialect
+            built = statement.build(dialect.name) if isinstance(statement, Upsert) else statement
+            compiled = built.compile(dialect=dialect)
+            constants = {k: v for k, v in (compiled.params or {}).items() if v is not None}
+            known = self._compiled[statement] = (str(compiled), constants)
+        return known
+
+    def _claim(self, path: Path) -> None:
+        """Create the file, private to this user, and keep other sidecars off it."""
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with suppress(FileExistsError):
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+        self._file_lock = filelock.FileLock(f"{path}.lock", mode=0o600, thread_local=False)
+        try:
+            self._file_lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise SetupError(
+                f"Another sidecar is using {path.parent}. Stop it, or choose another --data-dir."
+            ) from None
+
+
+def _address(data_dir: Path, url: str | None) -> sa.URL:
+    if url is None:
+        return sa.URL.create("sqlite", database=str(data_dir / SQLITE_FILE))
+    with suppress(sa.exc.ArgumentError, ValueError):
+        address = sa.make_url(url)
+        if address.get_backend_name() in ("postgres", "postgresql"):
+            return address.set(drivername="postgresql+psycopg")
+        if address.drivername == "sqlite" and address.database not in (None, "", ":memory:"):
+            return address
+    raise SetupError("--database-url must be postgresql://USER@HOST/NAME or sqlite:///FILE.")
+
+
+def _engine(address: sa.URL) -> sa.Engine:
+    options: dict[str, Any] = {"isolation_level": "AUTOCOMMIT", "pool_reset_on_return": None}
+    if address.get_backend_name() == "sqlite":
+        options |= {"paramstyle": "named", "connect_args": {"timeout": 30}}
+        # The page size takes effect in a new file only. Records fit 8 KB with little waste.
+        setup = ["PRAGMA page_size=8192", "PRAGMA journal_mode=WAL", "PRAGMA synchronous=FULL"]
+        setup += ["PRAGMA fullfsync=ON", "PRAGMA journal_size_limit=67108864"]
+    else:
+        options |= {"connect_args": {"connect_timeout": 5}}
+        # A frozen sidecar must not keep the write lock from the others.
+        setup = ["SET synchronous_commit=on", "SET idle_in_transaction_session_timeout='60s'"]
+    try:
+        engine = sa.create_engine(address, **options)
+    except ImportError as error:
+        raise SetupError(
+            "PostgreSQL needs rlvitals installed with its `postgres` extra."
+        ) from error
+
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: Any, _record: object) -> None:
+        for sql in setup:
+            connection.execute(sql)
+
+    return engine

@@ -1,0 +1,154 @@
+"""Storing pushes: recognising repeats, following each sender, and handing steps on to close."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import msgspec
+import sqlalchemy as sa
+
+from rlvitals import wire
+from rlvitals.readings import Readings
+from rlvitals_service.errors import RequestError
+from rlvitals_service.steps import Sender, add_seq, has_seq
+from rlvitals_service.store import codec, schema, streams
+from rlvitals_service.store.closing import StepUpdate
+from rlvitals_service.store.database import Transaction, Upsert, matching
+from rlvitals_service.store.records import Record
+
+MAX_METRICS = 10_000
+MAX_LABELS = 64
+
+Outcome = wire.Reply | RequestError
+
+_senders = schema.senders
+_PROCESS = sa.select(*streams.SENDER_COLUMNS, _senders.c.seen).where(
+    matching(_senders, "stream", "rank", "started")
+)
+_LAST_NUMBER = sa.select(sa.func.max(_senders.c.number)).where(
+    matching(_senders, "stream", "attempt")
+)
+_SAVE_SENDER = Upsert(_senders)
+
+
+class Prepared:
+    """A push that has been checked and encoded, which needs no turn at the database."""
+
+    def __init__(self, push: wire.Push) -> None:
+        if push.rank >= push.world_size:
+            raise wire.PushError(
+                "rank",
+                f"{push.rank} is not below `world_size` ({push.world_size}). "
+                "Number ranks from 0, and send the number of ranks as `world_size`.",
+            )
+        self.push = push
+        self.readings = [_read(push, index) for index in range(len(push.records))]
+        self.data = [codec.encode(readings) for readings in self.readings]
+        self.size = sum(map(len, self.data)) + 256 * (len(self.data) + 1)
+        self.metrics: set[str] = set()
+        self.labels: set[str] = set()
+        for readings in self.readings:
+            self.metrics.update(readings.stats)
+            self.labels.update(*[s.by for s in readings.stats.values() if s.by])
+
+
+def _read(push: wire.Push, index: int) -> Readings:
+    record = push.records[index]
+    if record.seq is not None and push.started is None:
+        raise wire.PushError(
+            "started",
+            "`seq` requires `started`. Send the Unix time when this process began reporting.",
+        )
+    try:
+        return wire.to_readings(record)
+    except wire.PushError as error:
+        raise wire.PushError(f"records[{index}].{error.field}", error.problem) from None
+
+
+def ingest(tx: Transaction, batch: Sequence[Prepared], now: float) -> list[Outcome]:
+    """Store pushes, each whole or not at all, and close the steps that they finish."""
+    by_stream: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+    for index, prepared in enumerate(batch):
+        by_stream[prepared.push.run, prepared.push.role].append(index)
+    outcomes: dict[int, Outcome] = {}
+    for (run, role), indices in by_stream.items():
+        stream = streams.find(tx, run, role) or streams.Stream(tx.new_id(), run, role, now, now)
+        update = StepUpdate(tx, stream, now)
+        accepted: dict[int, list[Record]] = {}
+        for index in indices:
+            try:
+                _admit(stream.contents, batch[index])
+            except RequestError as refusal:
+                outcomes[index] = refusal
+            else:
+                accepted[index] = _accept(tx, update, batch[index])
+        if accepted:
+            stream.heard_at = now
+            update.apply()
+        for index, records in accepted.items():
+            duplicates = len(batch[index].data) - len(records)
+            superseded = sum(map(update.is_superseded, records))
+            outcomes[index] = wire.Reply(len(records), duplicates, superseded)
+    return [outcomes[index] for index in range(len(batch))]
+
+
+def _admit(contents: streams.Contents, prepared: Prepared) -> None:
+    limits = (
+        ("stats", "metric names", contents.metrics, prepared.metrics, MAX_METRICS),
+        ("slice", "slice labels", contents.labels, prepared.labels, MAX_LABELS),
+    )
+    for field, what, known, new, limit in limits:
+        if len(known) + len(new - known) > limit:
+            raise RequestError(
+                422,
+                field,
+                f"a run's role may have at most {limit:,} {what}. Keep steps and ids out of names.",
+            )
+    contents.metrics |= prepared.metrics
+    contents.labels |= prepared.labels
+
+
+def _accept(tx: Transaction, update: StepUpdate, prepared: Prepared) -> list[Record]:
+    """Update the push's sender, and give `update` the records that are not repeats."""
+    push, stream, now = prepared.push, update.stream, update.now
+    sender, seen, seen_elsewhere = _identify(tx, stream.id, push)
+    finished_before = sender.finished
+    records = []
+    for record, readings, data in zip(push.records, prepared.readings, prepared.data, strict=True):
+        if (seq := record.seq) is not None:
+            if has_seq(seen, seq) or any(has_seq(other, seq) for other in seen_elsewhere):
+                continue
+            add_seq(seen, seq)
+        sender.high_step = max(sender.high_step, record.step)
+        if record.last:
+            sender.last_step = max(sender.last_step or 0, record.step)
+        time = now if record.time is None else record.time
+        where = (stream.id, record.step, push.attempt, sender.number)
+        records.append(Record(tx.new_id(), *where, seq, record.last, time, data, readings))
+
+    sender.heard_at = now
+    sender.heartbeats = bool(sender.heartbeats) or not (push.records or push.closed)
+    # Without `started`, a push after the closing one can only be from a new process.
+    sender.closed = push.closed or (bool(sender.closed) and push.started is not None)
+    row = msgspec.structs.asdict(sender)
+    tx.run(_SAVE_SENDER, stream=stream.id, seen=msgspec.msgpack.encode(seen), **row)
+    update.add(push.attempt, records, finished_before, sender.finished)
+    return records
+
+
+def _identify(
+    tx: Transaction, stream: int, push: wire.Push
+) -> tuple[Sender, list[int], list[list[int]]]:
+    """The push's sender, its delivered `seq`s, and those it delivered under another attempt."""
+    started = push.started or 0.0
+    found, seen, elsewhere = None, [], []
+    for *fields, data in tx.rows(_PROCESS, stream=stream, rank=push.rank, started=started):
+        sender = Sender(*fields)
+        if (sender.attempt, sender.world_size) == (push.attempt, push.world_size):
+            found, seen = sender, msgspec.msgpack.decode(data)
+        else:
+            elsewhere.append(msgspec.msgpack.decode(data))
+    if found is None:
+        last = tx.value(_LAST_NUMBER, stream=stream, attempt=push.attempt)
+        number = 0 if last is None else last + 1
+        found = Sender(push.attempt, number, push.rank, push.world_size, started)
+    return found, seen, elsewhere

@@ -1,0 +1,121 @@
+"""The log of changes to steps, which alerts and exporters follow, each at its own position."""
+
+from enum import Enum
+from typing import Any, TypeVar
+
+import msgspec
+import sqlalchemy as sa
+from sqlalchemy import bindparam
+
+from rlvitals.catalog import with_derived
+from rlvitals.readings import Readings
+from rlvitals.summary import Summary
+from rlvitals_service.steps import State
+from rlvitals_service.store import codec, schema
+from rlvitals_service.store.database import Row, Transaction, Upsert, matching
+
+T = TypeVar("T")
+
+
+class Kind(str, Enum):
+    CLOSED = "closed"
+    """A counted step became complete or partial. Follows a rollback again if the step is redone."""
+    AMENDED = "amended"
+    """A closed step's values or state changed. The entry holds all of the new values."""
+    ROLLBACK = "rollback"
+    """What was logged for this step and all later ones no longer counts. `attempt` undid it."""
+    REPLACED = "replaced"
+    """What was logged for this one step no longer counts, as when an evaluation is repeated."""
+    UNCOUNTED = "uncounted"
+    """A step closed that was already superseded. Followers have nothing to do."""
+
+
+class Change(msgspec.Struct):
+    """An entry of the log.
+
+    Attributes:
+        at: When the sidecar logged it.
+        time: When the step's last record was measured, by its sender's clock if it said so.
+    """
+
+    id: int
+    stream: int
+    step: int
+    attempt: int
+    kind: Kind
+    state: State
+    at: float
+    time: float
+    data: bytes | None
+    run: str
+    role: str
+
+    def readings(self) -> Readings:
+        """The step's pooled values as they were at this change."""
+        return codec.decode(self.data) if self.data else Readings()
+
+    def summaries(self) -> dict[str, Summary]:
+        """The pooled summaries, with the derived metrics."""
+        return with_derived(self.readings().stats)
+
+
+_changes, _streams, _state = schema.changes, schema.streams, schema.follower_state
+_AFTER = (
+    sa.select(_changes, _streams.c.run, _streams.c.role)
+    .join(_streams, _streams.c.id == _changes.c.stream)
+    .where(_changes.c.id > bindparam("after"))
+    .order_by(_changes.c.id)
+    .limit(bindparam("limit"))
+)
+_STREAM_AFTER = _AFTER.where(matching(_changes, "stream"))
+_HEAD = sa.select(sa.func.max(_changes.c.id))
+_STATE_KEY = matching(_state, "follower", "run", "key")
+_LOAD = sa.select(_state.c.data).where(_STATE_KEY)
+_LOAD_ALL = sa.select(_state.c.run, _state.c.key, _state.c.data).where(matching(_state, "follower"))
+_SAVE = Upsert(_state)
+_FORGET = sa.delete(_state).where(_STATE_KEY)
+
+
+def read(tx: Transaction, after: int, limit: int, stream: int | None = None) -> list[Change]:
+    """The entries past a position, oldest first, of all streams or of one."""
+    statement = _AFTER if stream is None else _STREAM_AFTER
+    return [_change(row) for row in tx.rows(statement, after=after, limit=limit, stream=stream)]
+
+
+def head(tx: Transaction) -> int:
+    """The position of the newest entry."""
+    return int(tx.value(_HEAD) or 0)
+
+
+class Follower:
+    """A reader of the log: its stored position, and what it remembers about each run."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def position(self, tx: Transaction) -> int:
+        return tx.counter(f"position:{self.name}")
+
+    def advance(self, tx: Transaction, position: int) -> None:
+        tx.set_counter(f"position:{self.name}", position)
+
+    def load(self, tx: Transaction, run: str, key: str, kind: type[T]) -> T | None:
+        data = tx.value(_LOAD, follower=self.name, run=run, key=key)
+        return None if data is None else msgspec.msgpack.decode(data, type=kind)
+
+    def load_all(self, tx: Transaction, kind: type[T]) -> dict[tuple[str, str], T]:
+        """Everything that it remembers, by run and key."""
+        rows = tx.rows(_LOAD_ALL, follower=self.name)
+        return {(run, key): msgspec.msgpack.decode(data, type=kind) for run, key, data in rows}
+
+    def save(self, tx: Transaction, run: str, key: str, state: Any) -> None:
+        tx.run(_SAVE, follower=self.name, run=run, key=key, data=msgspec.msgpack.encode(state))
+
+    def forget(self, tx: Transaction, run: str, key: str) -> None:
+        tx.run(_FORGET, follower=self.name, run=run, key=key)
+
+
+def _change(row: Row) -> Change:
+    change = Change(*row)
+    change.kind, change.state = Kind(change.kind), State(change.state)
+    return change

@@ -1,0 +1,28 @@
+"""Alembic migrations, which run whenever a database is opened."""
+
+from pathlib import Path
+
+import sqlalchemy as sa
+from alembic import command
+from alembic.config import Config
+from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
+
+from rlvitals_service.errors import SetupError
+
+VERSION_TABLE = "rlvitals_version"
+
+
+def upgrade(connection: sa.Connection) -> None:
+    """Bring the schema up to date, inside the caller's transaction."""
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
+    known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
+    context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
+    found = context.get_current_revision()
+    if found is not None and found not in known:
+        raise SetupError(
+            f"This database has format {found}, from a newer rlvitals than this one "
+            f"(format {max(known)}). Upgrade rlvitals. The database was not changed."
+        )
+    command.upgrade(config, "head")

@@ -1,0 +1,86 @@
+"""The rows of steps and of the records that make them up, and how records are pooled."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from rlvitals.readings import Readings, pool
+from rlvitals_service.steps import Sender, State
+from rlvitals_service.store import codec, schema
+from rlvitals_service.store.database import Row, Transaction, matching
+
+
+class Step(msgspec.Struct, gc=False):
+    """A row of `steps`.
+
+    Attributes:
+        reporters: A bit for each sender that reported it.
+        finished_at: When the first rank finished it.
+        announced: If followers know it as closed, the newest `started` among its senders then.
+        tallied: The id of its last record that is in the stream's totals.
+    """
+
+    stream: int
+    step: int
+    attempt: int
+    state: int = State.OPEN
+    counted: bool = False
+    reporters: int = 0
+    finished_at: float | None = None
+    announced: float | None = None
+    change: int | None = None
+    tallied: int = 0
+
+    @classmethod
+    def from_row(cls, row: Row) -> "Step":
+        step = cls(*row)
+        step.counted = bool(step.counted)
+        step.reporters = int.from_bytes(row[5], "little")
+        return step
+
+    def to_row(self) -> dict[str, Any]:
+        row = msgspec.structs.asdict(self)
+        row["state"] = int(self.state)
+        row["reporters"] = self.reporters.to_bytes((self.reporters.bit_length() + 7) // 8, "little")
+        return row
+
+
+class Record(msgspec.Struct, gc=False):
+    """A row of `records`, and its readings once they are decoded."""
+
+    id: int
+    stream: int
+    step: int
+    attempt: int
+    sender: int
+    seq: int | None
+    last: bool
+    time: float
+    data: bytes
+    decoded: Readings | None = None
+
+    def readings(self) -> Readings:
+        if self.decoded is None:
+            self.decoded = codec.decode(self.data)
+        return self.decoded
+
+
+_OF_STEP = sa.select(schema.records).where(matching(schema.records, "stream", "step", "attempt"))
+
+
+def of_step(tx: Transaction, step: Step) -> list[Record]:
+    rows = tx.rows(_OF_STEP, stream=step.stream, step=step.step, attempt=step.attempt)
+    return [Record(*row) for row in rows]
+
+
+def sent_by(records: Iterable[Record], senders: Iterable[Sender]) -> list[tuple[int, Record]]:
+    """These senders' records with their ranks, in an order that arrival does not affect."""
+    ranks = {sender.number: sender.rank for sender in senders}
+    ranked = [(ranks[record.sender], record) for record in records if record.sender in ranks]
+    return sorted(ranked, key=lambda pair: (pair[0], pair[1].seq or 0, pair[1].data))
+
+
+def pooled(records: Sequence[Record]) -> Readings:
+    return pool([record.readings() for record in records])

@@ -1,0 +1,90 @@
+"""Where each run stands."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Literal
+
+import msgspec
+import sqlalchemy as sa
+
+from rlvitals import catalog
+from rlvitals_service.steps import Sender, counted_senders
+from rlvitals_service.store import schema, streams
+from rlvitals_service.store.database import Transaction, matching
+
+Activity = Literal["running", "silent", "finished"]
+
+_steps = schema.steps
+_LATEST_STEP = (
+    sa.select(_steps.c.step)
+    .where(matching(_steps, "stream"), _steps.c.counted)
+    .order_by(_steps.c.step.desc())
+    .limit(1)
+)
+
+
+class Role(msgspec.Struct):
+    """One role of a run. `ranks` counts those heard from within the step timeout."""
+
+    role: str
+    state: Activity
+    step: int | None
+    attempt: int
+    ranks: int
+    world_size: int
+    metrics: list[str]
+    labels: list[str]
+
+
+class Run(msgspec.Struct):
+    """A run. `step` is the trainer's, if it has that role. Times are Unix times."""
+
+    run: str
+    state: Activity
+    step: int | None
+    created_at: float
+    heard_at: float
+    roles: list[Role]
+
+
+def current_senders(tx: Transaction, stream: streams.Stream) -> list[Sender]:
+    """The latest process of each rank of the latest launch."""
+    senders = streams.senders(tx, stream.id, max(stream.contents.resumes))
+    return counted_senders(senders, reporters=-1)
+
+
+def describe(tx: Transaction, found: Sequence[streams.Stream], silent_before: float) -> list[Run]:
+    """The runs of these streams, which are ordered by run. The latest to be heard comes first."""
+    runs = []
+    for name, group in groupby(found, key=lambda stream: stream.run):
+        members = sorted(group, key=lambda stream: stream.role != "trainer")
+        roles = [_role(tx, stream, silent_before) for stream in members]
+        running = any(role.state == "running" for role in roles)
+        runs.append(
+            Run(
+                name,
+                "running" if running else roles[0].state,
+                roles[0].step,
+                min(stream.created_at for stream in members),
+                max(stream.heard_at for stream in members),
+                roles,
+            )
+        )
+    return sorted(runs, key=lambda run: -run.heard_at)
+
+
+def _role(tx: Transaction, stream: streams.Stream, silent_before: float) -> Role:
+    senders = current_senders(tx, stream)
+    alive = [s for s in senders if not s.closed and s.heard_at >= silent_before]
+    finished = all(sender.closed for sender in senders)
+    metrics = stream.contents.metrics
+    return Role(
+        stream.role,
+        "running" if alive else "finished" if finished else "silent",
+        tx.value(_LATEST_STEP, stream=stream.id),
+        senders[0].attempt,
+        len(alive),
+        senders[0].world_size,
+        sorted(metrics | {each.name for each in catalog.DERIVED if each.source in metrics}),
+        sorted(stream.contents.labels),
+    )

@@ -1,0 +1,160 @@
+"""The tables. Any change here needs a migration in `migrations/versions`."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+metadata = sa.MetaData()
+
+# SQLite stores a row under its primary key only if that is declared as exactly INTEGER.
+_Id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
+
+def _key(name: str, kind: Any = sa.BigInteger) -> sa.Column[Any]:
+    return sa.Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _required(name: str, kind: Any = sa.BigInteger) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False)
+
+
+def _partial_index(name: str, where: str, *columns: str) -> sa.Index:
+    return sa.Index(name, *columns, sqlite_where=sa.text(where), postgresql_where=sa.text(where))
+
+
+# The last id given out, and each follower's position in the log.
+counters = sa.Table(
+    "counters",
+    metadata,
+    _key("name", sa.Text),
+    _required("value"),
+)
+
+# One role of one run.
+streams = sa.Table(
+    "streams",
+    metadata,
+    _key("id", _Id),
+    _required("run", sa.Text),
+    _required("role", sa.Text),
+    _required("created_at", sa.Double),
+    _required("heard_at", sa.Double),
+    _required("packed_through"),
+    _required("unpacked"),
+    _required("contents", sa.LargeBinary),
+    sa.Index("streams_by_name", "run", "role", unique=True),
+)
+
+# A stream's running sums and latest means, so that a scrape reads no history.
+totals = sa.Table(
+    "totals",
+    metadata,
+    _key("stream", _Id),
+    _required("data", sa.LargeBinary),
+)
+
+# Each process's progress, and the ranges of `seq` that it has delivered.
+senders = sa.Table(
+    "senders",
+    metadata,
+    _key("stream"),
+    _key("attempt"),
+    _key("number"),
+    _required("rank"),
+    _required("world_size"),
+    _required("started", sa.Double),
+    _required("high_step"),
+    sa.Column("last_step", sa.BigInteger),
+    _required("heard_at", sa.Double),
+    _required("heartbeats", sa.Boolean),
+    _required("closed", sa.Boolean),
+    _required("seen", sa.LargeBinary),
+    sa.Index("senders_by_process", "stream", "rank", "started"),
+    sqlite_with_rowid=False,
+)
+
+# What each rank sent.
+records = sa.Table(
+    "records",
+    metadata,
+    _key("id", _Id),
+    _required("stream"),
+    _required("step"),
+    _required("attempt"),
+    _required("sender"),
+    sa.Column("seq", sa.BigInteger),
+    _required("last", sa.Boolean),
+    _required("time", sa.Double),
+    _required("data", sa.LargeBinary),
+    sa.Index("records_by_step", "stream", "step", "attempt"),
+)
+
+# Each attempt's steps. `change` points to the log entry that holds the pooled values.
+steps = sa.Table(
+    "steps",
+    metadata,
+    _key("stream"),
+    _key("step"),
+    _key("attempt"),
+    _required("state", sa.Integer),
+    _required("counted", sa.Boolean),
+    _required("reporters", sa.LargeBinary),
+    sa.Column("finished_at", sa.Double),
+    sa.Column("announced", sa.Double),
+    sa.Column("change", sa.BigInteger),
+    _required("tallied"),
+    _partial_index("steps_open", "state = 0", "stream", "attempt", "finished_at"),
+    _partial_index("steps_incomplete", "state < 2", "stream", "attempt", "step"),
+    sqlite_with_rowid=False,
+)
+
+# The log of closed, amended and superseded steps, with their values at that moment.
+changes = sa.Table(
+    "changes",
+    metadata,
+    _key("id", _Id),
+    _required("stream"),
+    _required("step"),
+    _required("attempt"),
+    _required("kind", sa.Text),
+    _required("state", sa.Integer),
+    _required("at", sa.Double),
+    _required("time", sa.Double),
+    sa.Column("data", sa.LargeBinary),
+    sa.Index("changes_by_stream", "stream", "id"),
+)
+
+# A cache of closed steps as columns, for reading long series.
+blocks = sa.Table(
+    "blocks",
+    metadata,
+    _required("stream"),
+    _required("metric", sa.Text),
+    _required("first_step"),
+    _required("last_step"),
+    _required("data", sa.LargeBinary),
+    sa.PrimaryKeyConstraint("stream", "metric", "first_step"),
+    sa.Index("blocks_by_end", "stream", "last_step"),
+)
+
+# What alerts and exporters remember about a run.
+follower_state = sa.Table(
+    "follower_state",
+    metadata,
+    _key("follower", sa.Text),
+    _key("run", sa.Text),
+    _key("key", sa.Text),
+    _required("data", sa.LargeBinary),
+)
+
+# Every alert, firing or resolved.
+alerts = sa.Table(
+    "alerts",
+    metadata,
+    _key("id", _Id),
+    _required("run", sa.Text),
+    _required("firing", sa.Boolean),
+    _required("data", sa.LargeBinary),
+    sa.Index("alerts_by_run", "run"),
+    sa.Index("alerts_by_state", "firing"),
+)

@@ -1,0 +1,87 @@
+"""Reading one metric over steps: in total, by rank or by a slice label."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+import sqlalchemy as sa
+from sqlalchemy import bindparam
+
+from rlvitals.summary import UNLABELLED, Summary, merge, split
+from rlvitals.wire import MAX_INTEGER
+from rlvitals_service.steps import State, counted_senders
+from rlvitals_service.store import blocks, codec, columns, records, schema, streams
+from rlvitals_service.store.columns import Column, Table
+from rlvitals_service.store.database import Transaction, matching
+from rlvitals_service.store.records import Step
+
+BY_RANK = "rank"
+
+_steps, _changes = schema.steps, schema.changes
+_STEPS = (
+    sa.select(_steps, _changes.c.data)
+    .outerjoin(_changes, _changes.c.id == _steps.c.change)
+    .where(matching(_steps, "stream"), _steps.c.step.between(bindparam("first"), bindparam("last")))
+    .order_by(_steps.c.step)
+)
+_COUNTED = _STEPS.where(_steps.c.counted)
+_OF_ATTEMPT = _STEPS.where(matching(_steps, "attempt"))
+
+
+@dataclass(frozen=True)
+class Window:
+    """Some steps of a stream: those that count, or else all those of one `attempt`."""
+
+    stream: int
+    first: int = 0
+    last: int = MAX_INTEGER
+    attempt: int | None = None
+
+
+def scan(
+    tx: Transaction, window: Window, by_rank: bool = False
+) -> Iterator[tuple[Step, list[tuple[int | None, bytes]]]]:
+    """Each step in order, with the encoded readings that pool to its values.
+
+    A closed step is one part with no rank, unless `by_rank` asks for its ranks' own records.
+    """
+    senders = cache(partial(streams.senders, tx, window.stream))
+    statement = _COUNTED if window.attempt is None else _OF_ATTEMPT
+    for row in tx.scan(statement, **vars(window)):
+        step = Step.from_row(row[:-1])
+        if step.state != State.OPEN and not by_rank:
+            yield step, [(None, row[-1])]
+        else:
+            counted = counted_senders(senders(step.attempt), step.reporters)
+            ranked = records.sent_by(records.of_step(tx, step), counted)
+            yield step, [(rank, record.data) for rank, record in ranked]
+
+
+def read(tx: Transaction, window: Window, metric: str, by: str | None = None) -> dict[str, Table]:
+    """A table in step order for each value of `by`. Without `by`, one under `UNLABELLED`."""
+    if by is not None or window.attempt is not None:
+        return _read_rows(tx, window, metric, by)
+    tables = blocks.read(tx, window.stream, metric, window.first, window.last)
+    for first, last in blocks.gaps(tx, window.stream, window.first, window.last):
+        tables += _read_rows(tx, Window(window.stream, first, last), metric, None).values()
+    tables = sorted(filter(len, tables), key=lambda table: float(table[0, Column.STEP]))
+    return {UNLABELLED: np.concatenate(tables)} if tables else {}
+
+
+def _read_rows(tx: Transaction, window: Window, metric: str, by: str | None) -> dict[str, Table]:
+    cells: defaultdict[str, list[columns.Cells]] = defaultdict(list)
+    for step, parts in scan(tx, window, by == BY_RANK):
+        grouped: defaultdict[str, list[Summary]] = defaultdict(list)
+        for rank, data in parts:
+            if (summary := codec.decode_metric(data, metric)) is None:
+                continue
+            if by is None or by == BY_RANK:
+                grouped[str(rank) if by else UNLABELLED].append(summary)
+            else:
+                for value, part in split(summary, by).items():
+                    grouped[value].append(part)
+        for value, summaries in grouped.items():
+            cells[value].append(columns.cells(step.step, step.state, merge(summaries)))
+    return {value: columns.table(rows) for value, rows in cells.items()}

@@ -1,0 +1,73 @@
+"""Group commit: the pushes that arrive during one commit share the next, and its disk flush."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from rlvitals import wire
+from rlvitals_service.errors import UnavailableError
+from rlvitals_service.store.database import Database
+from rlvitals_service.store.ingest import Prepared, ingest
+
+MAX_WAITING_BYTES = 16 * 2**20
+_BATCH_BYTES = 2 * 2**20
+
+logger = logging.getLogger(__name__)
+
+
+class Writer:
+    """Stores pushes for the event loop's requests."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._waiting: deque[tuple[Prepared, asyncio.Future[wire.Reply]]] = deque()
+        self._waiting_bytes = 0
+        self._task: asyncio.Task[None] | None = None
+        self.error: str | None = None
+        """Why the latest commit failed, if it did."""
+
+    async def store(self, prepared: Prepared) -> wire.Reply:
+        """Return once the push is durable."""
+        if self._waiting_bytes > MAX_WAITING_BYTES:
+            raise UnavailableError("Pushes are arriving faster than they can be stored.")
+        reply: asyncio.Future[wire.Reply] = asyncio.get_running_loop().create_future()
+        self._waiting.append((prepared, reply))
+        self._waiting_bytes += prepared.size
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._drain())
+        return await reply
+
+    async def _drain(self) -> None:
+        while self._waiting:
+            batch, size = [], 0
+            while self._waiting and size < _BATCH_BYTES:
+                batch.append(self._waiting.popleft())
+                size += batch[-1][0].size
+            outcomes = await asyncio.to_thread(self._commit, [push for push, _ in batch])
+            self._waiting_bytes -= size
+            for (_, reply), outcome in zip(batch, outcomes, strict=True):
+                if reply.cancelled():
+                    continue
+                if isinstance(outcome, Exception):
+                    reply.set_exception(outcome)
+                else:
+                    reply.set_result(outcome)
+
+    def _commit(self, batch: Sequence[Prepared]) -> Sequence[wire.Reply | Exception]:
+        try:
+            with self._database.write() as tx:
+                outcomes = ingest(tx, batch, time.time())
+        except UnavailableError as error:
+            if self.error is None:
+                logger.error("Refusing pushes, which reporters keep and send again. %s", error)
+            self.error = str(error)
+            return [UnavailableError(self.error) for _ in batch]
+        except Exception as error:
+            if len(batch) == 1:
+                return [error]
+            # One push must not fail the others that happened to share its commit.
+            return [outcome for push in batch for outcome in self._commit([push])]
+        self.error = None
+        return outcomes

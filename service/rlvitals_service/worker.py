@@ -1,0 +1,76 @@
+"""Background jobs, each on its own thread so that a slow or dead one delays no other."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from rlvitals_service.errors import UnavailableError
+
+_BREATHER = 0.005  # Between turns of a backlog, so that waiting pushes get the database.
+_MAX_BACKOFF = 30.0
+
+logger = logging.getLogger(__name__)
+
+
+class Worker:
+    """Calls `turn` again and again: soon if it returned true, else after `interval` seconds.
+
+    A turn that raises is logged and retried with back-off. On stopping, `finish` runs last.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        turn: Callable[[], bool],
+        interval: float,
+        finish: Callable[[], None] | None = None,
+    ) -> None:
+        self.name = name
+        self.error: str | None = None
+        """Why the latest turn failed, if it did. It is shown to users, so it holds no secret."""
+        self.failures = 0
+        self._turn = turn
+        self._interval = interval
+        self._finish = finish
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def _run(self) -> None:
+        pause = backoff = 0.0
+        while not self._stopping.wait(pause):
+            busy = self._attempt(self._turn)
+            backoff = min(_MAX_BACKOFF, 2 * backoff or self._interval) if self.error else 0.0
+            pause = backoff or (_BREATHER if busy else self._interval)
+        if self._finish:
+            self._attempt(self._finish)
+
+    def _attempt(self, work: Callable[[], bool | None]) -> bool:
+        try:
+            busy = work()
+        except Exception as error:
+            if self.error is None:
+                unexpected = not isinstance(error, UnavailableError)
+                logger.error("%s failed, and will retry: %s", self.name, error, exc_info=unexpected)
+            self.error = str(error) or type(error).__name__
+            self.failures += 1
+            return False
+        if self.error is not None:
+            logger.info("%s works again.", self.name)
+        self.error = None
+        return bool(busy)
+
+
+def stop(workers: Iterable[Worker], timeout: float) -> None:
+    """Let the workers finish, together, and give up on any that hangs."""
+    workers = list(workers)
+    deadline = time.monotonic() + timeout
+    for worker in workers:
+        worker._stopping.set()
+    for worker in workers:
+        worker._thread.join(max(0.0, deadline - time.monotonic()))
+        if worker._thread.is_alive():
+            logger.warning("%s did not finish in time. It catches up at next start.", worker.name)
