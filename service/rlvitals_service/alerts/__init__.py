@@ -1,0 +1,1 @@
+"""Alerts: rules over closed steps, their causes, and their delivery."""

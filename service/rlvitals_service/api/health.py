@@ -1,0 +1,87 @@
+"""The routes that machines poll: health and Prometheus."""
+
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import Literal
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
+
+from rlvitals_service.alerts.prometheus import AlertCollector
+from rlvitals_service.api.context import Current
+from rlvitals_service.api.replies import json_content, reply
+from rlvitals_service.errors import UnavailableError
+from rlvitals_service.exporters.prometheus import RunCollector
+from rlvitals_service.sidecar import Sidecar
+from rlvitals_service.store import log
+
+VERSION = version("rlvitals")
+
+router = APIRouter()
+
+
+class Health(msgspec.Struct):
+    """`failing` means that pushes can't be stored, and `degraded` that another part is in trouble.
+
+    `checks` gives "ok", or the error, for each part.
+    """
+
+    status: Literal["ok", "degraded", "failing"]
+    version: str
+    checks: dict[str, str]
+
+
+@router.get("/healthz", responses={200: json_content(Health), 503: json_content(Health)})
+def health(sidecar: Current) -> Response:
+    """503 if the database is unusable. A failing export shows here, but still gives 200."""
+    errors = {"database": sidecar.writer.error}
+    try:
+        with sidecar.database.read() as tx:
+            log.head(tx)
+    except UnavailableError as error:
+        errors["database"] = str(error)
+    errors |= {worker.name: worker.error for worker in sidecar.workers}
+    checks = {name: error or "ok" for name, error in errors.items()}
+    if errors["database"]:
+        return reply(Health("failing", VERSION, checks), 503)
+    return reply(Health("degraded" if any(errors.values()) else "ok", VERSION, checks))
+
+
+class HealthCollector(Collector):
+    """The sidecar's own metrics."""
+
+    def __init__(self, sidecar: Sidecar) -> None:
+        self._sidecar = sidecar
+
+    def collect(self) -> Iterator[Metric]:
+        up = GaugeMetricFamily(
+            "rlvitals_sidecar_task_up", "1 if a task's latest turn worked.", labels=["task"]
+        )
+        failures = CounterMetricFamily(
+            "rlvitals_sidecar_task_failures", "A task's failed turns.", labels=["task"]
+        )
+        for worker in self._sidecar.workers:
+            up.add_metric([worker.name], worker.error is None)
+            failures.add_metric([worker.name], worker.failures)
+        yield from (up, failures)
+
+
+def registry(sidecar: Sidecar) -> CollectorRegistry:
+    collectors = CollectorRegistry()
+    collectors.register(RunCollector(sidecar.database, sidecar.settings.stale_after))
+    collectors.register(AlertCollector(sidecar.database, sidecar.settings.stale_after))
+    collectors.register(HealthCollector(sidecar))
+    ProcessCollector(registry=collectors)
+    return collectors
+
+
+@router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+def metrics(sidecar: Current, request: Request) -> Response:
+    """Prometheus text or OpenMetrics, as the `Accept` header asks."""
+    sidecar.alerter.catch_up()
+    encode, content_type = choose_encoder(request.headers.get("accept", ""))
+    return Response(encode(request.app.state.registry), headers={"Content-Type": content_type})

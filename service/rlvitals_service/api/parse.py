@@ -1,0 +1,137 @@
+"""From a request's bytes to a checked push, or to an error that names the field and the cure."""
+
+import json
+import re
+import zlib
+from typing import Any
+
+import msgspec
+
+from rlvitals import wire
+from rlvitals_service.errors import RequestError
+from rlvitals_service.store.ingest import Prepared
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+_MAX_DEPTH = 32
+_EXAMPLE = '{"run": "my-run", "records": [{"step": 1, "stats": {"loss": 0.5}}]}'
+_NAME = f"Send text of 1 to {wire.MAX_NAME_LENGTH} characters."
+_WHOLE = "Send a whole number from 0 to 2^53."
+_UNIX_TIME = "Send a Unix time in seconds."
+_CURES = {
+    "run": _NAME,
+    "role": _NAME,
+    "records": f"Send a list of at most {wire.MAX_RECORDS:,} records, as in {_EXAMPLE}.",
+    "rank": "Send a whole number from 0 to `world_size` - 1.",
+    "world_size": f"Send the number of ranks, from 1 to {wire.MAX_WORLD_SIZE:,}.",
+    "attempt": _WHOLE,
+    "step": _WHOLE,
+    "seq": _WHOLE,
+    "count": "Send the number of observations, a whole number from 0 to 2^53.",
+    "started": _UNIX_TIME,
+    "time": _UNIX_TIME,
+    "last": "Send true or false.",
+    "closed": "Send true or false.",
+    "slice": f"Send an object of labels, with names and values of at most {wire.MAX_NAME_LENGTH} "
+    "characters.",
+    "stats": f"Send an object that maps names of 1 to {wire.MAX_NAME_LENGTH} characters to a "
+    'number, or to {"sum": ..., "count": ...}.',
+}
+
+_decode = msgspec.json.Decoder(wire.Push).decode
+
+
+def too_large() -> RequestError:
+    return RequestError(
+        413,
+        "body",
+        f"it is over the limit of {wire.MAX_BODY_BYTES // 2**20} MiB, uncompressed. "
+        "Send fewer records in each push.",
+    )
+
+
+def is_compressed(body: bytes) -> bool:
+    return body.startswith(_GZIP_MAGIC)
+
+
+def prepare(body: bytes) -> Prepared:
+    if is_compressed(body):
+        body = _gunzip(body)
+    try:
+        return Prepared(_parse(body))
+    except wire.PushError as error:
+        raise RequestError(422, error.field, error.problem) from None
+
+
+def _gunzip(body: bytes) -> bytes:
+    inflater = zlib.decompressobj(wbits=31)
+    try:
+        plain = inflater.decompress(body, wire.MAX_BODY_BYTES + 1)
+    except zlib.error as error:
+        raise RequestError(400, "body", f"the gzip data is damaged ({error}). Resend it.") from None
+    if len(plain) > wire.MAX_BODY_BYTES:
+        raise too_large()
+    if not inflater.eof or inflater.unused_data:
+        raise RequestError(400, "body", "it is not one whole gzip stream. Compress it as one.")
+    return plain
+
+
+def _parse(body: bytes) -> wire.Push:
+    if b"\\u0000" not in body:
+        try:
+            return _decode(body)
+        except (ValueError, RecursionError):
+            pass
+    # The standard parser is slower, but it takes a BOM, UTF-16 and bare NaN, and lets `7.0` be 7.
+    try:
+        value = json.loads(body, parse_float=_float_or_int)
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise RequestError(400, "body", f"it is not JSON ({error}). Send {_EXAMPLE}.") from None
+    _check_text(value, "", 0)
+    try:
+        return msgspec.convert(value, wire.Push)
+    except msgspec.ValidationError as error:
+        raise _explain(error, value) from None
+
+
+def _float_or_int(text: str) -> float:
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) <= wire.MAX_INTEGER else value
+
+
+def _too_deep() -> RequestError:
+    return RequestError(400, "body", f"it nests deeper than {_MAX_DEPTH} levels. Send {_EXAMPLE}.")
+
+
+def _check_text(value: Any, path: str, depth: int) -> None:
+    if depth > _MAX_DEPTH:
+        raise _too_deep()
+    if isinstance(value, str) and _UNSTORABLE.search(value):
+        raise wire.PushError(path or "body", "it holds a NUL or half a surrogate pair. Remove it.")
+    if isinstance(value, dict):
+        for key, item in value.items():
+            _check_text(key, path, depth)
+            _check_text(item, f"{path}.{key}" if path else key, depth + 1)
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            _check_text(item, f"{path}[{index}]", depth + 1)
+
+
+def _explain(error: msgspec.ValidationError, push: Any) -> wire.PushError:
+    problem, _, location = str(error).partition(" - at ")
+    path = location.rpartition("$")[2].strip("`.")
+    if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
+        path, problem = f"{path}.{missing[1]}".lstrip("."), "it is missing"
+    cures = [_CURES[word] for word in re.findall(r"\w+", path) if word in _CURES]
+    # msgspec writes `[...]` for a key, so find the metric that it means.
+    if inside := re.match(r"records\[(\d+)\]\.stats\[\.\.\.\]", path):
+        for name, stat in push["records"][int(inside[1])]["stats"].items():
+            try:
+                msgspec.convert(stat, wire.Stat | wire.Number)
+            except msgspec.ValidationError:
+                path = path.replace("[...]", f".{name[: wire.MAX_NAME_LENGTH]}", 1)
+                break
+    cure = cures[-1] if cures else f"Send {_EXAMPLE}."
+    return wire.PushError(path or "body", f"{problem[0].lower()}{problem[1:]}. {cure}")

@@ -1,0 +1,33 @@
+"""The `rlvitals` command. Each subcommand imports what is heavy only when it runs."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from rlvitals_service.cli.demo import demo
+from rlvitals_service.cli.serve import serve
+from rlvitals_service.errors import SetupError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(serve)
+app.command()(demo)
+
+
+@app.callback(invoke_without_command=True)
+def _options(
+    show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Exactly pooled, live metrics and alerts for RL training of language models."""
+    if show_version:
+        print(version("rlvitals"))
+        raise typer.Exit
+
+
+def main() -> None:
+    try:
+        app(prog_name="rlvitals")
+    except SetupError as error:
+        print(f"rlvitals: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,41 @@
+"""`rlvitals serve`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def _option(help: str, default: str | bool = False, **options: Any) -> Any:
+    """An option that is None unless given, so that the environment and the file can set it."""
+    return typer.Option(help=help, show_default=default, **options)
+
+
+Config = Annotated[Path | None, _option("A TOML file of settings.", envvar="RLVITALS_CONFIG")]
+DataDir = Annotated[Path | None, _option("Where data is kept.", "~/.local/share/rlvitals")]
+DatabaseUrl = Annotated[str | None, _option("A database to use in place of the folder's SQLite.")]
+
+
+def serve(
+    host: Annotated[str | None, _option("The address to listen on.", "127.0.0.1")] = None,
+    port: Annotated[int | None, _option("The port to listen on.", "9747")] = None,
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+    config: Config = None,
+    wandb_project: Annotated[str | None, _option("Export to this W&B project.")] = None,
+    step_timeout: Annotated[
+        float | None, _option("Seconds that a step waits for its ranks.", "120")
+    ] = None,
+    stale_after: Annotated[
+        float | None, _option("Seconds until a silent run leaves /metrics.", "900")
+    ] = None,
+) -> None:
+    """Run the sidecar: take pushes, pool them, and feed the page, Prometheus and W&B."""
+    flags = dict(locals())
+    from rlvitals_service import settings
+    from rlvitals_service.api import server
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("rlvitals_service").setLevel(logging.INFO)
+    server.serve(settings.load(**flags))

@@ -1,0 +1,92 @@
+"""The `serve` process: settings, signals and crashes."""
+
+import itertools
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import urllib3
+
+from rlvitals_service import settings
+from rlvitals_service.errors import SetupError
+from tests.support.needs import eventually
+
+
+def test_flags_win_over_the_environment_which_wins_over_the_file(tmp_path, monkeypatch):
+    config = tmp_path / "rlvitals.toml"
+    config.write_text("port = 1\nstep-timeout = 1\nstale_after = 1\n", encoding="utf-8-sig")
+    monkeypatch.setenv("RLVITALS_PORT", "2")
+    monkeypatch.setenv("RLVITALS_STEP_TIMEOUT", "2")
+    monkeypatch.setenv("RLVITALS_URL", "the reporter's own variable")
+    loaded = settings.load(config, port=3, host=None)
+    assert (loaded.port, loaded.step_timeout, loaded.stale_after) == (3, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("step_timout = 5", "Did you mean step_timeout"),
+        ("stale_after = -1", "stale_after is invalid"),
+        ("port = = 1", "line 1"),
+    ],
+)
+def test_a_bad_config_names_the_fault(tmp_path, text, message):
+    (tmp_path / "bad.toml").write_text(text)
+    with pytest.raises(SetupError, match=message):
+        settings.load(tmp_path / "bad.toml")
+
+
+def test_a_taken_port_or_folder_is_refused_clearly(sidecar, tmp_path):
+    for port, folder, message in [
+        (sidecar.port, tmp_path, "another --port"),
+        (0, sidecar.data_dir, "Another sidecar"),
+    ]:
+        command = [sys.executable, "-m", "rlvitals_service", "serve", "--port", str(port)]
+        done = subprocess.run([*command, "--data-dir", folder], capture_output=True, text=True)
+        assert done.returncode == 2
+        assert message in done.stderr
+        assert "Traceback" not in done.stderr
+
+
+def test_a_missing_rank_makes_the_step_partial(new_sidecar):
+    sidecar = new_sidecar(env=os.environ | {"RLVITALS_STEP_TIMEOUT": "0.5"}).start()
+    sidecar.step("r", 1, {"a": 1}, world_size=2)
+    eventually(lambda: sidecar.points("r", "a")[0]["state"] == "partial")
+
+
+def test_kills_lose_nothing_acknowledged_and_count_nothing_twice(new_sidecar):
+    sidecar, done, ranks = new_sidecar().start(), threading.Event(), 4
+
+    def send(rank):
+        """Resend only what got no answer, so an acknowledged record that is lost stays lost."""
+        who = {"rank": rank, "world_size": ranks, "started": 1}
+        for step in itertools.count():
+            while True:
+                try:
+                    sidecar.push("r", {"seq": step, "step": step, "stats": {"a": 2**rank}}, **who)
+                    break
+                except urllib3.exceptions.HTTPError:
+                    time.sleep(0.02)
+            if done.is_set():
+                return step
+
+    with ThreadPoolExecutor(ranks) as pool:
+        senders = [pool.submit(send, rank) for rank in range(ranks)]
+        try:
+            for index, how in enumerate([signal.SIGKILL] * 3 + [signal.SIGTERM]):
+                time.sleep(random.Random(index).uniform(0.1, 0.4))
+                assert sidecar.stop(how) == (0 if how == signal.SIGTERM else -how)
+                sidecar.start()
+        finally:
+            done.set()
+    ends = [sender.result() for sender in senders]
+    assert min(ends) > 4
+    expected = [sum(2**r for r in range(ranks) if ends[r] >= s) for s in range(max(ends) + 1)]
+    assert [point["sum"] for point in sidecar.points("r", "a")] == expected
+    assert "Traceback" not in sidecar.log
