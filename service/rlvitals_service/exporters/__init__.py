@@ -1,0 +1,1 @@
+"""Handing pooled values on to Prometheus and W&B."""

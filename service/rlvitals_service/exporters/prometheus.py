@@ -1,0 +1,113 @@
+"""The runs' Prometheus series, read from each stream's running totals at scrape time."""
+
+import time
+from collections.abc import Iterable
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, Sample
+from prometheus_client.registry import Collector
+
+from rlvitals import catalog
+from rlvitals_service.store import streams, totals
+from rlvitals_service.store.database import Database
+from rlvitals_service.store.totals import Tally, Totals
+
+Labels = dict[str, str]
+
+# Names that senders choose go into a label of these two, so that none can collide with another.
+_CRITERION = catalog.Metric(
+    "criterion_rejection_fraction",
+    group="",
+    over="tokens",
+    formula="",
+    meaning="The share of tokens that one criterion alone would reject.",
+)
+_CUSTOM = catalog.Metric(
+    "custom",
+    group="",
+    over="observations",
+    formula="",
+    meaning="A metric that is not built in, named by the metric label.",
+    signed=True,
+)
+
+
+class RunCollector(Collector):
+    """Exposes every role of each run that was heard from in the last `stale_after` seconds."""
+
+    def __init__(self, database: Database, stale_after: float) -> None:
+        self._database = database
+        self._stale_after = stale_after
+
+    def collect(self) -> Iterable[Metric]:
+        steps = GaugeMetricFamily("rlvitals_step", "The latest closed step.")
+        families = {
+            metric.name: _Families(metric)
+            for metric in (*catalog.METRICS.values(), _CRITERION, _CUSTOM)
+        }
+        for labels, found in self._live_totals():
+            if found.step is not None:
+                _add(steps, labels, found.step)
+            # `increase` misses a counter's first value unless it saw a zero before.
+            tallies = found.tallies or dict.fromkeys(catalog.HEADLINE, Tally())
+            for name, tally in tallies.items():
+                metric, own = _place(name, labels)
+                families[metric].add_tally(own, tally)
+            for name, (_, mean) in found.latest.items():
+                if mean is not None:
+                    metric, own = _place(name, labels)
+                    _add(families[metric].mean, own, mean)
+        every = [steps, *(family for each in families.values() for family in each.all)]
+        return [family for family in every if family.samples]
+
+    def _live_totals(self) -> list[tuple[Labels, Totals]]:
+        with self._database.read() as tx:
+            heard = streams.heard_since(tx, time.time() - self._stale_after)
+            return [
+                ({"run": run, "role": stream.role}, totals.load(tx, stream.id))
+                for run in dict.fromkeys(stream.run for stream in heard)
+                for stream in streams.of_run(tx, run)
+            ]
+
+
+class _Families:
+    """The gauge and the counters of one metric."""
+
+    def __init__(self, metric: catalog.Metric) -> None:
+        self._metric = metric
+        name, over = f"rlvitals_{metric.name}", metric.over
+
+        def counter(suffix: str, text: str) -> Metric:
+            return CounterMetricFamily(f"{name}_{suffix}", f"{name}: {text}, in all closed steps.")
+
+        self.mean = GaugeMetricFamily(name, f"{metric.meaning} As of the latest closed step.")
+        if metric.signed:
+            self._positive = counter("positive_sum", "the sums that were above zero")
+        else:
+            self._positive = counter("sum", f"the sum over {over}")
+        self._negative = counter("negative_sum", "the size of the sums that were below zero")
+        self._count = counter("count", f"the number of {over} with a finite value")
+        self._nonfinite = counter("nonfinite", f"the number of {over} that were NaN or infinite")
+        self.all = (self.mean, self._positive, self._negative, self._count, self._nonfinite)
+
+    def add_tally(self, labels: Labels, tally: Tally) -> None:
+        if self._metric.source:
+            return  # Sums of a derived metric would pool to a wrong number.
+        _add(self._positive, labels, tally.positive, "_total")
+        # A sender's own estimate of an unsigned metric can still be negative.
+        if self._metric.signed or tally.negative:
+            _add(self._negative, labels, tally.negative, "_total")
+        _add(self._count, labels, tally.count, "_total")
+        _add(self._nonfinite, labels, tally.nonfinite, "_total")
+
+
+def _place(name: str, labels: Labels) -> tuple[str, Labels]:
+    """The metric whose families hold `name`, and its labels there."""
+    if name in catalog.METRICS:
+        return name, labels
+    if name.startswith(catalog.CRITERION_PREFIX):
+        return _CRITERION.name, labels | {"criterion": name.removeprefix(catalog.CRITERION_PREFIX)}
+    return _CUSTOM.name, labels | {"metric": name}
+
+
+def _add(family: Metric, labels: Labels, value: float, suffix: str = "") -> None:
+    family.samples.append(Sample(family.name + suffix, labels, value))

@@ -1,0 +1,181 @@
+"""The W&B export: finding the runs with something to write, and giving each its own thread."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from rlvitals_service.exporters.wandb_plan import Plan
+from rlvitals_service.exporters.wandb_run import PLAN_KEY, RunExport
+from rlvitals_service.exporters.wandb_sdk import Client
+from rlvitals_service.settings import Settings
+from rlvitals_service.store import log, streams
+from rlvitals_service.store.database import Database, Transaction
+
+_SCAN = 1000
+_MAX_OPENING = 8  # Runs without an open W&B run that are worked on at once.
+_POLL_SECONDS = 2.0
+_MAX_BACKOFF = 60.0
+_DRAIN_SECONDS = 10.0
+_FINISH_SECONDS = 18.0
+
+logger = logging.getLogger(__name__)
+
+
+class WandbExporter:
+    """Exports every run to `settings.wandb_project`. Run `turn` and `finish` in a `Worker`.
+
+    `turn` never waits for W&B, and does not raise for it, because the worker's back-off would
+    hold up the runs that work. W&B's failures are in `error` and `failures`.
+    """
+
+    def __init__(self, database: Database, settings: Settings) -> None:
+        project = settings.wandb_project or ""
+        self._client = Client(project, settings.data_dir)
+        self._follower = log.Follower(f"wandb:{project}")
+        self._database = database
+        self._settings = settings
+        self._scanned: int | None = None
+        self._jobs: dict[str, _Job] = {}
+        self._past_failures = 0
+
+    @property
+    def error(self) -> str | None:
+        """Why some run's latest attempt failed, if one did. It holds no secret."""
+        return next((job.error for job in list(self._jobs.values()) if job.error), None)
+
+    @property
+    def failures(self) -> int:
+        return self._past_failures + sum(job.failures for job in list(self._jobs.values()))
+
+    def turn(self) -> bool:
+        """Set the runs going that have work. Return whether more of the log is unread."""
+        more = self._scan()
+        for run, job in list(self._jobs.items()):
+            if job.is_done:
+                self._past_failures += self._jobs.pop(run).failures
+        due = [job for job in self._jobs.values() if job.is_due]
+        for job in self._with_room(sorted(due, key=lambda job: job.started_at)):
+            job.start(job.catch_up)
+        return more
+
+    def finish(self) -> None:
+        """Export what has closed, finish the W&B runs, and give up on any that hangs."""
+        began = time.monotonic()
+        for job in self._jobs.values():
+            job.deadline = began + _DRAIN_SECONDS
+        try:
+            while self._scan() and time.monotonic() < began + _DRAIN_SECONDS:
+                pass
+        finally:
+            self._close_all(began)
+
+    def _close_all(self, began: float) -> None:
+        left = set(self._jobs.values())
+        while left or any(job.is_running for job in self._jobs.values()):
+            if time.monotonic() > began + _FINISH_SECONDS:
+                logger.warning("W&B did not get everything in time. It catches up at next start.")
+                return
+            for job in self._with_room([job for job in left if not job.is_running]):
+                left.remove(job)
+                job.deadline = began + _DRAIN_SECONDS
+                job.start(job.close)
+            time.sleep(0.02)
+
+    def _with_room(self, jobs: list["_Job"]) -> list["_Job"]:
+        """Those of `jobs` that may start now. A long backlog of runs is taken a few at a time."""
+        busy = sum(job.is_running and not job.was_open for job in self._jobs.values())
+        opened = [job for job in jobs if job.export.is_open]
+        others = [job for job in jobs if not job.export.is_open]
+        return opened + others[: max(0, _MAX_OPENING - busy)]
+
+    def _scan(self) -> bool:
+        with self._database.read() as tx:
+            if self._scanned is None:
+                changes, woken, position = [], self._behind(tx), log.head(tx)
+            else:
+                changes = log.read(tx, self._scanned, _SCAN)
+                woken = [change.run for change in changes]
+                position = changes[-1].id if changes else self._scanned
+        self._scanned = position
+        for run in woken:
+            if run not in self._jobs:
+                export = RunExport(
+                    run, self._database, self._follower, self._client, self._settings
+                )
+                self._jobs[run] = _Job(export)
+            self._jobs[run].has_news = True
+        return len(changes) == _SCAN
+
+    def _behind(self, tx: Transaction) -> list[str]:
+        """The runs that were left with work to do, the latest to be heard first."""
+        plans = self._follower.load_all(tx, Plan)
+        behind = []
+        for stream in sorted(streams.heard_since(tx), key=lambda stream: -stream.heard_at):
+            plan = plans.get((stream.run, PLAN_KEY), Plan())
+            if plan.ready or plan.waiting or log.read(tx, plan.position, 1, stream.id):
+                behind.append(stream.run)
+        return behind
+
+
+class _Job:
+    """Runs one export's work on a thread that may hang, and backs off when it fails."""
+
+    def __init__(self, export: RunExport) -> None:
+        self.export = export
+        self.has_news = False
+        self.was_open = False
+        self.started_at = float("-inf")
+        self.deadline = float("inf")
+        self.error: str | None = None
+        self.failures = 0
+        self._pause = 0.0
+        self._resume_at = 0.0
+        self._thread: threading.Thread | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    @property
+    def is_done(self) -> bool:
+        return not (self.is_running or self.has_news or self.error) and self.export.is_settled
+
+    @property
+    def is_due(self) -> bool:
+        if self.is_running:
+            return False
+        return (self.has_news and not self.error) or time.monotonic() >= self._resume_at
+
+    def start(self, work: Callable[[], None]) -> None:
+        self.has_news, self.was_open = False, self.export.is_open
+        self.started_at = time.monotonic()
+        # An executor's threads are joined at exit, so one hung call would keep the sidecar alive.
+        self._thread = threading.Thread(target=self._try, args=[work], name="wandb", daemon=True)
+        self._thread.start()
+
+    def catch_up(self) -> None:
+        while time.monotonic() < self.deadline and self.export.advance():
+            pass
+
+    def close(self) -> None:
+        try:
+            self.catch_up()
+        finally:
+            self.export.checkpoint()
+
+    def _try(self, work: Callable[[], None]) -> None:
+        run = self.export.run
+        try:
+            work()
+        except Exception as error:
+            if self.error is None:
+                logger.error("Exporting %r to W&B failed, and will be retried: %r", run, error)
+            self.error = f"Exporting {run!r} failed with {type(error).__name__}. See the log."
+            self.failures += 1
+            self._pause = min(_MAX_BACKOFF, 2 * self._pause or 1.0)
+        else:
+            if self.error is not None:
+                logger.info("Exporting %r to W&B works again.", run)
+            self.error, self._pause = None, 0.0
+        self._resume_at = time.monotonic() + (self._pause or _POLL_SECONDS)

@@ -1,0 +1,160 @@
+import pytest
+from prometheus_client import exposition
+from prometheus_client.openmetrics import exposition as openmetrics
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
+
+from rlvitals import catalog
+from rlvitals_service.exporters.prometheus import RunCollector
+from tests.support.needs import eventually
+from tests.support.prometheus import Prometheus, lint, samples
+
+ODD_NAMES = {"val-x/acc@4": 1, "a/b": 2, "a_b": 3, "a_count": 4, 'q"\\\n奖': 5, "k3_sum": 6}
+
+
+def scrape(store, encode=exposition.generate_latest):
+    return encode(RunCollector(store.database, stale_after=900)).decode()
+
+
+def trainer(store, run="r"):
+    return samples(scrape(store), run=run, role="trainer")
+
+
+def test_gauge_is_the_latest_pooled_mean_and_counters_hold_every_step(store):
+    store.step("r", 1, {"k3": {"sum": 4, "count": 4}}, rank=0, world_size=2)
+    store.step("r", 1, {"k3": {"sum": 6, "count": 2}}, rank=1, world_size=2)
+    assert trainer(store)["rlvitals_k3"] == 10 / 6
+    store.step("r", 2, {"k3": {"sum": 1, "count": 4}}, rank=0, world_size=2)
+    assert trainer(store)["rlvitals_step"] == 1
+    store.step("r", 2, {"k3": {"sum": "NaN", "count": 3}}, rank=1, world_size=2)
+    assert trainer(store) == {
+        "rlvitals_step": 2,
+        "rlvitals_k3": 0.25,
+        "rlvitals_k3_sum_total": 11,
+        "rlvitals_k3_count_total": 10,
+        "rlvitals_k3_nonfinite_total": 3,
+    }
+
+
+def test_headline_counters_start_at_zero(store):
+    store.push("r")
+    assert trainer(store) == {
+        f"rlvitals_{name}_{part}_total": 0
+        for name in ("rejection_fraction", "k3", "approxkl", "clipfrac")
+        for part in ("sum", "count", "nonfinite")
+    }
+
+
+def test_undefined_mean_is_left_out(store):
+    store.step("r", 1, {"k3": 0.5})
+    store.step("r", 2, {"k3": "NaN"})
+    found = trainer(store)
+    assert "rlvitals_k3" not in found
+    assert found["rlvitals_k3_nonfinite_total"] == 1
+
+
+def test_negative_sum_of_an_unsigned_metric_has_its_own_counter(store):
+    store.step("r", 1, {"k3": 5})
+    store.step("r", 2, {"k3": -2})
+    found = trainer(store)
+    assert found["rlvitals_k3"] == -2
+    assert (found["rlvitals_k3_sum_total"], found["rlvitals_k3_negative_sum_total"]) == (5, 2)
+
+
+def test_derived_metric_has_only_a_gauge(store):
+    # The weights 1 and 3 give (1 + 3)² / (2 × (1 + 9)).
+    store.step("r", 1, {"is_weight": {"sum": 4, "count": 2, "m2": 2}, "chi2": 7})
+    found = {k: v for k, v in trainer(store).items() if "sample_size" in k or "chi2" in k}
+    assert found == {"rlvitals_effective_sample_size": 0.8, "rlvitals_chi2": 0.25}
+
+
+def test_criteria_stay_out_of_the_overall_rejection_families(store):
+    stats = {"rejection_fraction": 0.5, "rejection_fraction/veto": 0.25}
+    store.step("r", 1, stats | {"criterion_rejection_fraction": 9})
+    assert {k: v for k, v in trainer(store).items() if "rejection" in k and "_total" not in k} == {
+        "rlvitals_rejection_fraction": 0.5,
+        "rlvitals_criterion_rejection_fraction{criterion=veto}": 0.25,
+        "rlvitals_custom{metric=criterion_rejection_fraction}": 9,
+    }
+
+
+def test_every_family_is_valid_in_both_formats(store):
+    names = [*catalog.METRICS, "rejection_fraction/veto", "rejection_fraction/", *ODD_NAMES]
+    for step, sign in enumerate((-1, 1)):
+        store.step('a "run"\n', step, dict.fromkeys(names, sign))
+    text = scrape(store)
+    assert lint(text) == ""
+    found = samples(text, run='a "run"\n', role="trainer")
+    assert {f"rlvitals_{name}" for name in catalog.METRICS} <= found.keys()
+    families = text_string_to_metric_families(scrape(store, openmetrics.generate_latest))
+    assert sum(len(family.samples) for family in families) == len(found)
+
+
+def test_any_role_keeps_the_whole_run_alive(store):
+    store.step("alive", 1, {"k3": 1}, role="eval", ago=5000)
+    store.push("alive")
+    store.step("silent", 1, {"k3": 1}, ago=901)
+    assert samples(scrape(store), run="alive", role="eval")["rlvitals_k3"] == 1
+    assert samples(scrape(store), run="silent") == {}
+
+
+def test_odd_names_keep_their_own_values(sidecar, run):
+    sidecar.step(run, 1, ODD_NAMES)
+    text = sidecar.get("/metrics")
+    assert lint(text) == ""
+    for name, value in ODD_NAMES.items():
+        assert samples(text, run=run, role="trainer", metric=name)["rlvitals_custom"] == value
+        assert [point["mean"] for point in sidecar.points(run, name)] == [value]
+
+
+def test_silent_run_leaves_the_scrape_and_stays_in_the_store(new_sidecar):
+    sidecar = new_sidecar("--stale-after", 2).start()
+    sidecar.step("silent", 1, {"k3": 1})
+    sidecar.step("alive", 1, {"k3": 2})
+
+    def scraped_runs():
+        sidecar.push("alive")
+        return {key for key in samples(sidecar.get("/metrics")) if key.startswith("rlvitals_k3{")}
+
+    eventually(lambda: scraped_runs() == {"rlvitals_k3{role=trainer,run=alive}"})
+    assert [sidecar.points(run, "k3")[0]["mean"] for run in ("silent", "alive")] == [1, 2]
+
+
+def test_counters_never_go_back_over_a_rollback_and_a_crash(new_sidecar):
+    sidecar = new_sidecar().start()
+
+    def state():
+        found = samples(sidecar.get("/metrics"), run="r", role="trainer")
+        return [found[f"rlvitals_{name}"] for name in ("k3_sum_total", "k3_count_total", "step")]
+
+    for step in (1, 2, 3):
+        sidecar.step("r", step, {"k3": 10}, attempt=1)
+    assert state() == [30, 3, 3]
+    sidecar.step("r", 2, {"k3": 1}, attempt=2)
+    assert state() == [31, 4, 2]
+    sidecar.kill()
+    sidecar.start()
+    assert state() == [31, 4, 2]
+
+
+def test_promql_over_the_counters_gives_the_pooled_value(new_sidecar, tmp_path):
+    sidecar = new_sidecar().start()
+    sidecar.push("a")
+    with Prometheus(tmp_path, sidecar.port) as prometheus:
+        assert prometheus.value("rlvitals_k3_count_total") == 0
+        parts = [("a", 1, 4, 4, 10), ("a", 2, 6, 2, -7), ("b", 1, 5, 14, -1)]
+        for run, step, k3, count, reward in parts:
+            stats = {"k3": {"sum": k3, "count": count}, "reward": {"sum": reward, "count": count}}
+            sidecar.step(run, step, stats | ODD_NAMES)
+        eventually(lambda: prometheus.value("sum(rlvitals_k3_count_total)") == 20)
+
+        window = "increase(rlvitals_k3_sum_total{0}[5m]) / increase(rlvitals_k3_count_total{0}[5m])"
+        assert prometheus.value(window.format('{run="a"}')) == pytest.approx(10 / 6)
+        assert prometheus.value(
+            "sum(rlvitals_k3_sum_total) / sum(rlvitals_k3_count_total)"
+        ) == pytest.approx(15 / 20)
+        assert prometheus.value(
+            "sum(rlvitals_reward_positive_sum_total - rlvitals_reward_negative_sum_total)"
+            " / sum(rlvitals_reward_count_total)"
+        ) == pytest.approx(2 / 20)
+        custom = prometheus.query('rlvitals_custom{run="b"}')
+        assert {labels["metric"]: value for labels, value in custom} == ODD_NAMES

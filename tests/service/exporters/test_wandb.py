@@ -1,0 +1,223 @@
+"""The real SDK, offline. An outage is simulated by making its calls fail or hang."""
+
+import logging
+import subprocess
+import sys
+import threading
+
+import pytest
+import wandb
+
+from rlvitals_service.errors import SetupError
+from rlvitals_service.exporters import wandb_run
+from rlvitals_service.exporters.wandb import WandbExporter
+from rlvitals_service.settings import Settings
+from rlvitals_service.store import log
+from tests.support.needs import eventually
+from tests.support.wandb import files, read_runs
+
+
+@pytest.fixture
+def new_exporter(store, monkeypatch):
+    monkeypatch.setenv("WANDB_CACHE_DIR", str(store.data_dir / "cache"))
+    made = []
+
+    def make(project="p", **options):
+        settings = Settings(data_dir=store.data_dir, wandb_project=project, **options)
+        made.append(WandbExporter(store.database, settings))
+        return made[-1]
+
+    yield make
+    for exporter in made:
+        exporter.finish()
+
+
+def turn_until(exporter, check):
+    def turn():
+        exporter.turn()
+        return check()
+
+    eventually(turn, timeout=60)
+
+
+def is_saved(store, run):
+    """Whether the run's position is stored, which it is once its W&B run has been finished."""
+    with store.database.read() as tx:
+        return log.Follower("wandb:p").load(tx, run, "plan", dict[str, object]) is not None
+
+
+def test_sidecar_carries_on_across_a_restart_and_a_rollback(new_sidecar):
+    sidecar = new_sidecar("--wandb-project", "p").start()
+    sidecar.step("r", 1, {"k3": {"mean": 1, "count": 4}, "step": 9}, rank=0, world_size=2)
+    sidecar.step("r", 1, {"k3": {"mean": 3, "count": 2}, "g": "NaN"}, rank=1, world_size=2)
+    sidecar.step("r", 7, {"reward": -0.5}, role="eval")
+    sidecar.stop()
+    sidecar.start()
+    sidecar.step("r", 2, {"k3": 2})
+    sidecar.step("r", 2, {"k3": 5}, attempt=1)
+    sidecar.stop()
+
+    first, second = read_runs(sidecar.data_dir)
+    assert first.rows == [
+        {"step": 1, "partial": 0, "trainer/k3": 5 / 3, "trainer/step": 9},
+        {"step": 7, "partial": 0, "eval/reward": -0.5},
+        {"step": 2, "partial": 0, "trainer/k3": 2},
+    ]
+    assert second.rows == [{"step": 2, "partial": 0, "trainer/k3": 5}]
+    assert [(run.project, run.group, run.name) for run in (first, second)] == [
+        ("p", "r", "r"),
+        ("p", "r", "r (2)"),
+    ]
+    assert {"glob_name": "*", "step_metric": "step"}.items() <= first.of_type("metric")[0].items()
+
+
+def test_killed_sidecar_writes_again_what_was_not_acknowledged(new_sidecar):
+    sidecar = new_sidecar("--wandb-project", "p").start()
+    sidecar.step("r", 1, {"k3": 1})
+    [unfinished] = eventually(lambda: files(sidecar.data_dir), timeout=60)
+    sidecar.step("r", 2, {"k3": 2})
+    sidecar.kill()
+    sidecar.start()
+    sidecar.step("r", 3, {"k3": 3})
+    sidecar.stop()
+
+    [run] = read_runs(sidecar.data_dir, skip=[unfinished])
+    assert run.series("trainer/k3") == [(1, 1), (2, 2), (3, 3)]
+    assert unfinished.name == f"run-{run.id}.wandb"
+
+
+def test_partial_step_waits_across_restarts_and_is_marked(store, new_exporter):
+    for step in (1, 2):
+        store.step("r", step, {"a": 1}, rank=0, world_size=2)
+    store.time_out()
+    new_exporter().finish()
+    assert not files(store.data_dir)
+
+    store.step("r", 1, {"a": 3}, rank=1, world_size=2)
+    new_exporter().finish()
+    new_exporter(stale_after=0.001).finish()
+    new_exporter(stale_after=0.001).finish()
+    [run] = read_runs(store.data_dir)
+    assert run.rows == [
+        {"step": 1, "partial": 0, "trainer/a": 2},
+        {"step": 2, "partial": 1, "trainer/a": 1},
+    ]
+
+
+def test_wandb_runs_of_finished_and_silent_runs_are_finished(store, new_exporter):
+    store.step("alive", 1, {"a": 1})
+    store.step("closed", 1, {"a": 1}, closed=True)
+    store.step("silent " + "x" * 249, 1, {"a": 1}, ago=1000)
+    ended = ("closed", "silent " + "x" * 249)
+    exporter = new_exporter()
+    turn_until(exporter, lambda: all(is_saved(store, run) for run in ended))
+    assert not is_saved(store, "alive")
+    exporter.finish()
+    runs = read_runs(store.data_dir)
+    assert [(run.series("trainer/a"), len(run.of_type("exit"))) for run in runs] == [
+        ([(1, 1)], 1)
+    ] * 3
+
+
+def test_long_backlog_is_written_in_order_and_acknowledged_in_parts(
+    store, new_exporter, monkeypatch
+):
+    monkeypatch.setattr(wandb_run, "_BATCH", 4)
+    monkeypatch.setattr(wandb_run, "_SESSION_ROWS", 8)
+    for step in range(7):
+        store.step("r", step, {"a": step})
+        store.step("r", step, {"a": -step}, role="driver")
+    new_exporter().finish()
+    [run] = read_runs(store.data_dir)
+    assert [row["step"] for row in run.rows] == sorted([*range(7)] * 2)
+    assert len(files(store.data_dir)) == 2
+
+
+@pytest.mark.parametrize(
+    ("owner", "call", "written"),
+    [(wandb, "init", [1, 2]), (wandb.Run, "log", [1, 2]), (wandb.Run, "finish", [1, 1, 2])],
+)
+def test_outage_is_caught_up(store, new_exporter, monkeypatch, caplog, owner, call, written):
+    real = getattr(owner, call)
+
+    def fail(*arguments, **options):
+        if call == "finish":  # As when its time runs out: the run is over, but not acknowledged.
+            real(*arguments, **options)
+        raise TimeoutError("W&B is down")
+
+    exporter = new_exporter()
+    store.step("r", 1, {"a": 1}, closed=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, call, fail)
+        turn_until(exporter, lambda: exporter.error)
+    assert "TimeoutError" in exporter.error
+    store.step("r", 2, {"a": 2})
+    turn_until(exporter, lambda: not exporter.error)
+    exporter.finish()
+
+    [run] = read_runs(store.data_dir)
+    assert [row["step"] for row in run.rows] == written
+    assert exporter.failures == 1
+    assert sum(record.levelno == logging.ERROR for record in caplog.records) == 1
+
+
+def test_hanging_run_delays_neither_pushes_nor_other_runs(store, new_exporter, monkeypatch):
+    hanging, released, real = threading.Event(), threading.Event(), wandb.init
+
+    def init(**options):
+        if options["group"] == "hung":
+            hanging.set()
+            released.wait()
+        return real(**options)
+
+    monkeypatch.setattr(wandb, "init", init)
+    exporter = new_exporter()
+    store.step("hung", 1, {"a": 1})
+    try:
+        turn_until(exporter, hanging.is_set)
+        store.step("hung", 2, {"a": 2})
+        store.step("other", 1, {"a": 3}, closed=True)
+        turn_until(exporter, lambda: is_saved(store, "other"))
+    finally:
+        released.set()
+    exporter.finish()
+    series = [run.series("trainer/a") for run in read_runs(store.data_dir)]
+    assert series == [[(1, 1), (2, 2)], [(1, 3)]]
+
+
+def test_disabled_sdk_is_not_taken_for_an_export(store, new_exporter, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    store.step("r", 1, {"a": 1})
+    exporter = new_exporter()
+    turn_until(exporter, lambda: exporter.error)
+    exporter.finish()
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    new_exporter().finish()
+    assert read_runs(store.data_dir)[0].series("trainer/a") == [(1, 1)]
+
+
+def test_missing_sdk_names_the_extra(new_exporter, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(SetupError, match="`wandb` extra"):
+        new_exporter()
+
+
+def test_project_with_a_team_in_it_is_refused_at_start(new_exporter):
+    with pytest.raises(SetupError, match="WANDB_ENTITY"):
+        new_exporter("team/project")
+
+
+def test_sdk_is_not_imported_until_there_is_a_row(tmp_path):
+    script = """
+import sys
+from rlvitals_service.exporters.wandb import WandbExporter
+from rlvitals_service.settings import Settings
+from rlvitals_service.store.database import Database
+
+settings = Settings(data_dir=sys.argv[1], wandb_project="p")
+exporter = WandbExporter(Database(settings.data_dir), settings)
+exporter.turn()
+exporter.finish()
+assert "wandb" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
