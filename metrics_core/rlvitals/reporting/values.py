@@ -125,6 +125,8 @@ def check_name(what: str, name: Any) -> str:
         raise ValueError(
             f"{what} is {name!r:.60}. Give a string of 1 to {wire.MAX_NAME_LENGTH} characters."
         )
+    if "\0" in name:
+        raise ValueError(f"{what} is {name!r:.60}. Remove the NUL character.")
     try:
         return name.encode().decode()  # Also makes a plain `str` of a subclass.
     except UnicodeError:

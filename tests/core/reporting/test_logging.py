@@ -194,6 +194,7 @@ def circular():
         ("bad", rv.Summary(-1, 1.0), "count"),
         ("", 1, "1 to 256 characters"),
         ("x" * 257, 1, "1 to 256 characters"),
+        ("a\0", 1, "Remove the NUL"),
         (3, 1, "Give a string"),
         ("\ud800", 1, "valid Unicode"),
     ],

@@ -1,5 +1,7 @@
 """How a reporter ends with its process, and what a fork does to it."""
 
+import sys
+
 import pytest
 
 from tests.core.reporting.stub import log_steps, trainer
@@ -38,6 +40,8 @@ def test_only_a_normal_end_says_closed(stub, run, spool, code, clean):
 
 @pytest.mark.parametrize("clean", [True, False])
 def test_a_multiprocessing_child_delivers_at_exit(stub, run, spool, clean):
+    if not clean and sys.version_info >= (3, 12):
+        pytest.skip("this Python may handle a child's exception before its exit hooks run")
     code = f"""
         import multiprocessing
         def work():
