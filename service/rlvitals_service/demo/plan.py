@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 RANKS = 2
-STEPS = 110
+STEPS = 100
 FAULT_STEPS = range(50, 70)
 
 
