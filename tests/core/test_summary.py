@@ -23,7 +23,8 @@ def of(values, labels=None):
 
 def fields(summary):
     names = ("count", "sum", "variance", "min", "max", "nonfinite", "mean_of_means")
-    return [getattr(summary, name) for name in names]
+    values = [getattr(summary, name) for name in names]
+    return [math.inf if value is None else value for value in values]  # `approx` needs numbers.
 
 
 def everything(summary):

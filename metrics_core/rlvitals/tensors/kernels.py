@@ -11,6 +11,7 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from rlvitals.catalog import LOG_RATIO_LIMIT
 from rlvitals.tensors.table import Planes, Slots
@@ -20,7 +21,7 @@ Slot = Tensor | None
 
 def constant(value: float, like: Tensor) -> Tensor:
     """A 0-d tensor, which spares an operator the conversion of a Python number."""
-    if not torch.compiler.is_compiling() and like.is_cpu and type(like) is Tensor:
+    if not is_dynamo_compiling() and like.is_cpu and type(like) is Tensor:
         return _cpu_constant(value, like.dtype)
     return like.new_full((), value)
 
@@ -32,8 +33,9 @@ def _cpu_constant(value: float, dtype: torch.dtype) -> Tensor:
 
 def flag(compare: Callable[..., Tensor], a: Tensor, b: Tensor | float, out: Slot) -> Tensor:
     """A comparison such as `torch.gt`, as 0 or 1 in the dtype of `a`."""
-    b = b if isinstance(b, Tensor) else constant(b, a)
-    return compare(a, b).to(a.dtype) if out is None else compare(a, b, out=out)
+    if out is None:
+        return compare(a, b).to(a.dtype)
+    return compare(a, constant(b, a) if isinstance(b, float) else b, out=out)
 
 
 def finite(raw: Tensor, out: Slot, valid_out: Slot) -> tuple[Tensor, Tensor]:

@@ -121,7 +121,7 @@ class Grid:
             return data.new_zeros(self.sequences, 1)
         if self.owner is None:
             return data if data.ndim == 2 else data[None]
-        return data.reshape(-1).unfold(0, self._width, 1).index_select(0, self._starts)
+        return _windows(data.reshape(-1), self._starts, self._width)
 
     def per_sequence(self, value: Unpacked) -> Tensor:
         """Arrange a value per sequence, or one for all, as `[sequences]`."""
@@ -176,7 +176,7 @@ class Grid:
 
     def _cut(self, offsets: Tensor) -> Tensor:
         """Give each row its sequence and its block, and return which of its tokens are its own."""
-        self._width = width = min(self.tokens, _block_width(self.tokens // self.sequences))
+        self._width = width = _block_width(self.tokens, self.sequences)
         rows = torch.arange(self.tokens // width + self.sequences, device=self.device)
         # Sequence i needs at most the rows from `offsets[i] // width + i` to the next one's.
         firsts = offsets[:-1] // width + rows[: self.sequences]
@@ -187,9 +187,9 @@ class Grid:
         self._starts = begins.clamp(0, self.tokens - width)
         bounds = torch.stack((torch.minimum(begins, ends := offsets[1:][owner]), ends))
         # Window k of this is true from place `width - k` on. Copying windows beats comparing.
-        windows = (torch.arange(2 * width, device=self.device) >= width).unfold(0, width, 1)
+        step = torch.arange(2 * width, device=self.device) >= width
         which = (self._starts + width - bounds).clamp_(0, width)
-        begun, ended = windows.index_select(0, which.view(-1)).view(2, -1, width).unbind()
+        begun, ended = _windows(step, which.view(-1), width).view(2, -1, width).unbind()
         return begun ^ ended
 
 
@@ -208,12 +208,19 @@ def check_offsets(offsets: Sequence[NDArray[Any]], tokens: int, name: str) -> No
         )
 
 
-def _block_width(mean_length: int) -> int:
+def _windows(flat: Tensor, starts: Tensor, width: int) -> Tensor:
+    """Copy `flat[start : start + width]` for each start."""
+    if torch.compiler.is_compiling():  # A compiler would make every possible window.
+        return flat[starts[:, None] + torch.arange(width, device=flat.device)]
+    return flat.unfold(0, width, 1).index_select(0, starts)
+
+
+def _block_width(tokens: int, sequences: int) -> int:
     """Each sequence wastes about a block, but narrow blocks reduce slowly."""
-    for width in (1024, 256, 64):
-        if mean_length >= 4 * width:
+    for width in (512, 128, 32):
+        if tokens >= 8 * width * sequences:
             return width
-    return 16
+    return 16 if tokens >= 16 else 1
 
 
 def _cu_seqlens(cu_seqlens: Offsets, first: Unpacked) -> Tensor:
@@ -239,6 +246,8 @@ def _is_sized(value: object) -> bool:
 def _tensor(name: str, value: object) -> Tensor:
     if isinstance(value, Tensor):
         return value
+    if isinstance(value, int | float):
+        return torch.tensor(value, dtype=torch.float64, device="cpu")
     try:
         array = np.asarray(value)
         if array.dtype.kind not in "biufO":

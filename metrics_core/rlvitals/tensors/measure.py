@@ -64,7 +64,7 @@ class Observations:
     def __init__(self, name: str, values: Tensor, counted: Tensor | None = None) -> None:
         self._name = name
         copy = values.to(_widest(values.device), copy=True)
-        self._parcel = Parcel(copy, np.ones(1) if counted is None else counted)
+        self._parcel = Parcel(copy, counted)
 
     @property
     def nbytes(self) -> int:
@@ -72,7 +72,7 @@ class Observations:
 
     def read(self) -> Readings:
         values, counted = self._parcel.open()
-        rows = singles(values.astype(np.float64).ravel(), counted != 0)
+        rows = singles(values.astype(np.float64).ravel(), counted is None or counted != 0)
         return Readings(summarise({self._name: rows}))
 
 

@@ -12,17 +12,20 @@ from torch import Tensor
 class Parcel:
     """Tensors that nobody else holds. Making one never waits for the device; opening it does."""
 
-    __slots__ = ("_items", "_ready", "nbytes")
+    __slots__ = ("_items", "_ready")
 
     def __init__(self, *items: Tensor | NDArray[Any] | None) -> None:
         self._items = items
-        self.nbytes = sum([item.nbytes for item in items if item is not None])
         # The reader's thread has a stream of its own, which does not wait for the producer's.
         self._ready = [
             torch.get_device_module(item.device).current_stream(item.device).record_event()
             for item in items
             if isinstance(item, Tensor) and _has_streams(item)
         ]
+
+    @property
+    def nbytes(self) -> int:
+        return sum([item.nbytes for item in self._items if item is not None])
 
     def open(self) -> list[Any]:
         """Return the tensors as arrays, which may share memory with them: only read those."""

@@ -19,6 +19,7 @@ from rlvitals.readings import Readings
 from rlvitals.tensors.layouts import Grid, check_offsets
 from rlvitals.tensors.parcel import Parcel
 from rlvitals.tensors.rows import Array, Rows, share, summarise
+from rlvitals.tensors.workspace import workspace
 
 Slots = Mapping[str, Tensor | None]
 """Where a kernel writes each plane, with `out=`. None means a new tensor."""
@@ -146,40 +147,38 @@ def _reduce_in_chunks(
     dtype: torch.dtype,
 ) -> Tensor:
     rows, width = mask.shape
-    planes = len(kernel.values) + len(kernel.flags) + 1 + len(kernel.scratch)
-    limit = CPU_CHUNK * torch.get_num_threads() if mask.is_cpu else DEVICE_CHUNK
-    step = min(rows, max(1, limit // width))
+    limit = CPU_CHUNK * min(torch.get_num_threads(), 16) if mask.is_cpu else DEVICE_CHUNK
+    step = max(1, limit // width)
     with torch.inference_mode():  # It skips autograd's bookkeeping, a good part of a small call.
-        # Bytes convert to floats several times as fast as bools do.
-        tensors = [each.view(torch.uint8) if each.dtype == torch.bool else each for each in inputs]
-        tensors.insert(0, mask.view(torch.uint8))
-        chunks = [tensors] if step == rows else zip(*[t.split(step) for t in tensors], strict=True)
-        buffer = mask.new_empty((planes, step, width), dtype=dtype)
-        slots = _slots(kernel, buffer)
-        cells = []
-        for flags, *chunk in chunks:
-            if flags.shape[0] < step:
-                buffer = buffer[:, : flags.shape[0]]
-                slots = _slots(kernel, buffer)
-            chunk = [each if each.dtype == dtype else each.to(dtype) for each in chunk]
-            kernel.compute(slots, slots["mask"].copy_(flags), *chunk, *constants)
-            cells.append(_reduce_stack(kernel, buffer, slots))
-        return cells[0] if len(cells) == 1 else torch.cat(cells, 1)
+        if rows <= step:
+            return _reduce_chunk(kernel, mask, inputs, constants, dtype)
+        chunks = zip(*[torch.split(each, step) for each in (mask, *inputs)], strict=True)
+        cells = [_reduce_chunk(kernel, part, rest, constants, dtype) for part, *rest in chunks]
+        return torch.cat(cells, 1)
 
 
-def _slots(kernel: Kernel, buffer: Tensor) -> Planes:
+def _reduce_chunk(
+    kernel: Kernel,
+    mask: Tensor,
+    inputs: Sequence[Tensor],
+    constants: Sequence[Any],
+    dtype: torch.dtype,
+) -> Tensor:
     names = (*kernel.values, *kernel.flags, "mask", *kernel.scratch)
-    slots = dict(zip(names, buffer.unbind(), strict=True))
-    return slots | {name: slots[lender] for name, lender in kernel.borrowed.items()}
+    stack, planes = workspace(len(names), mask, dtype)
+    slots = dict(zip(names, planes, strict=True))
+    for name, lender in kernel.borrowed.items():
+        slots[name] = slots[lender]
+    # Bytes convert to floats several times as fast as bools do.
+    mask = slots["mask"].copy_(mask.view(torch.uint8))
+    inputs = [each if each.dtype == dtype else each.to(dtype) for each in inputs]
+    kernel.compute(slots, mask, *inputs, *constants)
 
-
-def _reduce_stack(kernel: Kernel, buffer: Tensor, slots: Planes) -> Tensor:
     k = len(kernel.values)
-    sums = (buffer[: -len(kernel.scratch)] if kernel.scratch else buffer).sum(2, True)
+    sums = (stack[: -len(kernel.scratch)] if kernel.scratch else stack).sum(2, True)
     if not k:
         return sums
-    means = sums[:k] / sums[k]
-    values = buffer[:k]
+    values, means = stack[:k], sums[:k] / sums[k]
     torch.lerp(means, values, slots["valid"], out=values)
     lows, highs = values.amin(2, True), values.amax(2, True)
     return torch.cat((sums, lows, highs, torch.linalg.vector_norm(values.sub_(means), 2, 2, True)))

@@ -102,6 +102,16 @@ def test_stats_can_be_read_again_elsewhere(device, layout):
     assert first == stats.summaries() == pickle.loads(pickle.dumps(stats)).summaries()
 
 
+def test_threads_do_not_share_scratch_memory():
+    def k1(gap):
+        logp = torch.full((4, 4096), gap)
+        return rv.mismatch_stats(0 * logp, logp, logp).summaries()["k1"].mean
+
+    gaps = [float(1 + n % 16) for n in range(64)]
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(k1, gaps)) == gaps
+
+
 def test_stats_keep_a_row_per_sequence_and_not_the_tokens():
     logp = torch.zeros(4, 50_000)
     assert 0 < nbytes(rv.mismatch_stats(logp, logp, logp == 0)) < 1000
