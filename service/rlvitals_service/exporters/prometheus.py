@@ -40,6 +40,10 @@ class RunCollector(Collector):
 
     def collect(self) -> Iterable[Metric]:
         steps = GaugeMetricFamily("rlvitals_step", "The latest closed step.")
+        nonfinite = CounterMetricFamily(
+            "rlvitals_nonfinite",
+            "NaN and infinite observations of any metric, in all closed steps.",
+        )
         families = {
             metric.name: _Families(metric)
             for metric in (*catalog.METRICS.values(), _CRITERION, _CUSTOM)
@@ -47,6 +51,7 @@ class RunCollector(Collector):
         for labels, found in self._live_totals():
             if found.step is not None:
                 _add(steps, labels, found.step)
+            _add(nonfinite, labels, sum([t.nonfinite for t in found.tallies.values()]), "_total")
             # `increase` misses a counter's first value unless it saw a zero before.
             tallies = found.tallies or dict.fromkeys(catalog.HEADLINE, Tally())
             for name, tally in tallies.items():
@@ -56,7 +61,7 @@ class RunCollector(Collector):
                 if mean is not None:
                     metric, own = _place(name, labels)
                     _add(families[metric].mean, own, mean)
-        every = [steps, *(family for each in families.values() for family in each.all)]
+        every = [steps, nonfinite, *(family for each in families.values() for family in each.all)]
         return [family for family in every if family.samples]
 
     def _live_totals(self) -> list[tuple[Labels, Totals]]:
@@ -97,7 +102,8 @@ class _Families:
         if self._metric.signed or tally.negative:
             _add(self._negative, labels, tally.negative, "_total")
         _add(self._count, labels, tally.count, "_total")
-        _add(self._nonfinite, labels, tally.nonfinite, "_total")
+        if tally.nonfinite:  # These zeros would be a quarter of the scrape.
+            _add(self._nonfinite, labels, tally.nonfinite, "_total")
 
 
 def _place(name: str, labels: Labels) -> tuple[str, Labels]:

@@ -115,10 +115,11 @@ class RunExport:
     def _is_active(self, tx: Transaction, found: list[streams.Stream], now: float) -> bool:
         return runs.describe(tx, found, now - self._stale_after)[0].state == "running"
 
-    @staticmethod
-    def _is_spent(session: Session) -> bool:
+    def _is_spent(self, session: Session) -> bool:
         age = time.monotonic() - session.opened_at
-        return age >= _SESSION_SECONDS or session.rows >= _SESSION_ROWS
+        return (
+            age >= _SESSION_SECONDS or session.rows >= _SESSION_ROWS or self._client.needs_restart
+        )
 
 
 def _changes(tx: Transaction, found: list[streams.Stream], after: int) -> list[log.Change]:

@@ -49,6 +49,7 @@ class Client:
         self._data_dir = data_dir.absolute()
         self._lock = threading.Lock()
         self._users = 0
+        self.needs_restart = False
 
     def open(self, run: str, created_at: float, generation: int) -> "Session":
         """Start or resume a run's W&B run. `created_at` tells runs with one name apart."""
@@ -83,6 +84,7 @@ class Client:
             if not self._users:
                 import wandb
 
+                self.needs_restart = False
                 wandb.teardown()
 
     def _start(self) -> Any:
@@ -111,7 +113,11 @@ class Session:
         """Queue a row in the SDK. It is safe only once `finish` has returned."""
         means = {f"{row.role}/{name}": mean for name, mean in row.means.items()}
         about = {STEP_KEY: row.step, PARTIAL_KEY: int(row.partial), "_timestamp": row.time}
-        self._run.log(means | about)
+        try:
+            self._run.log(means | about)
+        except OSError:  # `log` talks only to the SDK's process, which every open run shares.
+            self._client.needs_restart = True
+            raise
         self.rows += 1
 
     def finish(self) -> None:

@@ -32,15 +32,16 @@ def test_gauge_is_the_latest_pooled_mean_and_counters_hold_every_step(store):
         "rlvitals_k3_sum_total": 11,
         "rlvitals_k3_count_total": 10,
         "rlvitals_k3_nonfinite_total": 3,
+        "rlvitals_nonfinite_total": 3,
     }
 
 
 def test_headline_counters_start_at_zero(store):
     store.push("r")
-    assert trainer(store) == {
+    assert trainer(store) == {"rlvitals_nonfinite_total": 0} | {
         f"rlvitals_{name}_{part}_total": 0
         for name in ("rejection_fraction", "k3", "approxkl", "clipfrac")
-        for part in ("sum", "count", "nonfinite")
+        for part in ("sum", "count")
     }
 
 
@@ -79,8 +80,8 @@ def test_criteria_stay_out_of_the_overall_rejection_families(store):
 
 def test_every_family_is_valid_in_both_formats(store):
     names = [*catalog.METRICS, "rejection_fraction/veto", "rejection_fraction/", *ODD_NAMES]
-    for step, sign in enumerate((-1, 1)):
-        store.step('a "run"\n', step, dict.fromkeys(names, sign))
+    for step, value in enumerate(("NaN", -1, 1)):
+        store.step('a "run"\n', step, dict.fromkeys(names, value))
     text = scrape(store)
     assert lint(text) == ""
     found = samples(text, run='a "run"\n', role="trainer")

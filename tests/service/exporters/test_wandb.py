@@ -1,5 +1,6 @@
 """The real SDK, offline. An outage is simulated by making its calls fail or hang."""
 
+import itertools
 import logging
 import subprocess
 import sys
@@ -183,6 +184,26 @@ def test_hanging_run_delays_neither_pushes_nor_other_runs(store, new_exporter, m
     exporter.finish()
     series = [run.series("trainer/a") for run in read_runs(store.data_dir)]
     assert series == [[(1, 1), (2, 2)], [(1, 3)]]
+
+
+def test_dead_sdk_process_is_replaced_though_another_run_is_idle(store, new_exporter, monkeypatch):
+    logged, real = [], wandb.Run.log
+    monkeypatch.setattr(wandb.Run, "log", lambda run, row: logged.append(real(run, row)))
+    exporter = new_exporter()
+    for run in ("busy", "idle"):
+        store.step(run, 1, {"a": 1})
+    turn_until(exporter, lambda: len(logged) == 2)
+    process = wandb.setup()._connection._proc._process
+    process.kill()
+    process.wait()
+    lost = files(store.data_dir)
+
+    steps = itertools.count(2)
+    turn_until(exporter, lambda: store.step("busy", next(steps), {"a": 1}) or exporter.error)
+    turn_until(exporter, lambda: len(files(store.data_dir)) == 4)
+    exporter.finish()
+    written = [[row["step"] for row in run.rows] for run in read_runs(store.data_dir, skip=lost)]
+    assert written == [list(range(1, next(steps))), [1]]
 
 
 def test_disabled_sdk_is_not_taken_for_an_export(store, new_exporter, monkeypatch):
