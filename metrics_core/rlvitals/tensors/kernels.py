@@ -43,6 +43,9 @@ def finite(raw: Tensor, out: Slot, valid_out: Slot) -> tuple[Tensor, Tensor]:
 
     Divide `raw` by a mask first: that makes the tokens outside it non-finite, whatever they held.
     """
+    if out is None:  # The compiler does not vectorise the NaN test inside `nan_to_num`.
+        valid = raw.abs() < math.inf
+        return torch.where(valid, raw, 0.0), valid.to(raw.dtype)
     value = torch.nan_to_num(raw, 0.0, 0.0, 0.0, out=out)
     return value, flag(torch.eq, raw, value, valid_out)
 
