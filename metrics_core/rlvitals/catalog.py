@@ -91,7 +91,7 @@ _METRICS = (
     Metric("effective_sample_size", _REJECTION, "tokens", "mean² / (mean² + variance) of is_weight",
            "The share of the batch that is left in effect once it is weighted.", fraction=True,
            source="is_weight", derive=lambda mean, var: mean * mean / (mean * mean + var)),
-    Metric("chi2", _REJECTION, "tokens", "variance / mean² of is_weight",
+    Metric("is_weight_chi2", _REJECTION, "tokens", "variance / mean² of is_weight",
            "The self-normalised χ² divergence of the weights: 0 when they are all equal.",
            source="is_weight", derive=lambda mean, var: var / (mean * mean)),
 

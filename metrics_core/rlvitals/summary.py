@@ -11,6 +11,8 @@ import msgspec
 UNLABELLED = ""
 """In a breakdown, the value that stands for the observations without that label."""
 
+_MOST = 2**64 - 1  # Only nonsense counts get this far, and a larger integer can't be stored.
+
 
 class Summary(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """Sums and counts of one metric. Merge with `+`; `mean` divides last.
@@ -68,7 +70,7 @@ def merge(parts: Sequence[Summary]) -> Summary:
     """Pool any number of summaries. Variances merge by Chan's formula."""
     if len(parts) == 1:
         return parts[0]
-    nonfinite = sum([part.nonfinite for part in parts])
+    nonfinite = min(sum([part.nonfinite for part in parts]), _MOST)
     by = _merge_breakdowns(parts)
     filled = [part for part in parts if part.count]
     if not filled:
@@ -76,7 +78,7 @@ def merge(parts: Sequence[Summary]) -> Summary:
     if len(filled) == 1:
         return msgspec.structs.replace(filled[0], nonfinite=nonfinite, by=by)
 
-    count = sum([part.count for part in filled])
+    count = min(sum([part.count for part in filled]), _MOST)
     total = sum([part.sum for part in filled])
     mean = total / count
     m2: float | None = 0.0
@@ -93,7 +95,7 @@ def merge(parts: Sequence[Summary]) -> Summary:
     highs = [part.max for part in filled if part.max is not None]
     low = min(lows) if len(lows) == len(filled) else None
     high = max(highs) if len(highs) == len(filled) else None
-    return Summary(count, total, m2, low, high, nonfinite, batches, mean_sum, by)
+    return Summary(count, total, m2, low, high, nonfinite, min(batches, _MOST), mean_sum, by)
 
 
 def merge_named(mappings: Iterable[Mapping[str, Summary]]) -> dict[str, Summary]:
@@ -113,10 +115,14 @@ def split(summary: Summary, label: str) -> dict[str, Summary]:
 
 
 def labelled(summary: Summary, labels: Mapping[str, str]) -> Summary:
-    """Put all of a summary's observations under `labels`, except labels that already split it."""
-    whole = _bare(summary)
-    by = {label: {value: whole} for label, value in labels.items()}
-    return msgspec.structs.replace(summary, by=by | (summary.by or {}))
+    """Give each label's value to the observations that don't have that label yet."""
+    by = dict(summary.by or {})
+    for label, value in labels.items():
+        parts = dict(split(summary, label))
+        if rest := parts.pop(UNLABELLED, None):
+            parts[value] = parts[value] + rest if value in parts else rest
+        by[label] = parts
+    return msgspec.structs.replace(summary, by=by)
 
 
 def _bare(summary: Summary) -> Summary:

@@ -86,7 +86,7 @@ class Reply(msgspec.Struct, omit_defaults=True):
     """The answer to a push that is durably stored.
 
     Attributes:
-        superseded: Accepted records that don't count, because a later launch has redone their step.
+        superseded: Accepted records that don't count, because their step is another launch's.
         heartbeat_seconds: In answer to a heartbeat, how often the sidecar wants one.
     """
 
@@ -146,8 +146,11 @@ def to_summary(stat: Stat | Number) -> Summary:
     if not count or not math.isfinite(total):
         if stat.sum is not None and not count and math.isfinite(total) and total:
             raise ValueError(f"`sum` is {total} but `count` is 0. Send the number of observations.")
-        by = None if count or not stat.by else _breakdown(stat)
-        return Summary(nonfinite=stat.nonfinite + count, by=by)
+        by = {
+            label: {value: Summary(nonfinite=s.count + s.nonfinite) for value, s in parts.items()}
+            for label, parts in _breakdown(stat).items()
+        }
+        return Summary(nonfinite=stat.nonfinite + count, by=by or None)
 
     m2 = None if stat.m2 is None else _finite(stat.m2)
     low = None if stat.min is None else _finite(stat.min)
@@ -162,6 +165,8 @@ def to_summary(stat: Stat | Number) -> Summary:
             raise ValueError("send `mean_sum` together with `batches` of at least 1, or neither.")
         batches, mean_sum = stat.batches, _number(stat.mean_sum)
     by = _breakdown(stat) if stat.by else None
+    if by:
+        _check_sums(by, total)
     return Summary(count, total, m2, low, high, stat.nonfinite, batches, mean_sum, by)
 
 
@@ -223,3 +228,10 @@ def _breakdown(stat: Stat) -> dict[str, dict[str, Summary]]:
                 'Put those without the label under the value "".'
             )
     return by
+
+
+def _check_sums(by: Mapping[str, Mapping[str, Summary]], total: float) -> None:
+    for label, parts in by.items():
+        sums = [part.sum for part in parts.values()]
+        if abs(sum(sums) - total) > 1e-5 * sum(map(abs, sums)):
+            raise ValueError(f"`by.{label}` sums to {sum(sums)}, not {total}. Send its parts only.")

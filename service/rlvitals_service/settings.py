@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, SecretStr, ValidationError
+from pydantic import AfterValidator, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
 from rlvitals.wire import DEFAULT_PORT
@@ -37,11 +37,22 @@ class Settings(BaseSettings):
     step_timeout: Seconds = 120.0
     stale_after: Seconds = 900.0
 
+    @field_validator("host", "port", "data_dir", "step_timeout", "stale_after", mode="before")
+    @classmethod
+    def _not_blank(cls, value: Any) -> Any:
+        """An empty host would mean every interface, and `true` would pass as 1."""
+        if value == "" or isinstance(value, bool):
+            raise ValueError("give it a value, or leave it out")
+        return value
+
 
 def load(config: Path | None = None, **flags: Any) -> Settings:
     """Combine the three sources. A flag that is None was not given."""
-    values = _read_toml(config) if config else {}
-    values |= EnvSettingsSource(Settings)()
+    values = {"port": DEFAULT_PORT} | (_read_toml(config) if config else {})
+    environment = EnvSettingsSource(Settings)()
+    if environment.get("port", "").startswith("tcp://"):
+        del environment["port"]  # Kubernetes sets this for a Service named rlvitals.
+    values |= environment
     values |= {name: value for name, value in flags.items() if value is not None}
     try:
         return Settings(**values)

@@ -8,7 +8,7 @@ from rlvitals_service.settings import Settings
 from rlvitals_service.store import blocks, timeouts
 from rlvitals_service.store.database import Database
 from rlvitals_service.store.writer import Writer
-from rlvitals_service.worker import Worker
+from rlvitals_service.worker import Status, Worker
 
 _FINISH_SECONDS = 20.0
 
@@ -28,9 +28,12 @@ class Sidecar:
             Worker("packing", lambda: blocks.pack(self.database), interval=0.5),
             Worker("alerts", self.alerter.turn, interval=0.1),
         ]
+        self.statuses: dict[str, Status] = {}
+        """What `/healthz` and `/metrics` show of the background work."""
         if settings.wandb_project:
-            wandb = WandbExporter(self.database, settings)
+            self.statuses["wandb_runs"] = wandb = WandbExporter(self.database, settings)
             self.workers.append(Worker("wandb", wandb.turn, interval=0.5, finish=wandb.finish))
+        self.statuses |= {each.name: each for each in self.workers}
 
     def __enter__(self) -> "Sidecar":
         for each in self.workers:
@@ -43,6 +46,7 @@ class Sidecar:
 
     def _expire(self) -> bool:
         self.watch.tick(listening=self.writer.error is None)
+        self.writer.probe()
         timeout = self.settings.step_timeout
         now = self.watch.listened_for(timeout)
         return now is not None and timeouts.expire(self.database, now, timeout)

@@ -4,13 +4,24 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
+from typing import Protocol
 
 from rlvitals_service.errors import UnavailableError
 
 _BREATHER = 0.005  # Between turns of a backlog, so that waiting pushes get the database.
-_MAX_BACKOFF = 30.0
+_MAX_BACKOFF = 16  # Intervals.
 
 logger = logging.getLogger(__name__)
+
+
+class Status(Protocol):
+    """How a task is doing. `error` is shown to users, so it holds no secret."""
+
+    @property
+    def error(self) -> str | None: ...
+
+    @property
+    def failures(self) -> int: ...
 
 
 class Worker:
@@ -28,7 +39,6 @@ class Worker:
     ) -> None:
         self.name = name
         self.error: str | None = None
-        """Why the latest turn failed, if it did. It is shown to users, so it holds no secret."""
         self.failures = 0
         self._turn = turn
         self._interval = interval
@@ -43,8 +53,8 @@ class Worker:
         pause = backoff = 0.0
         while not self._stopping.wait(pause):
             busy = self._attempt(self._turn)
-            backoff = min(_MAX_BACKOFF, 2 * backoff or self._interval) if self.error else 0.0
-            pause = backoff or (_BREATHER if busy else self._interval)
+            backoff = min(_MAX_BACKOFF, 2 * backoff or 1) if self.error else 0
+            pause = _BREATHER if busy else self._interval * (backoff or 1)
         if self._finish:
             self._attempt(self._finish)
 

@@ -33,6 +33,8 @@ def test_flags_win_over_the_environment_which_wins_over_the_file(tmp_path, monke
     [
         ("step_timout = 5", "Did you mean step_timeout"),
         ("stale_after = -1", "stale_after is invalid"),
+        ('host = ""', "host is invalid"),
+        ("port = true", "port is invalid"),
         ("port = = 1", "line 1"),
     ],
 )
@@ -90,3 +92,8 @@ def test_kills_lose_nothing_acknowledged_and_count_nothing_twice(new_sidecar):
     expected = [sum(2**r for r in range(ranks) if ends[r] >= s) for s in range(max(ends) + 1)]
     assert [point["sum"] for point in sidecar.points("r", "a")] == expected
     assert "Traceback" not in sidecar.log
+
+
+def test_the_port_variable_that_kubernetes_injects_is_ignored(monkeypatch):
+    monkeypatch.setenv("RLVITALS_PORT", "tcp://127.0.0.1:80")
+    assert settings.load().port == 9747

@@ -10,18 +10,19 @@ from tests.support.needs import eventually, free_port
 
 
 class Sidecar:
-    def __init__(self, folder, *flags, env=None):
+    def __init__(self, folder, *flags, env=None, python=sys.executable):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.data_dir = folder / "data"
         self.flags = [str(flag) for flag in flags]
         self.env = env
+        self.python = python
         self.process = None
         self.http = urllib3.PoolManager(retries=False, timeout=30, maxsize=8)
         self._log = folder / f"sidecar-{self.port}.log"
 
     def start(self):
-        command = [sys.executable, "-m", "rlvitals_service", "serve", "--port", str(self.port)]
+        command = [self.python, "-m", "rlvitals_service", "serve", "--port", str(self.port)]
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
                 [*command, "--data-dir", str(self.data_dir), *self.flags],

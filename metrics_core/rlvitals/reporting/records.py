@@ -127,5 +127,5 @@ def _each(values: dict[Any, Any], what: str, trouble: Trouble, convert: Any) -> 
             converted[checked] = convert(checked, value)
         except Exception as error:
             shown = f"{name!r:.80}"
-            trouble.warn(f"bad {what}", f"left out the {what} {shown}: {error}", shown)
+            trouble.lose(f"bad {what}", f"left out the {what} {shown}: {error}", shown)
     return converted

@@ -123,8 +123,8 @@ class Sender:
             if outcome.superseded and identity is self._identity:
                 self._trouble.warn(
                     "superseded",
-                    f"new records don't count, because a launch later than attempt "
-                    f"{identity.attempt} has reported their steps. Use a new run name, or give all "
+                    f"new records of attempt {identity.attempt} don't count, because their steps "
+                    "belong to another launch. Use a new run name; or call end_step, and give all "
                     "ranks the same higher attempt= (or RLVITALS_ATTEMPT).",
                 )
         elif len(records) > 1 and outcome.field not in Identity.__struct_fields__:

@@ -11,7 +11,7 @@ class Trouble:
     """What has gone wrong for one reporter. It takes no lock, so it is safe after a fork.
 
     Attributes:
-        losses: How often whole logs or records were given up on.
+        losses: How often values, logs or records were given up on.
     """
 
     def __init__(self, run: str) -> None:
@@ -26,7 +26,7 @@ class Trouble:
             told.add(subject)
             logger.warning("rlvitals (run %r): %s", self._run, message)
 
-    def lose(self, kind: str, message: str) -> None:
+    def lose(self, kind: str, message: str, subject: str = "") -> None:
         """Warn of data that will never reach the sidecar."""
         self.losses += 1
-        self.warn(kind, message)
+        self.warn(kind, message, subject)

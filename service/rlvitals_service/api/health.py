@@ -44,7 +44,7 @@ def health(sidecar: Current) -> Response:
             log.head(tx)
     except UnavailableError as error:
         errors["database"] = str(error)
-    errors |= {worker.name: worker.error for worker in sidecar.workers}
+    errors |= {name: status.error for name, status in sidecar.statuses.items()}
     checks = {name: error or "ok" for name, error in errors.items()}
     if errors["database"]:
         return reply(Health("failing", VERSION, checks), 503)
@@ -64,9 +64,9 @@ class HealthCollector(Collector):
         failures = CounterMetricFamily(
             "rlvitals_sidecar_task_failures", "A task's failed turns.", labels=["task"]
         )
-        for worker in self._sidecar.workers:
-            up.add_metric([worker.name], worker.error is None)
-            failures.add_metric([worker.name], worker.failures)
+        for name, status in self._sidecar.statuses.items():
+            up.add_metric([name], status.error is None)
+            failures.add_metric([name], status.failures)
         yield from (up, failures)
 
 

@@ -24,6 +24,9 @@ _ANY_ATTEMPT = sa.select(_steps).where(matching(_steps, "stream"), _IN_RANGE)
 _ONE_ATTEMPT = _ANY_ATTEMPT.where(matching(_steps, "attempt"))
 _INCOMPLETE = _ONE_ATTEMPT.where(sa.text("state < 2"))  # Spelt as in the partial index.
 _UNCOUNTED_SINCE = _ANY_ATTEMPT.where(~_steps.c.counted, _steps.c.attempt >= bindparam("attempt"))
+_COUNT_UNCOUNTED = sa.select(sa.func.count()).where(
+    matching(_steps, "stream", "attempt"), ~_steps.c.counted
+)
 _SUPERSEDE = (
     sa.update(_steps)
     .where(_steps.c.stream == bindparam("id"), _IN_RANGE)
@@ -94,6 +97,13 @@ class StepUpdate:
             return False
         oldest = rules.oldest_live_attempt(record.step, self.stream.contents.resumes)
         return self.stream.role == EVAL_ROLE or record.attempt < oldest
+
+    def never_counted(self, attempt: int) -> int:
+        """The steps that an attempt can't take from earlier ones, because it marked none `last`."""
+        resumes = self.stream.contents.resumes
+        if len(resumes) == 1 or resumes[attempt] is not None:
+            return 0
+        return int(self._tx.value(_COUNT_UNCOUNTED, stream=self.stream.id, attempt=attempt))
 
     @cached_property
     def _totals(self) -> totals.Totals:

@@ -87,6 +87,8 @@ def ingest(tx: Transaction, batch: Sequence[Prepared], now: float) -> list[Outco
         for index, records in accepted.items():
             duplicates = len(batch[index].data) - len(records)
             superseded = sum(map(update.is_superseded, records))
+            if batch[index].push.closed:
+                superseded += update.never_counted(batch[index].push.attempt)
             outcomes[index] = wire.Reply(len(records), duplicates, superseded)
     return [outcomes[index] for index in range(len(batch))]
 
@@ -127,8 +129,9 @@ def _accept(tx: Transaction, update: StepUpdate, prepared: Prepared) -> list[Rec
 
     sender.heard_at = now
     sender.heartbeats = bool(sender.heartbeats) or not (push.records or push.closed)
-    # Without `started`, a push after the closing one can only be from a new process.
-    sender.closed = push.closed or (bool(sender.closed) and push.started is not None)
+    # Without `started`, records after the closing push can only be from a new process.
+    relaunched = push.started is None and bool(records)
+    sender.closed = push.closed or (bool(sender.closed) and not relaunched)
     row = msgspec.structs.asdict(sender)
     tx.run(_SAVE_SENDER, stream=stream.id, seen=msgspec.msgpack.encode(seen), **row)
     update.add(push.attempt, records, finished_before, sender.finished)

@@ -10,6 +10,8 @@ from rlvitals.summary import Summary
 from rlvitals_service.store import schema
 from rlvitals_service.store.database import Transaction, Upsert, matching
 
+_HUGE = 1e290  # A few such sums would make a counter infinite for good.
+
 
 class Tally(msgspec.Struct, array_like=True, gc=False):
     """Sums over all closed steps, superseded ones too. Split by sign, so that none goes back."""
@@ -36,11 +38,14 @@ class Totals(msgspec.Struct):
         for name, summary in stats.items():
             if (tally := self.tallies.get(name)) is None:
                 tally = self.tallies[name] = Tally()
-            tally.count += summary.count
             tally.nonfinite += summary.nonfinite
+            if not abs(summary.sum) < _HUGE:
+                tally.nonfinite += summary.count
+                continue
+            tally.count += summary.count
             if summary.sum >= 0:
                 tally.positive += summary.sum
-            elif summary.sum < 0:
+            else:
                 tally.negative -= summary.sum
 
     def show(self, step: int, stats: Mapping[str, Summary]) -> None:

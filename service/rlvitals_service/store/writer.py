@@ -39,6 +39,13 @@ class Writer:
             self._task = asyncio.create_task(self._drain())
         return await reply
 
+    def probe(self) -> None:
+        """After a failed commit, find out whether writing works again. No push may come to tell."""
+        if self.error is not None:
+            with self._database.write() as tx:
+                tx.new_id()
+            self.error = None
+
     async def _drain(self) -> None:
         while self._waiting:
             batch, size = [], 0

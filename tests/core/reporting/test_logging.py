@@ -206,7 +206,7 @@ def test_a_bad_value_warns_once_and_costs_only_itself(
     reporter = new_reporter(stub.url)
     for step in range(3):
         reporter.log(step, {name: value, "good": step})
-    assert reporter.flush(30)
+    assert not reporter.flush(30)
     assert [record["stats"] for record in stub.records] == [{"good": step} for step in range(3)]
     [warning] = warned()
     assert cure in warning
@@ -216,7 +216,7 @@ def test_a_bad_value_warns_once_and_costs_only_itself(
 def test_a_bad_slice_label_costs_only_itself(new_reporter, stub, warned, labels):
     reporter = new_reporter(stub.url)
     reporter.log(0, {"a": 1}, {**labels, "env": "math"})
-    assert reporter.flush(30)
+    assert not reporter.flush(30)
     assert [(r["slice"], r["stats"]) for r in stub.records] == [({"env": "math"}, {"a": 1})]
     assert len(warned()) == 1
 
@@ -238,7 +238,7 @@ def test_a_bad_call_costs_only_itself(new_reporter, stub, warned):
 def test_a_flood_of_bad_names_does_not_flood_the_log(new_reporter, stub, warned):
     reporter = new_reporter(stub.url)
     reporter.log(0, {f"text{index}": "words" for index in range(500)})
-    assert reporter.flush(30)
+    assert not reporter.flush(30)
     assert len(warned()) == 20
 
 

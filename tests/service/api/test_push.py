@@ -45,6 +45,13 @@ BAD_RECORDS = [
     ({"step": 1, "stats": {"kl": {"sum": 1, "count": 0}}}, "records[1].stats.kl"),
     ({"step": 1, "stats": {"kl": {"sum": 1, "mean": 1, "count": 2}}}, "records[1].stats.kl"),
     ({"step": 1, "stats": {"kl": {"sum": 1, "count": 2, "m2": -1}}}, "records[1].stats.kl"),
+    (
+        {
+            "step": 1,
+            "stats": {"kl": {"sum": 4, "count": 4, "by": {"e": {"m": {"sum": 9, "count": 4}}}}},
+        },
+        "records[1].stats.kl",
+    ),
 ]
 BAD_PUSHES = [({"records": [{"step": 0}, record]}, field) for record, field in BAD_RECORDS] + [
     ({"rank": 2, "world_size": 2}, "rank"),

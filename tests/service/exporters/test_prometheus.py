@@ -63,9 +63,9 @@ def test_negative_sum_of_an_unsigned_metric_has_its_own_counter(store):
 
 def test_derived_metric_has_only_a_gauge(store):
     # The weights 1 and 3 give (1 + 3)² / (2 × (1 + 9)).
-    store.step("r", 1, {"is_weight": {"sum": 4, "count": 2, "m2": 2}, "chi2": 7})
-    found = {k: v for k, v in trainer(store).items() if "sample_size" in k or "chi2" in k}
-    assert found == {"rlvitals_effective_sample_size": 0.8, "rlvitals_chi2": 0.25}
+    store.step("r", 1, {"is_weight": {"sum": 4, "count": 2, "m2": 2}, "is_weight_chi2": 7})
+    found = {k: v for k, v in trainer(store).items() if "sample_size" in k or "is_weight_chi2" in k}
+    assert found == {"rlvitals_effective_sample_size": 0.8, "rlvitals_is_weight_chi2": 0.25}
 
 
 def test_criteria_stay_out_of_the_overall_rejection_families(store):

@@ -35,6 +35,7 @@ def test_a_sender_that_never_says_last_finishes_by_moving_on_or_closing(store):
     store.step(2, {"a": 1}, last=False)
     assert store.column("state") == {1: "complete", 2: "open"}
     store.push(closed=True)
+    store.push()
     assert store.column("state") == {1: "complete", 2: "complete"}
 
 
@@ -108,4 +109,20 @@ def test_effective_sample_size_is_derived_after_pooling(store):
     for rank, weight in enumerate((1, 3)):
         store.step(1, {"is_weight": {"mean": weight, "count": 5, "m2": 0}}, rank=rank, world_size=2)
     assert store.column("mean", "effective_sample_size") == {1: pytest.approx(20**2 / 50 / 10)}
-    assert store.column("mean", "chi2") == {1: pytest.approx(1 / 4)}
+    assert store.column("mean", "is_weight_chi2") == {1: pytest.approx(1 / 4)}
+
+
+def test_a_slice_labels_only_what_a_breakdown_left_unlabelled(store):
+    parts = {"math": {"sum": 1, "count": 1}, "": {"sum": 2, "count": 1}}
+    stat = {"sum": 3, "count": 2, "by": {"env": parts}}
+    store.push({"step": 1, "slice": {"env": "code"}, "stats": {"a": stat}})
+    found = {s["labels"]["env"]: s["points"][0]["sum"] for s in store.series("a", by="env")}
+    assert found == {"code": 2, "math": 1}
+
+
+def test_absurd_numbers_break_nothing(store):
+    store.push(*[{"step": 1, "last": True, "stats": {"a": {"sum": 1, "count": 2**53}}}] * 2049)
+    store.step(2, {"b": 1e308})
+    store.step(3, {"b": 1e308})
+    assert store.column("state") == {1: "complete"}
+    assert (store.totals().tallies["b"].positive, store.totals().tallies["b"].nonfinite) == (0, 2)

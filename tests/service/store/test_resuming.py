@@ -106,3 +106,10 @@ def test_seq_ranges_behave_as_a_set(numbers):
         add_seq(seen, number)
     assert {n for n in range(22) if has_seq(seen, n)} == set(numbers)
     assert len(seen) == 2 * sum(n - 1 not in numbers for n in numbers)
+
+
+def test_a_rerun_that_never_marks_last_is_told_that_it_did_not_count(store):
+    for attempt in (1, 2):
+        store.push(*({"step": step, "stats": {"a": attempt}} for step in range(3)), attempt=attempt)
+        reply = store.push(closed=True, attempt=attempt)
+    assert (store.column("mean"), reply.superseded) == ({0: 1, 1: 1, 2: 1}, 3)
