@@ -9,30 +9,54 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rlvitals.reporting.reporter import Reporter
+    from rlvitals.rules import Correction, Reject, Weights
     from rlvitals.stats import Stats
     from rlvitals.summary import Summary
+    from rlvitals.tensors.advantages import group_advantages
+    from rlvitals.tensors.correction import correct
+    from rlvitals.tensors.critic import value_stats
+    from rlvitals.tensors.kl import exact_kl
+    from rlvitals.tensors.loss import aggregate_loss, loss_weight
     from rlvitals.tensors.measure import measure
     from rlvitals.tensors.mismatch import mismatch_stats, rejection_stats
     from rlvitals.tensors.policy import policy_stats
 
 __all__ = [
+    "Correction",
+    "Reject",
     "Reporter",
     "Stats",
     "Summary",
+    "Weights",
+    "aggregate_loss",
+    "correct",
+    "exact_kl",
+    "group_advantages",
+    "loss_weight",
     "measure",
     "mismatch_stats",
     "policy_stats",
     "rejection_stats",
+    "value_stats",
 ]
 
 _MODULES = {
+    "Correction": "rules",
+    "Reject": "rules",
     "Reporter": "reporting.reporter",
     "Stats": "stats",
     "Summary": "summary",
+    "Weights": "rules",
+    "aggregate_loss": "tensors.loss",
+    "correct": "tensors.correction",
+    "exact_kl": "tensors.kl",
+    "group_advantages": "tensors.advantages",
+    "loss_weight": "tensors.loss",
     "measure": "tensors.measure",
     "mismatch_stats": "tensors.mismatch",
     "policy_stats": "tensors.policy",
     "rejection_stats": "tensors.mismatch",
+    "value_stats": "tensors.critic",
 }
 
 if not TYPE_CHECKING:  # Otherwise a type checker would accept any misspelt name.

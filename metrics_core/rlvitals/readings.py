@@ -4,17 +4,33 @@ from collections.abc import Sequence
 
 import msgspec
 
+from rlvitals.detail import Histogram, Outlier, merge_histograms, worst_of
 from rlvitals.summary import Summary, merge_named
 
 
 class Readings(msgspec.Struct, omit_defaults=True):
-    """The summaries of a micro-batch, a rank's step or a whole step, by metric name."""
+    """What is known of a micro-batch, a rank's step or a whole step.
+
+    Attributes:
+        stats: By metric.
+        histograms: By rejection criterion.
+    """
 
     stats: dict[str, Summary] = {}
+    histograms: dict[str, Histogram] = {}
+    worst: list[Outlier] = []
 
 
 def pool(parts: Sequence[Readings]) -> Readings:
     """Merge readings exactly. Order matters only to the last bit of a sum."""
     if len(parts) == 1:
         return parts[0]
-    return Readings(merge_named(part.stats for part in parts))
+    histograms: dict[str, list[Histogram]] = {}
+    for part in parts:
+        for criterion, histogram in part.histograms.items():
+            histograms.setdefault(criterion, []).append(histogram)
+    return Readings(
+        merge_named(part.stats for part in parts),
+        {criterion: merge_histograms(each) for criterion, each in histograms.items()},
+        worst_of(outlier for part in parts for outlier in part.worst),
+    )

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from rlvitals.detail import Histogram, Outlier, worst_of
 from rlvitals.readings import Readings
 from rlvitals.summary import UNLABELLED, Summary, labelled
 
@@ -67,6 +68,8 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     time: UnixTime | None = None
     slice: dict[Name, LabelText | bool | int | float] = {}
     stats: dict[Name, Stat | Number] = {}
+    histograms: dict[Name, Histogram] = {}
+    worst: Annotated[list[Outlier], Meta(max_length=100)] = []
 
 
 class Push(msgspec.Struct, omit_defaults=True):
@@ -105,7 +108,7 @@ def label_text(value: Any) -> str:
     return str(value)
 
 
-def to_readings(record: Record) -> Readings:
+def to_readings(record: Record, rank: int = 0) -> Readings:
     """Check a record and convert it, with its slice folded into each summary's breakdown."""
     stats = {}
     for name, stat in record.stats.items():
@@ -120,12 +123,14 @@ def to_readings(record: Record) -> Readings:
         labels = {key: value for key, value in labels.items() if value != UNLABELLED}
         if labels:
             stats = {name: labelled(summary, labels) for name, summary in stats.items()}
-    return Readings(stats)
+    worst = record.worst and worst_of(msgspec.structs.replace(o, rank=rank) for o in record.worst)
+    return Readings(stats, record.histograms, worst)
 
 
 def to_record(step: int, readings: Readings, **fields: Any) -> Record:
     """The inverse of `to_readings`. `fields` are the record's other fields."""
-    return Record(step, stats=dict(_to_stats(readings.stats)), **fields)
+    detail = {"histograms": readings.histograms, "worst": readings.worst}
+    return Record(step, stats=dict(_to_stats(readings.stats)), **detail | fields)
 
 
 def to_summary(stat: Stat | Number) -> Summary:

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from rlvitals.readings import Readings
 from rlvitals.stats import Part, Stats
+from rlvitals.tensors.breakdown import to_readings
 from rlvitals.tensors.kernels import finite
+from rlvitals.tensors.labels import Labels
 from rlvitals.tensors.layouts import Grid, Offsets, Tokens, Unpacked, unpack
 from rlvitals.tensors.parcel import Parcel
-from rlvitals.tensors.rows import Rows, singles, summarise
+from rlvitals.tensors.rows import Rows, singles
 from rlvitals.tensors.table import Columns, Kernel, Planes, Slots, Table, tabulate
 from rlvitals.wire import MAX_NAME_LENGTH
 
@@ -33,7 +35,7 @@ def measure(
             is an observation.
         mask: Non-zero where a token counts. A value of its shape is counted over those tokens, and
             one with an element per sequence over the sequences that have such a token. A single
-            number is one observation, whatever the mask.
+            number is one observation, whatever the mask. `Stats.label` needs a mask.
         cu_seqlens: For a packed mask, 0 and then each sequence's end.
     """
     if not isinstance(values, Mapping):
@@ -59,10 +61,11 @@ def as_given(name: str) -> Kernel:
 class Observations:
     """A copy of a few values, of which the host counts those with a non-zero `counted`."""
 
-    __slots__ = ("_name", "_parcel")
+    __slots__ = ("_name", "_parcel", "sequences")
 
     def __init__(self, name: str, values: Tensor, counted: Tensor | None = None) -> None:
         self._name = name
+        self.sequences = None if counted is None else counted.shape[0]
         copy = values.to(_widest(values.device), copy=True)
         self._parcel = Parcel(copy, counted)
 
@@ -70,10 +73,10 @@ class Observations:
     def nbytes(self) -> int:
         return self._parcel.nbytes
 
-    def read(self) -> Readings:
+    def read(self, labels: Labels | None = None) -> Readings:
         values, counted = self._parcel.open()
         rows = singles(values.astype(np.float64).ravel(), counted is None or counted != 0)
-        return Readings(summarise({self._name: rows}))
+        return to_readings({self._name: rows}, labels)
 
 
 def _checked(name: str) -> str:
@@ -88,7 +91,9 @@ def _every_element(value: Unpacked) -> Part:
     if value.data.numel() <= _FEW:
         return Observations(value.name, value.data)
     flat = Unpacked(value.name, value.data.reshape(-1))
-    return _tokens(flat, Grid(flat, None))
+    table = _tokens(flat, Grid(flat, None))
+    table.sequences = None
+    return table
 
 
 def _masked(value: Unpacked, grid: Grid) -> Part:

@@ -40,16 +40,17 @@ class Rows(NamedTuple):
         )
 
 
-def summarise(metrics: Mapping[str, Rows]) -> dict[str, Summary]:
-    """Pool each metric's rows, as one micro-batch. All metrics have the same number of rows."""
-    n, total, m2, low, high, nonfinite = np.array(list(metrics.values())).swapaxes(0, 1)
+def summarise(metrics: Mapping[str, Rows], only: list[int] | None = None) -> dict[str, Summary]:
+    """Pool each metric's rows, or `only` some, as one micro-batch. All have equally many rows."""
+    fields = np.array(list(metrics.values())).swapaxes(0, 1)
+    n, total, m2, low, high, nonfinite = fields if only is None else fields[..., only]
     with np.errstate(over="ignore", invalid="ignore"):  # Huge values have no variance.
         count, grand_total = n.sum(1), total.sum(1)
         means = grand_total / np.maximum(count, 1)
         m2 = (m2 + _between(n, total, means[:, None])).sum(1)
     low, high = low.min(1, initial=np.inf), high.max(1, initial=-np.inf)
     pooled = np.array([count, grand_total, m2, low, high, nonfinite.sum(1)]).T.tolist()
-    return {name: _summary(*fields) for name, fields in zip(metrics, pooled, strict=True)}
+    return {name: _summary(*each) for name, each in zip(metrics, pooled, strict=True)}
 
 
 def _summary(n: float, total: float, m2: float, low: float, high: float, bad: float) -> Summary:

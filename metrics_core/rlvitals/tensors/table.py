@@ -16,9 +16,11 @@ import torch
 from torch import Tensor
 
 from rlvitals.readings import Readings
+from rlvitals.tensors.breakdown import to_readings
+from rlvitals.tensors.labels import Labels
 from rlvitals.tensors.layouts import Grid, check_offsets
 from rlvitals.tensors.parcel import Parcel
-from rlvitals.tensors.rows import Array, Rows, share, summarise
+from rlvitals.tensors.rows import Array, Rows, share
 from rlvitals.tensors.workspace import workspace
 
 Slots = Mapping[str, Tensor | None]
@@ -75,13 +77,14 @@ class Kernel:
 class Table:
     """A kernel's result, which waits on its device. It is a `Part` of `Stats`."""
 
-    __slots__ = ("_kernel", "_notes", "_parcel", "_tokens")
+    __slots__ = ("_kernel", "_notes", "_parcel", "_tokens", "sequences")
 
     def __init__(
         self, kernel: Kernel, grid: Grid, cells: Tensor, notes: Mapping[str, Tensor]
     ) -> None:
         self._kernel = kernel
         self._tokens = grid.tokens
+        self.sequences: int | None = grid.sequences
         self._notes = tuple(notes)
         copies = [note.to(precision(note), copy=True) for note in notes.values()]
         self._parcel = Parcel(cells, grid.owner, *copies, *grid.offsets)
@@ -90,8 +93,8 @@ class Table:
     def nbytes(self) -> int:
         return self._parcel.nbytes
 
-    def read(self) -> Readings:
-        return Readings(summarise(self._kernel.metrics(self.columns())))
+    def read(self, labels: Labels | None = None) -> Readings:
+        return to_readings(self._kernel.metrics(self.columns()), labels)
 
     def columns(self) -> Columns:
         """Wait for the device, and pool the rows of each sequence."""

@@ -59,7 +59,7 @@ def _read(push: wire.Push, index: int) -> Readings:
             "`seq` requires `started`. Send the Unix time when this process began reporting.",
         )
     try:
-        return wire.to_readings(record)
+        return wire.to_readings(record, push.rank)
     except wire.PushError as error:
         raise wire.PushError(f"records[{index}].{error.field}", error.problem) from None
 
