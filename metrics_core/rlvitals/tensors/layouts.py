@@ -1,13 +1,14 @@
 """Bring every tensor layout to one form: a grid `[rows, width]` in which no row mixes sequences.
 
-A padded batch is such a grid already. The other layouts are a run of tokens with offsets. There
-each sequence is cut into blocks of equal width, a row each, and what overhangs its end is masked
-out. The number of rows follows from shapes alone, so offsets never have to leave their device, and
-one long sequence does not pad all the others.
+A padded batch is such a grid already. The other layouts are a run of tokens with offsets. That
+run is cut into blocks of equal width. A sequence has a row for each block that it touches, with the
+other sequences' tokens masked out. The number of rows follows from shapes alone, so offsets never
+have to leave their device, and one long sequence does not pad all the others.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -56,12 +57,35 @@ def unpack(name: str, value: Tokens | float | None) -> Unpacked:
     return Unpacked(name, data.detach() if data.requires_grad else data, offsets)
 
 
+def repack(data: Tensor, like: Any) -> Tensor | list[Tensor]:
+    """Undo `unpack`. A jagged result shares the offsets of `like`, so that the two combine."""
+    if isinstance(like, Tensor) and not like.is_nested:
+        return data
+    if isinstance(like, Tensor) and like.layout == torch.jagged:
+        return _jagged(data, like)
+    if isinstance(like, Tensor):
+        return torch.nested.as_nested_tensor(data.split([len(each) for each in like.unbind()]))
+    if isinstance(like, list | tuple) and like and _is_sized(like[0]):
+        return list(data.split([len(each) for each in like]))
+    return data
+
+
+def _jagged(data: Tensor, like: Any) -> Tensor:
+    offsets, lengths = like.offsets(), like.lengths()
+    if lengths is not None:  # A narrowed view, with gaps between its sequences.
+        gaps = offsets[: len(lengths)] + lengths - lengths.cumsum(0)
+        places = gaps.repeat_interleave(lengths, output_size=len(data))
+        places += torch.arange(len(data), device=data.device)
+        data = data.new_zeros(like.values().shape).index_copy_(0, places, data)
+    return torch.nested.nested_tensor_from_jagged(data, offsets, lengths)
+
+
 class Grid:
     """The layout of one call's arguments, taken from the first of them.
 
     Attributes:
         sequences: How many there are, counting those without tokens.
-        mask: `[rows, width]` bool. It may share memory with the caller's.
+        counted: `[rows, width]`, non-zero where a token counts. It may be the caller's own mask.
         owner: `[rows]`, each row's sequence, ascending. None when row `i` is sequence `i`.
         offsets: Private copies of every set of offsets that was given, for `check_offsets`.
     """
@@ -95,9 +119,15 @@ class Grid:
         inside = self._cut(self.offsets[0]) if self.offsets and self.tokens else None
         if mask is None:
             mask = Unpacked("mask", torch.ones_like(first.data, dtype=torch.bool))
-        elif mask.data.dtype != torch.bool:
+        elif inside is not None and mask.data.dtype != torch.bool:
             mask = Unpacked(mask.name, mask.data.bool(), mask.offsets)
-        self.mask = self.per_token(mask) if inside is None else self.per_token(mask) & inside
+        self.counted = self.per_token(mask) if inside is None else self.per_token(mask) & inside
+
+    @property
+    def mask(self) -> Tensor:
+        """`counted` as bools."""
+        self.counted = self.counted.bool()
+        return self.counted
 
     def is_per_token(self, value: Unpacked) -> bool:
         """Whether its shape fits. Where it would also fit one value per sequence, tokens win."""
@@ -136,13 +166,37 @@ class Grid:
         if self.is_per_token(value):
             return self.per_token(value)
         data = self.per_sequence(value)
-        return (data if self.owner is None else data[self.owner])[:, None].expand(self.mask.shape)
+        return (data if self.owner is None else data[self.owner])[:, None].expand_as(self.counted)
 
     def sequence_sums(self, rows: Tensor) -> Tensor:
-        """Add up a value per row, `[rows]`, into `[sequences]`, on the device."""
+        """Add up values per row, `[rows, ...]`, into `[sequences, ...]`, on the device."""
         if self.owner is None:
             return rows
-        return rows.new_zeros(self.sequences).index_add_(0, self.owner, rows)
+        return rows.new_zeros(self.sequences, *rows.shape[1:]).index_add_(0, self.owner, rows)
+
+    def sequence_peaks(self, rows: Tensor) -> Tensor:
+        """The highest of each sequence's `[rows, 1]` values. NaN stands for an empty row."""
+        if self.owner is None:
+            return rows
+        rows = rows.nan_to_num(-math.inf, math.inf, -math.inf)
+        peaks = rows.new_full((self.sequences, 1), -math.inf)
+        return peaks.scatter_reduce_(0, self.owner[:, None], rows, "amax")
+
+    def per_row(self, sequences: Tensor) -> Tensor:
+        """Give each row its sequence's value."""
+        return sequences if self.owner is None else sequences[self.owner]
+
+    def restore(self, rows: Tensor) -> Tensor:
+        """Undo `per_token`, for values that are zero outside the mask."""
+        shape = self._first.data.shape
+        if not self.tokens:
+            return rows.new_zeros(shape)
+        if self.owner is None:
+            return rows if len(shape) == 2 else rows[0]
+        whole, tail = self.tokens // self._width, self.tokens % self._width
+        blocks = rows.new_zeros(whole + 1, self._width).index_add_(0, self._blocks, rows)
+        blocks[whole] = blocks[whole].roll(tail)  # It was moved back to fit.
+        return blocks.view(-1)[: self.tokens].view(shape)
 
     def here(self, data: Tensor) -> Tensor:
         """Move to the grid's device without waiting for it."""
@@ -178,14 +232,14 @@ class Grid:
         """Give each row its sequence and its block, and return which of its tokens are its own."""
         self._width = width = _block_width(self.tokens, self.sequences)
         rows = torch.arange(self.tokens // width + self.sequences, device=self.device)
-        # Sequence i needs at most the rows from `offsets[i] // width + i` to the next one's.
+        # Sequence i has the rows from `offsets[i] // width + i` to the next one's.
         firsts = offsets[:-1] // width + rows[: self.sequences]
         self.owner = owner = torch.searchsorted(firsts[1:], rows, right=True)
-        begins = torch.add((offsets[:-1] - firsts * width)[owner], rows, alpha=width)
-        # The last block is moved back to fit. So is any that bad offsets would put out of range,
-        # because a bad index ends the process on a GPU.
-        self._starts = begins.clamp(0, self.tokens - width)
-        bounds = torch.stack((torch.minimum(begins, ends := offsets[1:][owner]), ends))
+        # A bad index ends the process on a GPU, so bad offsets must not give one.
+        self._blocks = (rows - owner).clamp_(0, self.tokens // width)
+        begins, ends = self._blocks * width, offsets[1:][owner]
+        self._starts = begins.clamp(max=self.tokens - width)  # The last block is moved back to fit.
+        bounds = torch.stack((torch.maximum(begins, offsets[owner]).clamp_(max=ends), ends))
         # Window k of this is true from place `width - k` on. Copying windows beats comparing.
         step = torch.arange(2 * width, device=self.device) >= width
         which = (self._starts + width - bounds).clamp_(0, width)

@@ -30,7 +30,7 @@ def mismatch_stats(
     first = unpack("logp", logp)
     grid = Grid(first, unpack("mask", mask), cu_seqlens)
     inputs = grid.per_token(first), grid.per_token(unpack("rollout_logp", rollout_logp))
-    return Stats(tabulate(_MISMATCH, grid, inputs))
+    return Stats(tabulate(MISMATCH, grid, inputs))
 
 
 def rejection_stats(mask: Tokens, kept: Tokens, *, cu_seqlens: Offsets | None = None) -> Stats:
@@ -49,7 +49,7 @@ def rejection_stats(mask: Tokens, kept: Tokens, *, cu_seqlens: Offsets | None = 
     return Stats(tabulate(_REJECTION, grid, [grid.spread(unpack("kept", kept))]))
 
 
-def _mismatch(slots: Slots, mask: Tensor, logp: Tensor, rollout_logp: Tensor) -> Planes:
+def mismatch_planes(slots: Slots, mask: Tensor, logp: Tensor, rollout_logp: Tensor) -> Planes:
     planes = log_ratio(slots, mask, logp, rollout_logp)
     planes["abs"] = torch.abs(planes["x"], out=slots["abs"])
     planes["saturated"] = flag(torch.ne, planes["x"], planes["unclamped"], slots["saturated"])
@@ -78,8 +78,8 @@ def _rejection_metrics(columns: Columns) -> dict[str, Rows]:
     }
 
 
-_MISMATCH = Kernel(
-    _mismatch,
+MISMATCH = Kernel(
+    mismatch_planes,
     _mismatch_metrics,
     values=("x", "abs", "k2", "k3"),
     flags=("valid", "saturated"),

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlvitals as rv
-from rlvitals.tensors import layouts, table
+from rlvitals.tensors import layouts, reduction
 from tests.core.tensors import reference
 from tests.core.tensors.reference import LAYOUTS, arrange, assert_summarises, options
 from tests.support.needs import shared_json
@@ -94,8 +94,8 @@ def test_every_field_of_every_metric(
     edges = [0, *sorted(cut for cut in cuts if cut < len(lengths)), len(lengths)]
     with pytest.MonkeyPatch.context() as patch:
         if small_limits:  # Reach the code for large batches.
-            patch.setattr(table, "CPU_CHUNK", 40)
-            patch.setattr(table, "DEVICE_CHUNK", 40)
+            patch.setattr(reduction, "CPU_CHUNK", 40)
+            patch.setattr(reduction, "DEVICE_CHUNK", 40)
             patch.setattr(layouts, "MAX_WIDTH", 20)
         summaries = sum(
             all_stats(sequences[start:end], layout, dtype, mask_dtype, per_sequence, device)
