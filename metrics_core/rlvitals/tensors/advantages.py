@@ -1,0 +1,211 @@
+"""Advantages within groups of rollouts, in which a failed rollout never moves a baseline."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sized
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlvitals.readings import Readings
+from rlvitals.stats import Stats
+from rlvitals.tensors.breakdown import to_readings
+from rlvitals.tensors.groups import Groups, group_index
+from rlvitals.tensors.labels import Labels
+from rlvitals.tensors.layouts import unpack
+from rlvitals.tensors.parcel import Parcel
+from rlvitals.tensors.rows import singles
+
+_ESTIMATORS = ("grpo", "dr_grpo", "rloo")
+
+
+@dataclass(frozen=True, eq=False)
+class Advantages:
+    """What `group_advantages` gives, on the rewards' device.
+
+    Attributes:
+        advantages: `[rollouts]`, in float32 unless the rewards were a float64 tensor or array.
+        valid: `[rollouts]` bool: false for an invalid rollout, and in a group with too few others.
+        stats: `reward`, `invalid_fraction` and `zero_advantage_fraction`.
+    """
+
+    advantages: Tensor
+    valid: Tensor
+    stats: Stats
+
+
+def group_advantages(
+    rewards: Any,
+    groups: Groups,
+    *,
+    valid: Any = None,
+    metadata: Mapping[str, Any] | None = None,
+    estimator: str | Callable[..., Any] = "grpo",
+    min_group_size: int = 2,
+    eps: float = 1e-6,
+) -> Advantages:
+    """Compare each reward with the others of its group, which must be whole in this call.
+
+    Args:
+        rewards: One per rollout, as a tensor, array or list. None, NaN and ±∞ mark it invalid.
+        groups: An id per rollout: any integers or strings.
+        valid: False where a rollout failed for reasons that are not the policy's. An invalid
+            rollout gets advantage 0 and enters no baseline.
+        metadata: Columns with a value per rollout, for your own estimator.
+        estimator: `grpo`, `(r - mean) / (sample std + eps)`; `dr_grpo`, `r - mean`; `rloo`, `r`
+            minus the others' mean; or a function `(rewards, groups) -> advantages`. That gets
+            tensors of only the rollouts that count, with the groups numbered from 0, and their
+            rows of `metadata` if it declares that parameter or `**kwargs`. Selecting them waits
+            for the device, which the named estimators never do.
+        min_group_size: A group with fewer valid rollouts gets advantage 0.
+        eps: Added to the standard deviation in `grpo`.
+    """
+    _check_options(estimator, min_group_size, eps)
+    dtype = torch.float32
+    if getattr(rewards, "dtype", None) in (torch.float64, np.float64):
+        dtype = torch.float64
+    given = _column("rewards", rewards)
+    _check_metadata(metadata, len(given))
+    index = group_index(groups, len(given), given.device)
+    values = given.to(torch.float32 if given.is_mps else torch.float64)
+    sound = values.isfinite()
+    if valid is not None:
+        flags = _column("valid", valid, len(given))
+        flags = flags.bool() & ~flags.isnan()
+        sound &= flags.to(given.device, non_blocking=flags.is_cpu)
+
+    size = _group_sums(sound.long(), index)
+    counts = sound & (size >= min_group_size)
+    # Measured from their group's best, equal rewards are exactly 0, whatever their mean rounds to.
+    best = torch.full_like(values, -math.inf)
+    best.scatter_reduce_(0, index, torch.where(sound, values, -math.inf), "amax")
+    gaps = torch.where(counts, values - best[index], 0.0)
+    teaches = counts & (_group_sums(gaps, index) < 0)
+    if isinstance(estimator, str):
+        advantages = _built_in(estimator, gaps, index, size, teaches, eps).to(dtype)
+    else:
+        advantages = _users(estimator, values.to(dtype), index, counts, metadata or {})
+    rollouts = _Rollouts(torch.where(sound, values, math.nan), teaches)
+    return Advantages(advantages, counts, Stats(rollouts))
+
+
+class _Rollouts:
+    """A `Part` with a row per rollout. An invalid one's reward is NaN."""
+
+    __slots__ = ("_parcel", "sequences")
+
+    def __init__(self, rewards: Tensor, teaches: Tensor) -> None:
+        self.sequences: int | None = len(rewards)
+        self._parcel = Parcel(rewards, teaches)
+
+    @property
+    def nbytes(self) -> int:
+        return self._parcel.nbytes
+
+    def read(self, labels: Labels | None = None) -> Readings:
+        rewards, teaches = self._parcel.open()
+        invalid = np.isnan(rewards)
+        metrics = {
+            "reward": singles(rewards.astype(np.float64), ~invalid),
+            "invalid_fraction": singles(invalid.astype(np.float64)),
+            "zero_advantage_fraction": singles((~teaches).astype(np.float64)),
+        }
+        return to_readings(metrics, labels)
+
+
+def _group_sums(values: Tensor, index: Tensor) -> Tensor:
+    """For each rollout, the sum over its group."""
+    return torch.zeros_like(values).index_add_(0, index, values)[index]
+
+
+def _built_in(
+    name: str, gaps: Tensor, index: Tensor, size: Tensor, teaches: Tensor, eps: float
+) -> Tensor:
+    centred = torch.where(teaches, gaps - _group_sums(gaps, index) / size, 0.0)
+    if name == "grpo":
+        centred = centred / ((_group_sums(centred.square(), index) / (size - 1)).sqrt() + eps)
+    elif name == "rloo":
+        centred = centred * size / (size - 1)
+    return torch.where(teaches, centred, 0.0)
+
+
+def _users(
+    estimator: Callable[..., Any],
+    rewards: Tensor,
+    index: Tensor,
+    counts: Tensor,
+    metadata: Mapping[str, Any],
+) -> Tensor:
+    advantages, rows = torch.zeros_like(rewards), counts.nonzero()[:, 0].tolist()
+    if not rows:
+        return advantages
+    extra = {}
+    if _takes_metadata(estimator):
+        extra["metadata"] = {name: _select(column, rows) for name, column in metadata.items()}
+    _, groups = torch.unique(index[rows], return_inverse=True)
+    result = estimator(rewards[rows], groups, **extra)
+    result = _column("The estimator's result", result, len(rows)).to(advantages)
+    if not result.isfinite().all():
+        raise ValueError(
+            "The estimator gave a NaN or infinite advantage. Make it return a finite number for "
+            "every rollout, also in a group of equal rewards."
+        )
+    advantages[rows] = result
+    return advantages
+
+
+def _takes_metadata(estimator: Callable[..., Any]) -> bool:
+    function = estimator.forward if isinstance(estimator, torch.nn.Module) else estimator
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # A built-in function may have no signature.
+        return False
+    return any(each.name == "metadata" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def _select(column: Any, rows: list[int]) -> Any:
+    if isinstance(column, Tensor | np.ndarray):
+        return column[rows]
+    values = list(column)  # By place, also where indexing would go by label.
+    return [values[row] for row in rows]
+
+
+def _column(name: str, values: Any, rollouts: int | None = None) -> Tensor:
+    if values is None:
+        raise TypeError(f"{name} is None. Give one number per rollout.")
+    _, data, offsets = unpack(name, values)
+    shape = tuple(data.shape)
+    if offsets is not None or not shape or shape[1:] not in ((), (1,)):
+        found = f"shape {shape}" if offsets is None else "several values per rollout"
+        raise ValueError(f"{name} has {found}. Flatten or sum it to one number per rollout.")
+    if rollouts not in (None, shape[0]):
+        raise ValueError(f"{name} has {shape[0]} values. Give one for each of {rollouts} rollouts.")
+    return data.flatten()
+
+
+def _check_metadata(metadata: object, rollouts: int) -> None:
+    if not isinstance(metadata, Mapping | None):
+        raise TypeError('Give metadata as columns by name, as in {"length": [12, 40]}.')
+    for name, column in (metadata or {}).items():
+        listed = isinstance(column, Sized) and not isinstance(column, str | bytes | Mapping)
+        if not listed or getattr(column, "ndim", 1) == 0 or len(column) != rollouts:
+            raise ValueError(
+                f"metadata[{name!r:.80}] is not a column of {rollouts} values. Give a list, array "
+                "or tensor with one value per rollout."
+            )
+
+
+def _check_options(estimator: object, min_group_size: object, eps: object) -> None:
+    if not callable(estimator) and estimator not in _ESTIMATORS:
+        raise ValueError(
+            f"estimator is {estimator!r:.80}. Choose one of {', '.join(_ESTIMATORS)}, or give a "
+            "function (rewards, groups) -> advantages."
+        )
+    if not isinstance(min_group_size, Integral) or min_group_size < 1:
+        raise ValueError(f"min_group_size is {min_group_size!r:.80}. Give an integer from 1 up.")
+    if not isinstance(eps, Real) or not 0 <= float(eps) < math.inf:
+        raise ValueError(f"eps is {eps!r:.80}. Give a finite number from 0 up, such as 1e-6.")

@@ -1,0 +1,183 @@
+"""Reduce a per-token loss to a total and a weight, which add across micro-batches and ranks."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlvitals.tensors.groups import Groups, group_index
+from rlvitals.tensors.layouts import Grid, Offsets, Tokens, Unpacked, unpack
+from rlvitals.tensors.table import precision
+
+_MODES = ("token_mean", "seq_mean", "prompt_mean", "constant")
+_DENOMINATORS = ("kept", "original")
+
+
+@dataclass(frozen=True, eq=False)
+class Loss:
+    """The loss of one or more micro-batches. `a + b` and `sum` merge.
+
+    Attributes:
+        total: 0-d and differentiable, in float32 unless the loss was float64.
+        weight: 0-d int64: the tokens, sequences or groups that the mean is over.
+    """
+
+    total: Tensor
+    weight: Tensor
+    _rule: str = field(repr=False)
+
+    @property
+    def mean(self) -> Tensor:
+        """`total / weight`. With nothing left it is 0, with zero gradients."""
+        return self.total / self.weight.clamp(min=1)
+
+    def __add__(self, other: Loss) -> Loss:
+        if not isinstance(other, Loss):
+            return NotImplemented
+        if other._rule != self._rule:
+            raise ValueError(
+                f"One loss has {self._rule} and the other {other._rule}, so their weights count "
+                "different things. Aggregate both alike, or add their means."
+            )
+        return Loss(self.total + other.total, self.weight + other.weight, self._rule)
+
+    def __radd__(self, other: int) -> Loss:
+        """Let the built-in `sum`, which starts from 0, merge a list."""
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
+
+def aggregate_loss(
+    loss: Tokens,
+    mask: Tokens,
+    mode: str = "token_mean",
+    *,
+    kept: Tokens | None = None,
+    denominator: str = "kept",
+    groups: Groups | None = None,
+    divisor: float | None = None,
+    cu_seqlens: Offsets | None = None,
+) -> Loss:
+    """Aggregate a per-token loss. What lies outside `mask` or `kept` gets a zero gradient.
+
+    Args:
+        loss: Padded `[sequences, tokens]`, packed 1-D, a list of 1-D tensors, or jagged.
+        mask: Non-zero where a token counts, before rejection.
+        mode: What is averaged: `token_mean`, tokens; `seq_mean`, each sequence's token mean;
+            `prompt_mean`, each group's token mean; `constant`, each sequence's sum over `divisor`.
+            A sequence or a group must be whole in one call.
+        kept: Non-zero for what rejection left, per token or per sequence.
+        denominator: With `kept`, rejected tokens leave every denominator, and so do sequences and
+            groups that have none left. With `original` they stay.
+        groups: For `prompt_mean`, an id per sequence. The other modes ignore it.
+        divisor: For `constant` only, such as the longest response allowed.
+        cu_seqlens: For packed tensors, 0 and then each sequence's end. Without it a 1-D tensor is
+            one sequence.
+    """
+    _check_rule(mode, denominator, groups)
+    divisor = _checked_divisor(mode, divisor)
+    first = unpack("loss", loss)
+    grid = Grid(first, unpack("mask", mask), cu_seqlens)
+    left = _left(grid, kept)
+    weight, tokens = _denominators(grid, left if denominator == "kept" else grid.mask, mode, groups)
+
+    data, dtype = _attached(loss, first), precision(first.data)
+    if not grid.tokens:
+        total = data.sum(dtype=dtype)
+    else:
+        # Multiplying by the mask would keep a NaN.
+        rows = torch.where(left, _arranged(data, first, grid), 0).sum(1, dtype=dtype)
+        total = (rows if tokens is None else grid.sequence_sums(rows) / tokens.clamp(min=1)).sum()
+    rule = f"mode {mode} with denominator {denominator}"
+    return Loss(total if divisor is None else total / divisor, weight, rule)
+
+
+def loss_weight(
+    mask: Tokens,
+    mode: str = "token_mean",
+    *,
+    kept: Tokens | None = None,
+    denominator: str = "kept",
+    groups: Groups | None = None,
+    cu_seqlens: Offsets | None = None,
+) -> Tensor:
+    """Return the `.weight` that `aggregate_loss` will give for these arguments, as 0-d int64.
+
+    Add it up over a step's micro-batches and ranks before the first backward pass. Then each
+    micro-batch can call `(part.total / step_weight.clamp(min=1)).backward()`.
+    """
+    _check_rule(mode, denominator, groups)
+    first = unpack("mask", mask)
+    grid = Grid(first, first, cu_seqlens)
+    left = _left(grid, kept)
+    return _denominators(grid, left if denominator == "kept" else grid.mask, mode, groups)[0]
+
+
+def _left(grid: Grid, kept: Tokens | None) -> Tensor:
+    """The tokens in the numerator. It is a copy, because the backward pass will read it."""
+    if kept is None:
+        return grid.mask.clone()
+    flags = unpack("kept", kept)
+    return grid.mask & grid.spread(flags._replace(data=flags.data.bool()))
+
+
+def _denominators(
+    grid: Grid, counted: Tensor, mode: str, groups: Groups | None
+) -> tuple[Tensor, Tensor | None]:
+    """Return the weight, and the number of tokens to divide each sequence's sum by, if any."""
+    if mode == "token_mean":
+        return counted.sum(), None
+    tokens = grid.sequence_sums(counted.sum(1))
+    if mode == "prompt_mean" and groups is not None:
+        index = group_index(groups, grid.sequences, grid.device)
+        by_group = torch.zeros_like(tokens).index_add_(0, index, tokens)
+        return (by_group > 0).sum(), by_group[index]
+    return (tokens > 0).sum(), tokens if mode == "seq_mean" else None
+
+
+def _attached(loss: Any, first: Unpacked) -> Tensor:
+    """The numbers of `first.data`, but still in their graph."""
+    if isinstance(loss, Tensor):
+        if not loss.is_nested:
+            return loss
+        if loss.layout == torch.jagged and loss.is_contiguous():
+            return loss.values()
+        loss = loss.unbind()
+    if isinstance(loss, list | tuple) and any(isinstance(each, Tensor) for each in loss):
+        return torch.cat([torch.as_tensor(each).reshape(-1) for each in loss])
+    return first.data
+
+
+def _arranged(data: Tensor, first: Unpacked, grid: Grid) -> Tensor:
+    """Like `grid.per_token`, whose backward pass would fill a gradient for every possible block."""
+    if grid.owner is None:
+        return data.reshape(grid.mask.shape)
+    places = torch.arange(grid.tokens, device=grid.device).view(first.data.shape)
+    places = grid.per_token(Unpacked(first.name, places))
+    return data.reshape(-1).index_select(0, places.reshape(-1)).view(places.shape)
+
+
+def _check_rule(mode: str, denominator: str, groups: Groups | None) -> None:
+    if mode not in _MODES:
+        raise ValueError(f"mode is {mode!r:.80}. Choose one of {', '.join(_MODES)}.")
+    if denominator not in _DENOMINATORS:
+        raise ValueError(f"denominator is {denominator!r:.80}. Choose kept or original.")
+    if mode == "prompt_mean" and groups is None:
+        raise ValueError("prompt_mean needs groups. Give each sequence its prompt's id.")
+
+
+def _checked_divisor(mode: str, divisor: object) -> float | None:
+    if mode != "constant":
+        if divisor is not None:
+            raise ValueError(f"{mode} takes no divisor. Leave it out, or use the mode constant.")
+        return None
+    if not isinstance(divisor, float | Real) or not 0 < float(divisor) < math.inf:
+        raise ValueError(
+            f"divisor is {divisor!r:.80}. The mode constant needs a positive, finite number, such "
+            "as the longest response allowed."
+        )
+    return float(divisor)
