@@ -48,7 +48,7 @@ class Settings(BaseSettings):
 
 def load(config: Path | None = None, **flags: Any) -> Settings:
     """Combine the three sources. A flag that is None was not given."""
-    values = {"port": DEFAULT_PORT} | (_read_toml(config) if config else {})
+    values: dict[str, Any] = {"port": DEFAULT_PORT} | (_read_toml(config) if config else {})
     environment = EnvSettingsSource(Settings)()
     if environment.get("port", "").startswith("tcp://"):
         del environment["port"]  # Kubernetes sets this for a Service named rlvitals.

@@ -1,5 +1,6 @@
 """What the routes share."""
 
+from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import Depends, Query, Request
@@ -9,6 +10,7 @@ from rlvitals_service.errors import RequestError
 from rlvitals_service.sidecar import Sidecar
 from rlvitals_service.store import streams
 from rlvitals_service.store.database import Transaction
+from rlvitals_service.store.series import Window
 
 
 async def _sidecar(request: Request) -> Sidecar:
@@ -21,11 +23,28 @@ _NAME = Query(min_length=1, max_length=wire.MAX_NAME_LENGTH, pattern=r"^[^\x00]*
 Name = Annotated[str, _NAME]
 OptionalName = Annotated[str | None, _NAME]
 OptionalNatural = Annotated[int | None, Query(ge=0, le=wire.MAX_INTEGER)]
-FirstStep = Annotated[int, Query(alias="from", ge=0, le=wire.MAX_INTEGER)]
-LastStep = Annotated[int, Query(alias="to", ge=0, le=wire.MAX_INTEGER)]
 
 
 def streams_of(tx: Transaction, run: str) -> list[streams.Stream]:
     if found := streams.of_run(tx, run):
         return found
     raise RequestError(404, "run", f"there is no run named {run!r}. /v1/runs lists the runs.")
+
+
+@dataclass
+class Selection:
+    """Some steps of one role of a run, from the query. The bounds are inclusive."""
+
+    run: Name
+    role: Name = "trainer"
+    first: Annotated[int, Query(alias="from", ge=0, le=wire.MAX_INTEGER)] = 0
+    last: Annotated[int, Query(alias="to", ge=0, le=wire.MAX_INTEGER)] = wire.MAX_INTEGER
+    attempt: OptionalNatural = None
+
+    def window(self, tx: Transaction) -> Window:
+        """A role that has not reported yet has no steps, as no stream has the id 0."""
+        ids = {stream.role: stream.id for stream in streams_of(tx, self.run)}
+        return Window(ids.get(self.role, 0), self.first, self.last, self.attempt)
+
+
+Selected = Annotated[Selection, Depends()]

@@ -34,6 +34,8 @@ _CURES = {
     "closed": "Send true or false.",
     "slice": f"Send an object of labels, with names and values of at most {wire.MAX_NAME_LENGTH} "
     "characters.",
+    "histograms": "Send each criterion's `bins`, ascending, with their `tokens` and `sequences`.",
+    "worst": 'Send a list of at most 100, each like {"id": "a7", "k3": 0.2, "tokens": 90}.',
     "stats": f"Send an object that maps names of 1 to {wire.MAX_NAME_LENGTH} characters to a "
     'number, or to {"sum": ..., "count": ...}.',
 }

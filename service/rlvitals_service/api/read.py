@@ -6,19 +6,9 @@ from typing import Annotated
 import msgspec
 from fastapi import APIRouter, Query, Response
 
-from rlvitals.wire import MAX_INTEGER
-from rlvitals_service.api.context import (
-    Current,
-    FirstStep,
-    LastStep,
-    Name,
-    OptionalName,
-    OptionalNatural,
-    streams_of,
-)
+from rlvitals_service.api.context import Current, Name, OptionalName, Selected, streams_of
 from rlvitals_service.api.replies import reply, returns
-from rlvitals_service.store import points, runs, streams
-from rlvitals_service.store.series import Window
+from rlvitals_service.store import detail, points, runs, streams
 
 router = APIRouter()
 
@@ -42,14 +32,10 @@ def list_runs(sidecar: Current, run: OptionalName = None) -> Response:
 @router.get("/v1/series", responses=returns(SeriesList))
 def read_series(
     sidecar: Current,
-    run: Name,
+    steps: Selected,
     metric: Name,
-    role: Name = "trainer",
     by: OptionalName = None,
-    first: FirstStep = 0,
-    last: LastStep = MAX_INTEGER,
     limit: Annotated[int | None, Query(alias="points", ge=1)] = None,
-    attempt: OptionalNatural = None,
 ) -> Response:
     """One metric by step, pooled over ranks, or split by `rank` or by a slice label.
 
@@ -57,8 +43,11 @@ def read_series(
     attempt, superseded or not.
     """
     with sidecar.database.read() as tx:
-        stream = next((each for each in streams_of(tx, run) if each.role == role), None)
-        if stream is None:
-            return reply(SeriesList([]))
-        window = Window(stream.id, first, last, attempt)
-        return reply(SeriesList(points.read(tx, window, metric, by, limit)))
+        return reply(SeriesList(points.read(tx, steps.window(tx), metric, by, limit)))
+
+
+@router.get("/v1/detail", responses=returns(detail.Detail))
+def read_detail(sidecar: Current, steps: Selected) -> Response:
+    """Each rejection criterion's histogram over some steps, and their worst sequences."""
+    with sidecar.database.read() as tx:
+        return reply(detail.read(tx, steps.window(tx)))

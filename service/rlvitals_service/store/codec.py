@@ -4,6 +4,7 @@ import zlib
 
 import msgspec
 
+from rlvitals.detail import Histogram, Outlier
 from rlvitals.readings import Readings
 from rlvitals.summary import Summary
 
@@ -15,6 +16,12 @@ class _Undecoded(msgspec.Struct):
     stats: dict[str, msgspec.Raw] = {}
 
 
+class _Detail(msgspec.Struct):
+    histograms: dict[str, Histogram] = {}
+    worst: list[Outlier] = []
+
+
+_decode_detail = msgspec.msgpack.Decoder(_Detail).decode
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Readings).decode
 _decode_names = msgspec.msgpack.Decoder(_Undecoded).decode
@@ -34,6 +41,12 @@ def decode_metric(data: bytes, metric: str) -> Summary | None:
     """One summary, without building the others."""
     raw = _decode_names(_inflate(data)).stats.get(metric)
     return None if raw is None else _decode_summary(raw)
+
+
+def decode_detail(data: bytes) -> Readings:
+    """Everything but the summaries."""
+    detail = _decode_detail(_inflate(data))
+    return Readings({}, detail.histograms, detail.worst)
 
 
 def _inflate(data: bytes) -> bytes:

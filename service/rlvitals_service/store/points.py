@@ -1,5 +1,6 @@
 """Turning column tables into the points of a series."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -116,6 +117,7 @@ def _integers(values: NDArray[np.float64]) -> list[int]:
     return list(map(int, values.tolist()))
 
 
-def _natural(value: str) -> tuple[bool, int, str]:
+def _natural(value: str) -> list[str | int]:
     """Sort 2 before 10."""
-    return (not value.isdecimal(), len(value) if value.isdecimal() else 0, value)
+    pieces = re.split(r"([0-9]+)", value)
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]

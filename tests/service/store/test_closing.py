@@ -79,7 +79,7 @@ def test_slices_partition_the_total(store):
         assert (store.column("sum"), store.column("state")) == ({1: 15}, {1: state})
         sums = lambda by: [(s["labels"], s["points"][0]["sum"]) for s in store.series("a", by=by)]  # noqa: E731
         assert sums("env") == [({}, 12), ({"env": "code"}, 2), ({"env": "math"}, 1)]
-        assert sums("update") == [({"update": "1"}, 3), ({"update": "10"}, 4), ({}, 8)]
+        assert sums("update") == [({}, 8), ({"update": "1"}, 3), ({"update": "10"}, 4)]
         assert sums("rank") == [({"rank": "0"}, 15)]
         assert sums("other") == [({}, 15)]
         store.step(1, {})

@@ -1,0 +1,68 @@
+"""Reading histograms and worst sequences over some steps."""
+
+import msgspec
+
+from rlvitals.detail import Histogram, Outlier, bin_start, merge_histograms
+from rlvitals.readings import pool
+from rlvitals_service.store import codec, series
+from rlvitals_service.store.database import Transaction
+
+_MERGE_EVERY = 256
+MAX_WORST_STEPS = 100
+
+
+class Bin(msgspec.Struct):
+    """The scores from `start` up to `end`. Null is infinity: what every threshold rejects."""
+
+    start: float | None
+    end: float | None
+    tokens: int
+    sequences: int
+
+
+class CriterionHistogram(msgspec.Struct):
+    """`lower` and `upper` are the bounds in force, or null if there is none or it varied."""
+
+    criterion: str
+    lower: float | None
+    upper: float | None
+    bins: list[Bin]
+
+
+class StepWorst(msgspec.Struct):
+    step: int
+    sequences: list[Outlier]
+
+
+class Detail(msgspec.Struct):
+    """Histograms pooled over the steps, and the worst sequences of each of the last steps."""
+
+    histograms: list[CriterionHistogram]
+    worst: list[StepWorst]
+
+
+def collect(tx: Transaction, window: series.Window) -> tuple[dict[str, Histogram], list[StepWorst]]:
+    histograms: dict[str, list[Histogram]] = {}
+    worst: list[StepWorst] = []
+    for step, parts in series.scan(tx, window):
+        readings = pool([codec.decode_detail(data) for _, data in parts])
+        for criterion, histogram in readings.histograms.items():
+            held = histograms.setdefault(criterion, [])
+            held.append(histogram)
+            if len(held) > _MERGE_EVERY:
+                held[:] = [merge_histograms(held)]
+        if readings.worst:
+            worst.append(StepWorst(step.step, readings.worst))
+            del worst[:-MAX_WORST_STEPS]
+    return {name: merge_histograms(held) for name, held in sorted(histograms.items())}, worst
+
+
+def read(tx: Transaction, window: series.Window) -> Detail:
+    histograms, worst = collect(tx, window)
+    return Detail([_spell_out(name, each) for name, each in histograms.items()], worst)
+
+
+def _spell_out(criterion: str, histogram: Histogram) -> CriterionHistogram:
+    counts = zip(histogram.bins, histogram.tokens, histogram.sequences, strict=True)
+    bins = [Bin(bin_start(index), bin_start(index + 1), *rest) for index, *rest in counts]
+    return CriterionHistogram(criterion, histogram.lower, histogram.upper, bins)
