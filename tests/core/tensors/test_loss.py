@@ -192,6 +192,10 @@ def test_errors_name_the_cure(arguments, cure):
         rv.aggregate_loss(torch.ones(2, 3), torch.ones(2, 3), **arguments)
 
 
+def test_an_empty_list_has_no_groups():
+    assert rv.aggregate_loss([], [], "prompt_mean", groups=[]).weight == 0
+
+
 def test_parts_of_different_modes_do_not_add():
     with pytest.raises(ValueError, match="Aggregate both alike"):
         rv.aggregate_loss([1], [1]) + rv.aggregate_loss([1], [1], "seq_mean")
