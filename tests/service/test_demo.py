@@ -71,6 +71,7 @@ def test_a_whole_run_shows_learning_the_fault_and_its_alert(finished):
     check_every_step_is_complete_and_the_earlier_run_is_untouched(finished)
     check_the_model_learns_with_ppo(finished)
     check_only_the_stale_rank_climbs_and_then_recovers(finished)
+    check_the_tasks_divide_the_rollouts(finished)
     check_the_alert_fires_and_resolves(finished)
     check_the_table_holds_the_pooled_values(finished)
 
@@ -101,6 +102,13 @@ def check_only_the_stale_rank_climbs_and_then_recovers(finished):
         assert mean(ranks["1"][DURING]) > 10 * usual, metric
         assert mean(ranks["1"][AFTER]) < 4 * usual, metric
         assert mean(ranks["0"][DURING]) < 4 * usual, metric
+
+
+def check_the_tasks_divide_the_rollouts(finished):
+    for metric in ("reward", "k3", "clipfrac"):
+        assert set(means(finished, metric, by="task")) == {"short", "long"}, metric
+    lengths = means(finished, "response_length", by="task")
+    assert mean(lengths["long"][AFTER]) > mean(lengths["short"][AFTER]) + 2
 
 
 def check_the_alert_fires_and_resolves(finished):
@@ -152,4 +160,4 @@ def test_without_torch_it_names_the_extra():
     )
     result = subprocess.run([sys.executable, "-c", script, "demo"], capture_output=True, text=True)
     assert result.returncode == 2
-    assert "rlvitals[torch]" in result.stderr
+    assert "pip install '.[torch]'" in result.stderr

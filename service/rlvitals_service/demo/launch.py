@@ -27,8 +27,7 @@ def run_demo(port: int, data_dir: Path | None, *, keep_serving: bool) -> None:
     """Raises `SetupError`, or `Interrupted` if a signal comes before the training is over."""
     if find_spec("torch") is None:
         raise SetupError(
-            "The demo needs PyTorch. Install rlvitals with its `torch` extra: "
-            "pip install 'rlvitals[torch]'"
+            "The demo needs PyTorch. In a clone of rlvitals, run: pip install '.[torch]'"
         )
     with ExitStack() as cleanup:
         demo = _Demo(port, cleanup)

@@ -11,6 +11,7 @@ WORDS = 96
 EOS = WORDS
 MAX_TOKENS = 12
 _SHORTEST = 4
+_LONG = 8
 _ALLOWED_SHARE = 0.4
 
 
@@ -31,6 +32,11 @@ class Task:
         asked_for = torch.arange(MAX_TOKENS) < wanted[:, None]
         right = self._may_follow[previous_words(prompts, responses), responses] & words & asked_for
         return right.sum(dim=1) / torch.maximum(words.sum(dim=1), wanted)
+
+
+def task_names(prompts: Tensor) -> list[str]:
+    """Name each prompt's kind, so that the metrics can be sliced by it."""
+    return ["long" if wanted >= _LONG else "short" for wanted in prompts[:, 0].tolist()]
 
 
 def previous_words(prompts: Tensor, responses: Tensor) -> Tensor:
