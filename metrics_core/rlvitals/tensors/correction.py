@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,11 @@ from rlvitals.catalog import LOG_RATIO_LIMIT
 from rlvitals.criteria import CRITERIA
 from rlvitals.rules import Correction
 from rlvitals.stats import Stats
-from rlvitals.tensors.groups import group_index
+from rlvitals.tensors.groups import Groups, group_index
+from rlvitals.tensors.kernels import constant
 from rlvitals.tensors.layouts import Grid, Offsets, Tokens, repack, unpack
 from rlvitals.tensors.plan import Plan, Rule, Weighing, log_bound, plan_of
-from rlvitals.tensors.reduction import FINITE_BINS, reduce
+from rlvitals.tensors.reduction import FINITE_BINS, reduce, untracked
 from rlvitals.tensors.table import Table, precision
 from rlvitals.tensors.verdicts import Verdicts
 
@@ -41,7 +43,7 @@ def correct(
     mask: Tokens,
     correction: Correction,
     *,
-    groups: Any = None,
+    groups: Groups | None = None,
     token_kl: Tokens | None = None,
     cu_seqlens: Offsets | None = None,
 ) -> Corrected:
@@ -74,36 +76,49 @@ def correct(
     dtype = precision(*inputs)
     index = _extras(plan, grid, inputs, groups, token_kl)
 
-    # Made outside the kernel's inference mode, so that autograd may save them.
-    weights = grid.counted.new_empty(grid.counted.shape, dtype=dtype)
-    kept = grid.counted.new_empty(grid.counted.shape, dtype=flags.data.dtype)
-    copies = ("valid" if plan.per_token is None else "weight", weights), (plan.kept, kept)
-    tallies = [
-        (rule.token_score, kept.new_zeros(FINITE_BINS, dtype=torch.int64)) for rule in plan.by_token
-    ]
-    constants = plan.by_token, plan.per_token
-    cells = reduce(plan.kernel, grid.counted, inputs, constants, dtype, copies, tallies)
+    # Made outside `untracked`, so that autograd may save them.
+    weights = torch.empty_like(grid.counted, dtype=dtype, memory_format=torch.contiguous_format)
+    kept = torch.empty_like(weights, dtype=flags.data.dtype)
+    with untracked():
+        stats = _fill(plan, grid, inputs, index, weights, kept)
+    return Corrected(repack(grid.restore(weights), logp), repack(grid.restore(kept), logp), stats)
 
-    sequences = _Sequences(plan, grid, cells, index)
-    found = {rule.name: tally for rule, (_, tally) in zip(plan.by_token, tallies, strict=True)}
+
+def _fill(
+    plan: Plan,
+    grid: Grid,
+    inputs: list[Tensor],
+    groups: Tensor | None,
+    weights: Tensor,
+    kept: Tensor,
+) -> Stats:
+    """Write `weights` and `kept`: the kernel does its tokens, then each sequence scales its own."""
+    copies = ("valid" if plan.per_token is None else "weight", weights), (plan.kept, kept)
+    found = {rule.name: kept.new_zeros(FINITE_BINS, dtype=torch.int64) for rule in plan.by_token}
+    tallies = [(rule.token_score, found[rule.name]) for rule in plan.by_token]
+    constants = plan.by_token, plan.per_token
+    cells = reduce(plan.kernel, grid.counted, inputs, constants, weights.dtype, copies, tallies)
+
+    sequences = _Sequences(plan, grid, cells, groups)
     for rule in plan.by_sequence:
         found[rule.name] = value = sequences.value(rule)
-        found[f"{rule.name} keeps"] = keeps = value.clamp(rule.low, rule.high) == value
+        keeps = _within(value, rule.low, rule.high)
+        found[f"{rule.name} keeps"] = keeps
         kept.mul_(grid.per_row(keeps))
     if plan.per_sequence is not None:
         found["weight"] = sequences.weights(plan.per_sequence)
         weights.mul_(grid.per_row(found["weight"]))
-    if correction.weights is not None and (normalize := correction.weights.normalize):
-        mean = sequences.mean_weight(found.get("weight")) if normalize is True else normalize
-        found["divisor"] = mean if isinstance(mean, Tensor) else weights.new_full((), mean)
+    if plan.normalize is True:
+        found["divisor"] = sequences.mean_weight(found.get("weight"))
+    elif plan.normalize:
+        found["divisor"] = weights.new_full((), plan.normalize)
+    if plan.normalize:
         weights.div_(found["divisor"])
-
-    stats = Stats(Verdicts(plan, Table(plan.kernel, grid, cells, {}), found))
-    return Corrected(repack(grid.restore(weights), logp), repack(grid.restore(kept), logp), stats)
+    return Stats(Verdicts(plan, Table(plan.kernel, grid, cells, {}), found))
 
 
 def _extras(
-    plan: Plan, grid: Grid, inputs: list[Tensor], groups: Any, token_kl: Tokens | None
+    plan: Plan, grid: Grid, inputs: list[Tensor], groups: Groups | None, token_kl: Tokens | None
 ) -> Tensor | None:
     """Add `token_kl` to `inputs` and return each sequence's group, if the rules need them."""
     index = None
@@ -119,6 +134,10 @@ def _extras(
                 )
             inputs.append(grid.per_token(unpack("token_kl", token_kl)))
     return index
+
+
+def _within(value: Tensor, low: float, high: float) -> Tensor:
+    return value <= constant(high, value) if low == -math.inf else value.clamp(low, high) == value
 
 
 class _Sequences:
@@ -145,8 +164,7 @@ class _Sequences:
         exponent = exponent.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
         if not weighing.zero:
             return exponent.exp().clamp(weighing.low, weighing.high)
-        inside = exponent.clamp(log_bound(weighing.low), log_bound(weighing.high)) == exponent
-        return exponent.exp() * inside
+        return exponent.exp() * _within(exponent, log_bound(weighing.low), log_bound(weighing.high))
 
     def mean_weight(self, weights: Tensor | None) -> Tensor:
         """Over the sequences that have `weights`, or else over tokens. 1 in place of 0."""

@@ -6,7 +6,7 @@ one that starts on a cold plane, so slots are reused wherever they can be.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 
 import torch
@@ -14,9 +14,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from rlvitals.catalog import LOG_RATIO_LIMIT
-from rlvitals.tensors.table import Planes, Slots
 
 Slot = Tensor | None
+Slots = Mapping[str, Slot]
+"""Where a kernel writes each plane, with `out=`. None means a new tensor."""
+Planes = dict[str, Tensor]
 
 
 def constant(value: float, like: Tensor) -> Tensor:

@@ -272,7 +272,7 @@ def _windows(flat: Tensor, starts: Tensor, width: int) -> Tensor:
 def _block_width(tokens: int, sequences: int) -> int:
     """Each sequence wastes about a block, but narrow blocks reduce slowly."""
     for width in (512, 128, 32):
-        if tokens >= 8 * width * sequences:
+        if tokens >= 4 * width * sequences:
             return width
     return 16 if tokens >= 16 else 1
 

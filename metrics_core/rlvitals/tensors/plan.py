@@ -64,6 +64,7 @@ class Plan(NamedTuple):
     kept: str
     per_token: Weighing | None
     per_sequence: Weighing | None
+    normalize: bool | float
 
 
 def plan_of(correction: Correction) -> Plan:
@@ -89,12 +90,15 @@ def _plan(correction: Correction) -> Plan:
         _planes,
         MISMATCH.metrics,
         values=MISMATCH.values if per_token is None else (*MISMATCH.values, "weight"),
-        flags=(*MISMATCH.flags, *flags, *[rule.plane for rule in extra if rule.reduce != "max"]),
+        flags=(*MISMATCH.flags, *flags),
+        totals=tuple([rule.plane for rule in extra if rule.reduce != "max"]),
         peaks=tuple([rule.plane for rule in extra if rule.reduce == "max"]),
         scratch=("ratio",),
         borrowed={**MISMATCH.borrowed, "near": "ratio" if per_token is None else "weight"},
     )
-    return Plan(kernel, by_token, by_sequence, kept, per_token, None if per_token else weighing)
+    per_sequence = weighing if per_token is None else None
+    normalize = correction.weights is not None and correction.weights.normalize
+    return Plan(kernel, by_token, by_sequence, kept, per_token, per_sequence, normalize)
 
 
 _cached_plan = lru_cache(maxsize=64)(_plan)

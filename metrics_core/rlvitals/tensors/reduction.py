@@ -7,28 +7,41 @@ no buffer, and the compiler fuses the same function.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from rlvitals.detail import BINS_PER_OCTAVE, HIGHEST_BIN, LOWEST_BIN
+from rlvitals.tensors import compiling
+from rlvitals.tensors.kernels import constant
 from rlvitals.tensors.workspace import workspace
 
 if TYPE_CHECKING:
     from rlvitals.tensors.table import Kernel
 
-CPU_CHUNK = 2**16
+CPU_CHUNK = 2**17
 """Tokens per pass: the planes stay in cache, and each operator still pays for its call."""
 DEVICE_CHUNK = 2**22
 """On an accelerator launches are the cost, so chunks only bound the memory."""
+COMPILE_FROM = 2**16
+"""With fewer tokens, calling a compiled kernel costs more than it saves."""
 FINITE_BINS = HIGHEST_BIN - LOWEST_BIN
 
 Copies = Sequence[tuple[str, Tensor]]
 """Planes to keep, each with the tensor that it is copied into."""
 Tallies = Sequence[tuple[str, Tensor]]
 """Planes of scores, each with the `[FINITE_BINS]` integers that count every one of its places."""
+
+
+def untracked() -> AbstractContextManager[Any]:
+    """Skip autograd's bookkeeping, a good part of a small call. No caller may get its tensors."""
+    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
+        return nullcontext()
+    return torch.inference_mode()
 
 
 def reduce(
@@ -43,22 +56,44 @@ def reduce(
     """Return cells `[columns, rows, 1]`.
 
     The columns are the sums of the values, the flags and the mask; then the values' lows, their
-    highs and the roots of their m2; then the peaks. An empty row's values have only a sum.
+    highs and the roots of their m2; then the totals and the peaks. An empty row's values
+    have only a sum.
     """
     if torch.compiler.is_compiling():
         return _fused(kernel, mask, inputs, constants, dtype, copies, tallies)
     rows, width = mask.shape
     limit = CPU_CHUNK * min(torch.get_num_threads(), 16) if mask.is_cpu else DEVICE_CHUNK
     step = max(1, limit // width)
-    with torch.inference_mode():  # It skips autograd's bookkeeping, a good part of a small call.
+    with untracked():
+        if rows * width >= COMPILE_FROM and compiling.wanted():
+            cells = _compiled(kernel, mask, inputs, constants, dtype, copies, tallies)
+            if cells is not None:
+                return cells
         if rows <= step:
             return _eager(kernel, mask, inputs, constants, dtype, copies, tallies)
-        cells = []
+        chunks = []
         for start in range(0, rows, step):
             part = slice(start, start + step)
             given, kept = [each[part] for each in inputs], [(n, to[part]) for n, to in copies]
-            cells.append(_eager(kernel, mask[part], given, constants, dtype, kept, tallies))
-        return torch.cat(cells, 1)
+            chunks.append(_eager(kernel, mask[part], given, constants, dtype, kept, tallies))
+        return torch.cat(chunks, 1)
+
+
+def _compiled(
+    kernel: Kernel,
+    mask: Tensor,
+    inputs: Sequence[Tensor],
+    constants: Sequence[Any],
+    dtype: torch.dtype,
+    copies: Copies,
+    tallies: Tallies,
+) -> Tensor | None:
+    """Hide what would ask for another graph as batches change: views, and sizes of 1."""
+    if 1 in mask.shape or mask.is_meta:
+        return None
+    plain = [each.contiguous().detach() for each in (mask, *inputs)]
+    fused = compiling.compiled(_fused, (kernel.compute, kernel.names()))
+    return fused(kernel, plain[0], plain[1:], constants, dtype, copies, tallies)
 
 
 def _eager(
@@ -70,30 +105,27 @@ def _eager(
     copies: Copies,
     tallies: Tallies,
 ) -> Tensor:
-    summed = (*kernel.values, *kernel.flags, "mask")
-    names = (*summed, *kernel.peaks, *kernel.scratch)
-    stack, planes = workspace(len(names), mask, dtype)
-    slots = dict(zip(names, planes, strict=True))
-    for name, lender in kernel.borrowed.items():
-        slots[name] = slots[lender]
+    space = workspace(kernel, mask, dtype)
+    slots = space.slots
     if mask.dtype == dtype:
-        mask = torch.ne(mask, 0, out=slots["mask"])
+        mask = torch.ne(mask, constant(0.0, mask), out=slots["mask"])
     else:  # Bytes convert to floats several times as fast as bools do.
         mask = slots["mask"].copy_(mask.bool().view(torch.uint8))
     inputs = [each if each.dtype == dtype else each.to(dtype) for each in inputs]
     _collect(kernel.compute(slots, mask, *inputs, *constants), copies, tallies)
 
     k = len(kernel.values)
-    sums = (stack[: len(summed)] if len(summed) < len(names) else stack).sum(2, True)
+    sums = space.summed.sum(2, True)
     if not k:
         return sums
     # A token that does not count is given its row's mean, where it moves no other statistic.
-    values, means = stack[:k], sums[:k] / sums[k]
-    torch.lerp(means, values, slots["valid"], out=values)
+    values, means = space.values, sums[:k] / sums[k]
+    values.addcmul_(slots["valid"].sub_(constant(1.0, mask)), means, value=-1)
     lows, highs = values.amin(2, True), values.amax(2, True)
     roots = torch.linalg.vector_norm(values.sub_(means), 2, 2, True)
+    totals = [slots[name].sum(1, True)[None] for name in kernel.totals]
     peaks = [slots[name].amax(1, True)[None] for name in kernel.peaks]
-    return torch.cat((sums, lows, highs, roots, *peaks))
+    return torch.cat((sums, lows, highs, roots, *totals, *peaks))
 
 
 def _fused(
@@ -105,21 +137,37 @@ def _fused(
     copies: Copies,
     tallies: Tallies,
 ) -> Tensor:
-    names = (*kernel.values, *kernel.flags, *kernel.peaks, *kernel.scratch, *kernel.borrowed)
+    names = (*kernel.names(), *kernel.borrowed)
     mask = (mask != 0).to(dtype)
     inputs = [each.to(dtype) for each in inputs]
     planes = kernel.compute(dict.fromkeys(names), mask, *inputs, *constants)
     _collect(planes, copies, tallies)
-    sums = [planes[name].sum(1, True) for name in (*kernel.values, *kernel.flags)]
-    lows, highs, roots = [], [], []
-    for index, name in enumerate(kernel.values):
-        mean = sums[index] / sums[len(kernel.values)]
-        filled = torch.where(planes["valid"] > 0, planes[name], mean)
-        lows.append(filled.amin(1, True))
-        highs.append(filled.amax(1, True))
-        roots.append((filled - mean).square().sum(1, True).sqrt())
+    valid = planes["valid"] > 0 if kernel.values else mask
+    # Integer and float64 sums need no compensation, whose code would depend on the row's length.
+    flags = [*[planes[name] for name in kernel.flags], mask]
+    counts = [each.int().sum(1, True, dtype=torch.int32) for each in flags]
+    sums, roots, lows, highs = [], [], [], []
+    for name in kernel.values:
+        total, m2 = _moments(planes[name], valid, counts[0])
+        sums.append(total)
+        roots.append(m2.sqrt())
+        lows.append(torch.where(valid, planes[name], math.inf).amin(1, True))
+        highs.append(torch.where(valid, planes[name], -math.inf).amax(1, True))
+    totals = [planes[name].sum(1, True) for name in kernel.totals]
     peaks = [planes[name].amax(1, True) for name in kernel.peaks]
-    return torch.stack([*sums, mask.sum(1, True), *lows, *highs, *roots, *peaks])
+    columns = (*sums, *counts, *lows, *highs, *roots, *totals, *peaks)
+    return torch.stack([each.to(dtype) for each in columns])
+
+
+def _moments(plane: Tensor, valid: Tensor, n: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's sum and m2."""
+    if plane.dtype == torch.float64 or plane.is_mps:
+        total = plane.sum(1, True)
+        return total, torch.where(valid, plane - total / n, 0.0).square().sum(1, True)
+    # Subtracting squares spares a second loop, and float64 has the digits to lose.
+    wide = plane.double()
+    total = wide.sum(1, True)
+    return total, ((wide * wide).sum(1, True) - total * total / n).clamp(min=0)
 
 
 def _collect(planes: Mapping[str, Tensor], copies: Copies, tallies: Tallies) -> None:

@@ -12,15 +12,14 @@ from torch import Tensor
 
 from rlvitals.readings import Readings
 from rlvitals.tensors.breakdown import to_readings
+from rlvitals.tensors.kernels import Planes, Slots
 from rlvitals.tensors.labels import Labels
 from rlvitals.tensors.layouts import Grid, check_offsets
 from rlvitals.tensors.parcel import Parcel
 from rlvitals.tensors.reduction import reduce
 from rlvitals.tensors.rows import Array, Rows, share
 
-Slots = Mapping[str, Tensor | None]
-"""Where a kernel writes each plane, with `out=`. None means a new tensor."""
-Planes = dict[str, Tensor]
+__all__ = ["Columns", "Kernel", "Planes", "Slots", "Table", "precision", "tabulate"]
 
 
 class Columns(NamedTuple):
@@ -42,7 +41,7 @@ class Columns(NamedTuple):
         return share(hits, n, self.counts["mask"] - n)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kernel:
     """What to compute per token, and what it means.
 
@@ -52,7 +51,8 @@ class Kernel:
         metrics: Names the metrics, on the host.
         values: Planes to summarise. They are finite, and zero where the plane `valid` is.
         flags: Planes of 0 and 1 to count. If there are values, the first flag is `valid`.
-        peaks: Planes of which only each row's highest value is wanted, on the device.
+        totals: Planes of which only each row's sum is wanted, on the device.
+        peaks: Likewise for each row's highest value.
         scratch: Further slots, for intermediates.
         borrowed: Slots that are another slot's memory, which is idle while they are in use.
     """
@@ -63,10 +63,17 @@ class Kernel:
     flags: tuple[str, ...]
     scratch: tuple[str, ...] = ()
     borrowed: Mapping[str, str] = field(default_factory=dict)
+    totals: tuple[str, ...] = ()
     peaks: tuple[str, ...] = ()
 
+    def names(self) -> tuple[str, ...]:
+        """The slots that have memory of their own, in its order."""
+        return (*self.values, *self.flags, "mask", *self.totals, *self.peaks, *self.scratch)
+
     def sum_of(self, cells: Tensor, plane: str) -> Tensor:
-        """Each row's sum of a value or a flag, `[rows, 1]`."""
+        """Each row's sum of a value, a flag or a total, `[rows, 1]`."""
+        if plane in self.totals:
+            return cells[self.totals.index(plane) - len(self.totals) - len(self.peaks)]
         return cells[(self.values + self.flags).index(plane)]
 
     def peak_of(self, cells: Tensor, plane: str) -> Tensor:

@@ -1,14 +1,36 @@
-"""Scratch memory for the kernels."""
+"""Scratch memory for the kernels, with every view of it made in advance."""
 
-import math
+from __future__ import annotations
+
 import threading
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from rlvitals.tensors.table import Kernel
+
 _MAX_SHAPES = 64
 
-Workspace = tuple[Tensor, tuple[Tensor, ...]]
+
+class Workspace:
+    """One kernel's planes for one chunk, which are slices of one stack.
+
+    Attributes:
+        slots: Each plane by name.
+        summed: The values, the flags and the mask.
+        values: The values alone.
+    """
+
+    __slots__ = ("slots", "summed", "values")
+
+    def __init__(self, kernel: Kernel, stack: Tensor) -> None:
+        self.slots = dict(zip(kernel.names(), stack.unbind(), strict=True))
+        for name, lender in kernel.borrowed.items():
+            self.slots[name] = self.slots[lender]
+        self.summed = stack[: len(kernel.values) + len(kernel.flags) + 1]
+        self.values = stack[: len(kernel.values)]
 
 
 class _Reused(threading.local):
@@ -19,31 +41,26 @@ class _Reused(threading.local):
 
     def __init__(self) -> None:
         self.memory = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self.views: dict[tuple[tuple[int, ...], torch.dtype], Workspace] = {}
+        self.spaces: dict[tuple[Kernel, torch.Size, torch.dtype], Workspace] = {}
 
-    def get(self, shape: tuple[int, ...], dtype: torch.dtype) -> Workspace:
-        if (shape, dtype) not in self.views:
-            size = math.prod(shape) * dtype.itemsize
+    def get(self, kernel: Kernel, shape: torch.Size, dtype: torch.dtype) -> Workspace:
+        if (space := self.spaces.get((kernel, shape, dtype))) is None:
+            size = len(kernel.names()) * shape.numel() * dtype.itemsize
             if size > len(self.memory):
+                self.spaces.clear()
                 self.memory = self.memory.new_empty(size)
-                self.views.clear()
-            elif len(self.views) >= _MAX_SHAPES:
-                self.views.clear()
-            stack = self.memory[:size].view(dtype).view(shape)
-            self.views[shape, dtype] = stack, stack.unbind()
-        return self.views[shape, dtype]
+            elif len(self.spaces) >= _MAX_SHAPES:
+                self.spaces.clear()
+            stack = self.memory[:size].view(dtype).view(-1, *shape)
+            space = self.spaces[kernel, shape, dtype] = Workspace(kernel, stack)
+        return space
 
 
 _reused = _Reused()
 
 
-def workspace(count: int, like: Tensor, dtype: torch.dtype) -> Workspace:
-    """Return `count` planes shaped like `like`, as one stack and one by one.
-
-    Use them in inference mode, and only until this thread's next call.
-    """
-    shape = (count, *like.shape)
+def workspace(kernel: Kernel, like: Tensor, dtype: torch.dtype) -> Workspace:
+    """Planes shaped like `like`. Use them in inference mode, until this thread's next call."""
     if like.is_cpu and type(like) is Tensor and like.numel():
-        return _reused.get(shape, dtype)
-    stack = like.new_empty(shape, dtype=dtype)
-    return stack, stack.unbind()
+        return _reused.get(kernel, like.shape, dtype)
+    return Workspace(kernel, like.new_empty((len(kernel.names()), *like.shape), dtype=dtype))

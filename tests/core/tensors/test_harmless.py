@@ -17,6 +17,11 @@ ROWS = {
     "other": [[-1.5, -0.4, -2.0], [-0.9], [-2.0, -1.1]],
     "mask": [[1, 1, 0], [1], [1, 1]],
 }
+CRITERIA = ("token_ratio", "token_k3", "seq_max_k3", "group_mean_k2", "veto", "seq_mean_kl")
+RULES = (
+    rv.Correction(rv.Weights("token", 2, normalize=True), [rv.Reject(c, 1.5) for c in CRITERIA]),
+    rv.Correction(rv.Weights("sequence", 2, 0.5, "zero", normalize=2)),
+)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
@@ -27,8 +32,10 @@ def batch(layout="padded", device="cpu"):
 
 
 def everything(logp, other, mask, scores, **packing):
+    extras = {"groups": scores.long(), "token_kl": other}
     return (
-        rv.policy_stats(logp, other, mask, advantages=scores, entropy=logp, **packing)
+        sum(rv.correct(logp, other, mask, rule, **extras, **packing).stats for rule in RULES)
+        + rv.policy_stats(logp, other, mask, advantages=scores, entropy=logp, **packing)
         + rv.policy_stats(logp, other, mask, advantages=other, ref_logp=other, **packing)
         + rv.mismatch_stats(logp, other, mask, **packing)
         + rv.rejection_stats(mask, scores > 0, **packing)
@@ -49,7 +56,8 @@ def assert_close(stats, expected):
     summaries = stats.summaries()
     for name, summary in expected.summaries().items():
         for field in ("count", "sum", "m2", "min", "max", "nonfinite"):
-            assert getattr(summaries[name], field) == pytest.approx(getattr(summary, field), 1e-5)
+            found, wanted = getattr(summaries[name], field), getattr(summary, field)
+            assert found == (None if wanted is None else pytest.approx(wanted, 1e-5))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -83,7 +91,7 @@ def test_no_graph_is_kept_alive(layout):
     del arguments
     gc.collect()
     assert alive() is None
-    assert stats.summaries()["k3"].count == 5
+    assert stats.summaries()["approxkl"].count == 10
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
