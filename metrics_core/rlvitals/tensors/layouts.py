@@ -64,9 +64,9 @@ def repack(data: Tensor, like: Any) -> Tensor | list[Tensor]:
     if isinstance(like, Tensor) and like.layout == torch.jagged:
         return _jagged(data, like)
     if isinstance(like, Tensor):
-        return torch.nested.as_nested_tensor(data.split([len(each) for each in like.unbind()]))
+        return torch.nested.as_nested_tensor(torch.split(data, list(map(len, like.unbind()))))
     if isinstance(like, list | tuple) and like and _is_sized(like[0]):
-        return list(data.split([len(each) for each in like]))
+        return list(torch.split(data, list(map(len, like))))
     return data
 
 

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from rlvitals.tensors.table import Kernel
 
 _MAX_SHAPES = 64
+_STAGGER = 80
+"""Planes that lie a power of two apart would compete for the same cache sets."""
 
 
 class Workspace:
@@ -45,13 +47,16 @@ class _Reused(threading.local):
 
     def get(self, kernel: Kernel, shape: torch.Size, dtype: torch.dtype) -> Workspace:
         if (space := self.spaces.get((kernel, shape, dtype))) is None:
-            size = len(kernel.names()) * shape.numel() * dtype.itemsize
+            count, stride = len(kernel.names()), shape.numel() + _STAGGER
+            size = count * stride * dtype.itemsize
             if size > len(self.memory):
                 self.spaces.clear()
                 self.memory = self.memory.new_empty(size)
             elif len(self.spaces) >= _MAX_SHAPES:
                 self.spaces.clear()
-            stack = self.memory[:size].view(dtype).view(-1, *shape)
+            stack = (
+                self.memory[:size].view(dtype).as_strided((count, *shape), (stride, shape[1], 1))
+            )
             space = self.spaces[kernel, shape, dtype] = Workspace(kernel, stack)
         return space
 
