@@ -129,8 +129,8 @@ def to_readings(record: Record, rank: int = 0) -> Readings:
 
 def to_record(step: int, readings: Readings, **fields: Any) -> Record:
     """The inverse of `to_readings`. `fields` are the record's other fields."""
-    detail = {"histograms": readings.histograms, "worst": readings.worst}
-    return Record(step, stats=dict(_to_stats(readings.stats)), **detail | fields)
+    fields |= {"histograms": readings.histograms, "worst": readings.worst}
+    return Record(step, stats=dict(_to_stats(readings.stats)), **fields)
 
 
 def to_summary(stat: Stat | Number) -> Summary:
@@ -151,11 +151,11 @@ def to_summary(stat: Stat | Number) -> Summary:
     if not count or not math.isfinite(total):
         if stat.sum is not None and not count and math.isfinite(total) and total:
             raise ValueError(f"`sum` is {total} but `count` is 0. Send the number of observations.")
-        by = {
+        spoilt = {
             label: {value: Summary(nonfinite=s.count + s.nonfinite) for value, s in parts.items()}
             for label, parts in _breakdown(stat).items()
         }
-        return Summary(nonfinite=stat.nonfinite + count, by=by or None)
+        return Summary(nonfinite=stat.nonfinite + count, by=spoilt or None)
 
     m2 = None if stat.m2 is None else _finite(stat.m2)
     low = None if stat.min is None else _finite(stat.min)

@@ -1,6 +1,5 @@
 """The sidecar's settings. Flags win over `RLVITALS_*` variables, which win over the TOML file."""
 
-import difflib
 import os
 import sys
 from pathlib import Path
@@ -10,6 +9,7 @@ from pydantic import AfterValidator, Field, SecretStr, ValidationError, field_va
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
 from rlvitals.wire import DEFAULT_PORT
+from rlvitals_service.alerts.config import AlertConfig, suggest
 from rlvitals_service.errors import SetupError
 
 if sys.version_info >= (3, 11):
@@ -36,6 +36,7 @@ class Settings(BaseSettings):
     wandb_project: str | None = None
     step_timeout: Seconds = 120.0
     stale_after: Seconds = 900.0
+    alerts: AlertConfig = AlertConfig()
 
     @field_validator("host", "port", "data_dir", "step_timeout", "stale_after", mode="before")
     @classmethod
@@ -75,7 +76,6 @@ def _explain(problem: Any) -> str:
     """Say what is wrong without repeating the value, which may be a secret."""
     name = ".".join(map(str, problem["loc"]))
     if problem["type"] != "extra_forbidden":
-        return f"The setting {name} is invalid: {problem['msg'].removeprefix('Value error, ')}."
-    close = difflib.get_close_matches(name, Settings.model_fields, n=1)
-    cure = f"Did you mean {close[0]}?" if close else f"Use {', '.join(Settings.model_fields)}."
-    return f"There is no setting {name}. {cure}"
+        cause = problem["msg"].removeprefix("Value error, ")
+        return f"The setting {name} is invalid: {cause}{'' if cause[-1] in '.?' else '.'}"
+    return f"There is no setting {name}. {suggest(name, list(Settings.model_fields))}"

@@ -22,11 +22,12 @@ class Sidecar:
         self.database = Database(settings.data_dir, url or None)
         self.writer = Writer(self.database)
         self.watch = Watch()
-        self.alerter = Alerter(self.database)
+        self.alerter = Alerter(self.database, settings, self.watch, lambda tx, notification: None)
         self.workers = [
             Worker("timeouts", self._expire, interval=0.2),
             Worker("packing", lambda: blocks.pack(self.database), interval=0.5),
             Worker("alerts", self.alerter.turn, interval=0.1),
+            Worker("liveness", self.alerter.check_liveness, min(5, settings.step_timeout / 4)),
         ]
         self.statuses: dict[str, Status] = {}
         """What `/healthz` and `/metrics` show of the background work."""

@@ -54,16 +54,7 @@ class Transport:
 
     def push(self, body: bytes) -> wire.Reply | Refused | Failed:
         try:
-            response = self._http.request(
-                "POST",
-                f"{self.url}/v1/push",
-                body=body,
-                headers=self._headers,
-                timeout=TIMEOUT,
-                retries=False,
-                redirect=False,
-                preload_content=False,
-            )
+            response = self.request("POST", "/v1/push", body, TIMEOUT)
             data = response.read(_MAX_REPLY_BYTES)
             if len(data) == _MAX_REPLY_BYTES:
                 response.close()
@@ -75,6 +66,21 @@ class Transport:
                 "Start it with `rlvitals serve`, or set RLVITALS_URL.",
             )
         return self._judge(response, data)
+
+    def request(
+        self, method: str, path: str, body: bytes | None, timeout: urllib3.Timeout
+    ) -> urllib3.BaseHTTPResponse:
+        """One try, whose reply is still to be read."""
+        return self._http.request(
+            method,
+            self.url + path,
+            body=body,
+            headers=self._headers,
+            timeout=timeout,
+            retries=False,
+            redirect=False,
+            preload_content=False,
+        )
 
     def close(self) -> None:
         self._http.clear()

@@ -1,43 +1,89 @@
-"""An alert, and its rows in the database."""
+"""Alerts and notifications, and the alerts' rows in the database."""
 
 from typing import Literal
 
 import msgspec
 import sqlalchemy as sa
 
+from rlvitals.detail import Outlier
 from rlvitals_service.store import schema
 from rlvitals_service.store.database import Transaction, Upsert, matching
 
 Severity = Literal["info", "warning", "critical"]
+AlertState = Literal["firing", "resolved"]
+SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 
 
-class Alert(msgspec.Struct):
-    """One rule firing on one run. `step` is where it fired. The likeliest suspect is first."""
+class Alert(msgspec.Struct, kw_only=True):
+    """One rule firing on one role of a run.
 
-    id: int
+    Attributes:
+        step: Where it fired. `first_step` is where the change that it saw began.
+        suspects: Where the change is, such as `{"rank": "3"}`. The likeliest is first.
+        worst: The sequences with the worst k3 at `step`.
+        incident: The id of the first of the alerts that are notified together.
+        resolution: Why it ended. `resolved_step` is the step at which it recovered.
+        muted_until: A Unix time, as are `fired_at` and `resolved_at`.
+    """
+
+    id: int = 0
     run: str
     role: str
     attempt: int
     rule: str
     metric: str
     severity: Severity
-    state: Literal["firing", "resolved"]
+    state: AlertState = "firing"
     step: int
+    first_step: int
     value: float | None
     baseline: float | None
     message: str
     suspects: list[dict[str, str]] = []
+    worst: list[Outlier] = []
+    incident: int = 0
+    fired_at: float
+    resolved_at: float | None = None
+    resolved_step: int | None = None
+    resolution: Literal["recovered", "rollback", "disabled"] | None = None
+    acknowledged: bool = False
+    muted_until: float | None = None
+
+    def is_muted(self, now: float) -> bool:
+        return self.muted_until is not None and now < self.muted_until
+
+
+class Notification(msgspec.Struct):
+    """An incident begins or ends. The first alert leads it, and is the same one both times."""
+
+    incident: int
+    run: str
+    state: AlertState
+    severity: Severity
+    at: float
+    alerts: list[Alert]
 
 
 _alerts = schema.alerts
 _ALL = sa.select(_alerts.c.data).order_by(_alerts.c.id)
 _OF_RUN = _ALL.where(matching(_alerts, "run"))
+_BY_ID = _ALL.where(matching(_alerts, "id"))
+_FIRING = _ALL.where(_alerts.c.firing == sa.true())
 _SAVE = Upsert(_alerts)
 _decode = msgspec.msgpack.Decoder(Alert).decode
 
 
 def load(tx: Transaction, run: str | None = None) -> list[Alert]:
     return [_decode(data) for (data,) in tx.rows(_ALL if run is None else _OF_RUN, run=run)]
+
+
+def firing(tx: Transaction) -> list[Alert]:
+    return [_decode(data) for (data,) in tx.rows(_FIRING)]
+
+
+def get(tx: Transaction, alert_id: int) -> Alert | None:
+    data = tx.value(_BY_ID, id=alert_id)
+    return None if data is None else _decode(data)
 
 
 def save(tx: Transaction, alert: Alert) -> None:

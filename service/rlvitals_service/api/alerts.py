@@ -1,13 +1,23 @@
 """The routes for alerts."""
 
-import msgspec
-from fastapi import APIRouter, Response
+from typing import Annotated
 
-from rlvitals_service.alerts import model
-from rlvitals_service.api.context import Current, OptionalName
+import msgspec
+from fastapi import APIRouter, Body, Path, Query, Response
+
+from rlvitals import wire
+from rlvitals_service.alerts import backtest, model
+from rlvitals_service.alerts.config import AlertConfig
+from rlvitals_service.api.context import NAME, Current, OptionalName, streams_of
 from rlvitals_service.api.replies import reply, returns
+from rlvitals_service.errors import RequestError
+
+_CATCH_UP_SECONDS = 2.0
+_DAY = 86_400
 
 router = APIRouter()
+
+AlertId = Annotated[int, Path(ge=0, le=wire.MAX_INTEGER)]
 
 
 class AlertList(msgspec.Struct):
@@ -17,6 +27,40 @@ class AlertList(msgspec.Struct):
 @router.get("/v1/alerts", responses=returns(AlertList))
 def list_alerts(sidecar: Current, run: OptionalName = None) -> Response:
     """The alerts of one run or of all, firing and resolved, oldest first."""
-    sidecar.alerter.catch_up()
+    sidecar.alerter.catch_up(_CATCH_UP_SECONDS)
     with sidecar.database.read() as tx:
         return reply(AlertList(model.load(tx, run)))
+
+
+@router.post("/v1/alerts/{alert_id}/acknowledge", responses=returns(model.Alert))
+def acknowledge(sidecar: Current, alert_id: AlertId) -> Response:
+    """Mark an alert as seen."""
+    return _found(sidecar.alerter.acknowledge(alert_id))
+
+
+@router.post("/v1/alerts/{alert_id}/mute", responses=returns(model.Alert))
+def mute(
+    sidecar: Current,
+    alert_id: AlertId,
+    seconds: Annotated[float, Query(ge=0, le=3650 * _DAY)] = _DAY,
+) -> Response:
+    """Keep an alert's rule from notifying on its run. It still fires. Zero seconds unmutes."""
+    return _found(sidecar.alerter.mute(alert_id, seconds))
+
+
+@router.post("/v1/backtest", responses=returns(backtest.Backtest))
+def run_backtest(
+    sidecar: Current,
+    run: Annotated[str, Body(**NAME)],
+    alerts: Annotated[AlertConfig | None, Body()] = None,
+) -> Response:
+    """Run the rules, or those of another `alerts` table, over a stored run. Nobody is notified."""
+    with sidecar.database.read() as tx:
+        streams_of(tx, run)
+        return reply(backtest.replay(tx, run, alerts or sidecar.settings.alerts))
+
+
+def _found(alert: model.Alert | None) -> Response:
+    if alert is None:
+        raise RequestError(404, "alert_id", "there is no such alert. /v1/alerts lists them.")
+    return reply(alert)

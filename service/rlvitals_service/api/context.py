@@ -1,7 +1,7 @@
 """What the routes share."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Depends, Query, Request
 
@@ -19,9 +19,13 @@ async def _sidecar(request: Request) -> Sidecar:
 
 
 Current = Annotated[Sidecar, Depends(_sidecar)]
-_NAME = Query(min_length=1, max_length=wire.MAX_NAME_LENGTH, pattern=r"^[^\x00]*$")
-Name = Annotated[str, _NAME]
-OptionalName = Annotated[str | None, _NAME]
+NAME: dict[str, Any] = {
+    "min_length": 1,
+    "max_length": wire.MAX_NAME_LENGTH,
+    "pattern": r"^[^\x00]*$",
+}
+Name = Annotated[str, Query(**NAME)]
+OptionalName = Annotated[str | None, Query(**NAME)]
 OptionalNatural = Annotated[int | None, Query(ge=0, le=wire.MAX_INTEGER)]
 
 

@@ -82,6 +82,6 @@ def registry(sidecar: Sidecar) -> CollectorRegistry:
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 def metrics(sidecar: Current, request: Request) -> Response:
     """Prometheus text or OpenMetrics, as the `Accept` header asks."""
-    sidecar.alerter.catch_up()
+    sidecar.alerter.catch_up(seconds=0.02)
     encode, content_type = choose_encoder(request.headers.get("accept", ""))
     return Response(encode(request.app.state.registry), headers={"Content-Type": content_type})

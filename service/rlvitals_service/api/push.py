@@ -6,10 +6,10 @@ from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
 
 from rlvitals import wire
-from rlvitals_service.api import parse
 from rlvitals_service.api.replies import json_content, reply, returns
 from rlvitals_service.errors import RequestError
 from rlvitals_service.sidecar import Sidecar
+from rlvitals_service.store import parse
 
 _PARSE_INLINE_BYTES = 256 * 1024  # Anything larger would hold up the event loop.
 _MAX_HEARTBEAT_SECONDS = 10.0

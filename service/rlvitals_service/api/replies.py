@@ -53,8 +53,10 @@ def install(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     async def refuse_parameter(_request: Request, error: RequestValidationError) -> Response:
         first = error.errors()[0]
-        field = str(first["loc"][-1])
-        problem = f"add ?{field}= to the URL" if first["type"] == "missing" else first["msg"]
+        where, *path = map(str, first["loc"])
+        field, problem = ".".join(path) or where, first["msg"].rstrip(".")
+        if first["type"] == "missing" and where == "query":
+            problem = f"add ?{field}= to the URL"
         return reply(Problem(f"{field}: {problem}.", field), 422)
 
     @app.exception_handler(HTTPException)

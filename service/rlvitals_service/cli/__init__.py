@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from rlvitals_service.cli import alerts
+from rlvitals_service.cli.backtest import backtest
 from rlvitals_service.cli.demo import demo
 from rlvitals_service.cli.serve import serve
 from rlvitals_service.errors import SetupError
@@ -13,6 +15,8 @@ from rlvitals_service.errors import SetupError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
 app.command()(demo)
+app.add_typer(alerts.app, name="alerts")
+app.command()(backtest)
 
 
 @app.callback(invoke_without_command=True)

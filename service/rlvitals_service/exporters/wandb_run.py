@@ -60,7 +60,7 @@ class RunExport:
                 self._plan = self._follower.load(tx, self.run, PLAN_KEY, Plan) or Plan()
                 self._created_at = created_at
             plan = self._plan
-            changes = _changes(tx, found, plan.position)
+            changes = log.read_streams(tx, [stream.id for stream in found], plan.position, _BATCH)
             active = bool(found) and self._is_active(tx, found, now)
         if created_at is None or created_at != self._created_at:  # The run was deleted.
             self._plan, self._unsaved = None, False
@@ -120,9 +120,3 @@ class RunExport:
         return (
             age >= _SESSION_SECONDS or session.rows >= _SESSION_ROWS or self._client.needs_restart
         )
-
-
-def _changes(tx: Transaction, found: list[streams.Stream], after: int) -> list[log.Change]:
-    """The next entries of all of a run's roles, in the log's order."""
-    changes = [change for stream in found for change in log.read(tx, after, _BATCH, stream.id)]
-    return sorted(changes, key=lambda change: change.id)[:_BATCH]

@@ -1,5 +1,6 @@
 """The log of changes to steps, which alerts and exporters follow, each at its own position."""
 
+from collections.abc import Iterable
 from enum import Enum
 from typing import Any, TypeVar
 
@@ -80,6 +81,12 @@ def read(tx: Transaction, after: int, limit: int, stream: int | None = None) -> 
     """The entries past a position, oldest first, of all streams or of one."""
     statement = _AFTER if stream is None else _STREAM_AFTER
     return [_change(row) for row in tx.rows(statement, after=after, limit=limit, stream=stream)]
+
+
+def read_streams(tx: Transaction, streams: Iterable[int], after: int, limit: int) -> list[Change]:
+    """The next entries of several streams, such as all of a run's roles, in the log's order."""
+    changes = [change for stream in streams for change in read(tx, after, limit, stream)]
+    return sorted(changes, key=lambda change: change.id)[:limit]
 
 
 def head(tx: Transaction) -> int:

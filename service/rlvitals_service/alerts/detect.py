@@ -1,0 +1,269 @@
+"""Telling a real change in one series from its noise, which is learnt from its own history."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, median
+from typing import Literal
+
+import msgspec
+
+from rlvitals_service.alerts.scales import Point, Scale, least_noise, stabilise
+
+Shape = Literal["spike", "shift", "ramp", "creep", "level"]
+
+HISTORY = 160
+CALM_STEPS = 4
+_LOCAL = 15  # A sudden change is measured from this many steps, so that slow wander cancels.
+_RAMP_WINDOW, _RAMP_GAP, _RAMP_REFERENCE = 10, 20, 20
+_RAMP_NOISE = 0.8  # Wander is slow, so a window's mean is hardly steadier than one step.
+_ANCHOR_STEPS = 40
+_LIMIT_WINDOW = 5
+_DURING = 20
+
+
+@dataclass(frozen=True)
+class Detector:
+    """What counts as a change. It must both matter and stand out from the noise.
+
+    Attributes:
+        falling: A fall is bad, not a rise.
+        min_change: To matter, the level must move this far from its baseline...
+        min_ratio: ...and by this factor.
+        sigmas: To stand out, it must move by this many times the noise.
+        windows: The numbers of latest steps whose level is tested. With 1, a lone step can fire.
+        warm_up: The steps of history needed first.
+        limit: A level past this fires whatever the history says.
+        limit_steps: For how many steps, if not the usual few, with no allowance for noise.
+        streak: Fire when this many steps in a row all matter, however noisy each one is.
+        creep: Fire when the level has slowly moved this far from the best that the run held.
+    """
+
+    scale: Scale
+    falling: bool = False
+    min_change: float = 0.0
+    min_ratio: float = 1.0
+    sigmas: float = 5.0
+    windows: tuple[int, ...] = (3,)
+    warm_up: int = 10
+    limit: float | None = None
+    limit_steps: int | None = None
+    streak: int | None = None
+    creep: float | None = None
+
+    @property
+    def sign(self) -> int:
+        return -1 if self.falling else 1
+
+    def level(self, values: Sequence[float]) -> float:
+        """A median ignores lone outliers. Rewards are often 0 or 1, where only a mean is steady."""
+        return fmean(values) if self.scale == "linear" else median(values)
+
+    def matters(self, level: float, baseline: float, part: float = 1.0) -> bool:
+        factor = 1 - 1 / self.min_ratio if self.falling else self.min_ratio - 1
+        change = self.sign * (level - baseline)
+        return change > part * max(self.min_change, factor * abs(baseline))
+
+
+class Finding(msgspec.Struct):
+    """A change, with what is needed to see it end.
+
+    Attributes:
+        window: How many of the latest steps show it.
+        calm_below: The stabilised level, times the sign, under which it no longer stands out.
+    """
+
+    shape: Shape
+    window: int
+    baseline: float | None
+    calm_below: float
+
+
+class Track(msgspec.Struct):
+    """One series. Steps during an incident stay out of `usual`, so it never becomes the baseline.
+
+    Attributes:
+        anchor: The best level that the run has held for a while, and the step where it did.
+    """
+
+    usual: list[Point] = []
+    during: list[Point] = []
+    calm: int = 0
+    anchor: Point | None = None
+    since_anchor: int = 0
+
+    @property
+    def latest(self) -> Point | None:
+        return max(self.usual[-1:] + self.during[-1:], key=lambda point: point.step, default=None)
+
+    def roll_back(self, step: int) -> None:
+        self.usual = [point for point in self.usual if point.step < step]
+        self.during = [point for point in self.during if point.step < step]
+        self.calm = 0
+        if self.anchor and self.anchor.step >= step:
+            self.anchor = None
+
+    def admit(self, detector: Detector, point: Point) -> None:
+        self.usual.append(point)
+        del self.usual[:-HISTORY]
+        self.since_anchor += 1
+        if detector.creep and self.since_anchor >= _ANCHOR_STEPS <= len(self.usual):
+            self.since_anchor = 0
+            level = median(each.value for each in self.usual[-_ANCHOR_STEPS:])
+            if self.anchor is None or detector.sign * (level - self.anchor.value) < 0:
+                self.anchor = Point(point.step, level)
+
+    def begin(self, finding: Finding, point: Point) -> None:
+        """Take the steps that led up to a finding out of the baseline."""
+        lead = finding.window - 1 + (_RAMP_GAP if finding.shape == "ramp" else 0)
+        kept = max(0, len(self.usual) - lead)
+        self.during, self.calm = [*self.usual[kept:], point][-_DURING:], 0
+        del self.usual[kept:]
+
+    def has_ended(self, detector: Detector, finding: Finding, point: Point) -> bool:
+        self.during = [*self.during, point][-_DURING:]
+        level = detector.level([each.value for each in self.during[-finding.window :]])
+        stands_out = scaled_value(detector, level, point) > finding.calm_below
+        matters = finding.baseline is None or detector.matters(level, finding.baseline, part=0.5)
+        elevated = (stands_out and matters) or _past_limit(detector, self.during)
+        self.calm = 0 if elevated else self.calm + 1
+        return self.calm >= CALM_STEPS
+
+
+def detect(detector: Detector, track: Track, point: Point) -> Finding | None:
+    points = [*track.usual, point]
+    values = [each.value for each in points]
+    for window in detector.windows:
+        if finding := _sudden(detector, points, values, window):
+            return finding
+    return (
+        _ramp(detector, points, values)
+        or _streak(detector, values)
+        or _creep(detector, track, points, values)
+        or _past_limit(detector, points)
+    )
+
+
+def _sudden(
+    detector: Detector, points: list[Point], values: list[float], window: int
+) -> Finding | None:
+    """Compare the latest steps with those just before, and that with how it usually comes out."""
+    before = len(points) - window
+    if before < detector.warm_up:
+        return None
+    local = max(_LOCAL, 2 * window)
+    baseline = detector.level(values[max(0, before - local) : before])
+    if not detector.matters(detector.level(values[before:]), baseline):
+        return None
+
+    scaled = [scaled_value(detector, each.value, each) for each in points]
+
+    def jump(end: int, width: int) -> float:
+        start = end - width
+        return detector.level(scaled[start:end]) - detector.level(
+            scaled[max(0, start - local) : start]
+        )
+
+    def usual_jump(width: int) -> float:
+        return _size([jump(end, width) for end in range(width + 2, before + 1)])
+
+    single = max(usual_jump(1), _floor(detector, points))
+    noise = max(single * math.sqrt(1.3 / window), usual_jump(window)) if window > 1 else single
+    margin = detector.sigmas * noise * _doubt(before / window**0.5)
+    if jump(len(points), window) <= margin:
+        return None
+    calm_below = scaled_value(detector, baseline, points[-1]) + margin / 2
+    return Finding("spike" if window == 1 else "shift", window, baseline, calm_below)
+
+
+def _ramp(detector: Detector, points: list[Point], values: list[float]) -> Finding | None:
+    """Compare the latest steps with the run some way back, against how far it wandered then."""
+    end = len(points) - _RAMP_WINDOW - _RAMP_GAP
+    if not detector.windows or end < max(_RAMP_REFERENCE, detector.warm_up):
+        return None
+    baseline = detector.level(values[:end])
+    if not detector.matters(detector.level(values[-_RAMP_WINDOW:]), baseline):
+        return None
+    scaled = [scaled_value(detector, each.value, each) for each in points]
+    centre = detector.level(scaled[:end])
+    spread = 1.4826 * median(abs(each - centre) for each in scaled[:end])
+    if detector.scale == "linear":
+        spread = _size([each - centre for each in scaled[:end]])
+    noise = max(spread, _floor(detector, points)) * _RAMP_NOISE
+    margin = detector.sigmas * noise * _doubt(end)
+    if fmean(scaled[-_RAMP_WINDOW:]) - centre <= margin:
+        return None
+    return Finding("ramp", _RAMP_WINDOW, baseline, centre + margin / 2)
+
+
+def _streak(detector: Detector, values: list[float]) -> Finding | None:
+    """A sign test, for series too noisy for any level to stand out."""
+    steps = detector.streak
+    if not steps or len(values) < 2 * steps:
+        return None
+    earlier = values[:-steps]
+    baseline = detector.level(earlier)
+    if not all(detector.matters(value, baseline) for value in values[-steps:]):
+        return None
+    chance = fmean(detector.matters(value, baseline) for value in earlier)
+    return Finding("shift", steps, baseline, -math.inf) if chance**steps < 1e-5 else None
+
+
+def _creep(
+    detector: Detector, track: Track, points: list[Point], values: list[float]
+) -> Finding | None:
+    """A rise too slow for the trailing history to show."""
+    if not (detector.creep and track.anchor and len(values) >= _ANCHOR_STEPS):
+        return None
+    best, level = track.anchor.value, median(values[-_ANCHOR_STEPS:])
+    if level - best < detector.creep or level < 3 * best:
+        return None
+    return Finding("creep", _DURING, best, scaled_value(detector, (best + level) / 2, points[-1]))
+
+
+def _past_limit(detector: Detector, points: Sequence[Point]) -> Finding | None:
+    limit, latest, sign = detector.limit, points[-1], detector.sign
+    if limit is None or sign * (latest.value - limit) <= 0:
+        return None
+    if steps := detector.limit_steps:
+        recent = points[-steps:]
+        if len(recent) < steps or any(sign * (each.value - limit) <= 0 for each in recent):
+            return None
+        return Finding("level", steps, None, math.inf)
+    recent = points[-_LIMIT_WINDOW:]
+    level = sorted(sign * each.value for each in recent)[(len(recent) - 1) // 2] * sign
+    noise = least_noise(detector.scale, latest.units) / math.sqrt(len(recent))
+    excess = sign * (stabilise(detector.scale, level) - stabilise(detector.scale, limit))
+    if len(recent) < 3 or excess <= 2 * noise:
+        return None
+    calm = limit * (1.2 if detector.falling else 0.8)
+    return Finding("level", len(recent), None, scaled_value(detector, calm, latest))
+
+
+def scaled_value(detector: Detector, value: float, point: Point) -> float:
+    """A value on the detector's scale, turned so that worse is higher."""
+    if detector.scale == "log":  # Values far too small to matter would otherwise look wild.
+        value += detector.min_change / 10
+    return detector.sign * stabilise(detector.scale, value, point.units)
+
+
+def _floor(detector: Detector, points: Sequence[Point]) -> float:
+    units = points[-1].units
+    if detector.scale == "share" and units is None:
+        # A share that is often exactly zero moves in lumps, larger than its history may show.
+        return least_noise("share") + 0.04 * fmean(not each.value for each in points)
+    return least_noise(detector.scale, units)
+
+
+def _size(residuals: Sequence[float]) -> float:
+    """Their root mean square, with the largest few cut down so that an outlier blinds nothing."""
+    sizes = sorted(map(abs, residuals))
+    if not sizes:
+        return 0.0
+    cap = 1.5 * sizes[int(0.95 * (len(sizes) - 1))]
+    return math.hypot(*(min(size, cap) for size in sizes)) / math.sqrt(len(sizes))
+
+
+def _doubt(samples: float) -> float:
+    """Widens the margin while the noise is known from few steps, as Student's t does."""
+    return 1 + 5 / samples

@@ -1,0 +1,31 @@
+"""Numbers and lists as a person would say them."""
+
+from collections.abc import Sequence
+
+from rlvitals import catalog
+
+_LISTED = 4
+
+
+def value(metric: str, number: float) -> str:
+    known = catalog.describe(metric)
+    return percent(number) if known and known.fraction else f"{number:.3g}"
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.0f}%" if abs(share) >= 0.0995 else f"{100 * share:.2g}%"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 7200:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{float(f'{seconds:.2g}'):g} s"
+
+
+def listing(noun: str, items: Sequence[str]) -> str:
+    """Such as `Rank 3`, `Ranks 3 and 4`, or `Ranks 1, 2, 3, 4 and 9 more`."""
+    if len(items) == 1:
+        return f"{noun} {items[0]}"
+    if len(items) > _LISTED + 1:
+        items = [*items[:_LISTED], f"{len(items) - _LISTED} more"]
+    return f"{noun}s {', '.join(items[:-1])} and {items[-1]}"

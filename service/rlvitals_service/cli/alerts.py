@@ -1,0 +1,70 @@
+"""`rlvitals alerts` and its subcommands."""
+
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from rlvitals_service.cli.options import AsJson, Token, Url, plain, print_json
+from rlvitals_service.client import Client
+
+app = typer.Typer()
+
+_COLOURS = {"info": "blue", "warning": "yellow", "critical": "red"}
+AlertId = Annotated[int, typer.Argument(metavar="ID", help="From `rlvitals alerts`.")]
+
+
+@app.callback(invoke_without_command=True)
+def list_alerts(
+    context: typer.Context,
+    run: Annotated[str | None, typer.Option(help="Only this run's.")] = None,
+    firing: Annotated[bool, typer.Option("--firing", help="Leave out resolved ones.")] = False,
+    as_json: AsJson = False,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """List alerts, or acknowledge, mute or test them."""
+    if context.invoked_subcommand:
+        return
+    alerts = Client(url, token).get("/v1/alerts", run=run)["alerts"]
+    alerts = [alert for alert in alerts if alert["state"] == "firing" or not firing]
+    if as_json:
+        print_json({"alerts": alerts})
+    elif alerts:
+        print_alerts(alerts)
+    else:
+        print("No alerts.")
+
+
+@app.command()
+def ack(alert_id: AlertId, url: Url = None, token: Token = None) -> None:
+    """Mark an alert as seen, for everyone who reads it."""
+    print_alerts([Client(url, token).call("POST", f"/v1/alerts/{alert_id}/acknowledge")])
+
+
+@app.command()
+def mute(
+    alert_id: AlertId,
+    hours: Annotated[float, typer.Option(min=0, help="For how long. 0 unmutes.")] = 24,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Keep an alert's rule from notifying on that run. It still fires."""
+    path = f"/v1/alerts/{alert_id}/mute"
+    print_alerts([Client(url, token).call("POST", path, seconds=3600 * hours)])
+
+
+def print_alerts(alerts: list[dict[str, Any]]) -> None:
+    console = Console(soft_wrap=True)
+    for alert in alerts:
+        notes = [alert["state"]]
+        if alert["resolved_step"] is not None:
+            notes = [f"resolved at step {alert['resolved_step']}"]
+        notes += ["acknowledged"] * alert["acknowledged"] + ["muted"] * bool(alert["muted_until"])
+        colour = _COLOURS[alert["severity"]] if alert["state"] == "firing" else "dim"
+        where = plain(f" {alert['rule']} on {alert['run']} ({alert['role']}), {', '.join(notes)}")
+        console.print(Text.assemble(f"{alert['id']} ", (alert["severity"], colour), where))
+        console.print(Text(f"  {plain(alert['message'])}"))
+        if ids := [plain(each["id"]) for each in alert["worst"]]:
+            console.print(Text(f"  Worst sequences: {', '.join(ids)}", "dim"))

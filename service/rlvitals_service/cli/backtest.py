@@ -1,0 +1,82 @@
+"""`rlvitals backtest`."""
+
+import tempfile
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from rlvitals_service.cli.alerts import print_alerts
+from rlvitals_service.cli.options import AsJson, Token, Url, plain, print_json
+from rlvitals_service.cli.serve import Config
+from rlvitals_service.client import Client
+from rlvitals_service.errors import SetupError
+
+if TYPE_CHECKING:
+    from rlvitals_service.alerts.config import AlertConfig
+
+
+class FailOn(str, Enum):
+    info = "info"
+    warning = "warning"
+    critical = "critical"
+    never = "never"
+
+
+def backtest(
+    source: Annotated[
+        str, typer.Argument(metavar="RUN_OR_FILE", help="A stored run, or a file of pushes.")
+    ],
+    config: Config = None,
+    fail_on: Annotated[
+        FailOn, typer.Option(help="The least severity that gives status 1.")
+    ] = FailOn.warning,
+    as_json: AsJson = False,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Run the alert rules over a past run, without notifying anyone.
+
+    The exit status is 0 if it stays quiet, 1 if an alert fires, and 2 on an error.
+    """
+    from rlvitals_service import settings
+
+    rules = settings.load(config).alerts
+    if Path(source).is_file():
+        results = _over_file(Path(source), rules)
+    else:
+        body = {"run": source, "alerts": rules.model_dump(exclude_unset=True) if config else None}
+        try:
+            results = [Client(url, token).call("POST", "/v1/backtest", body)]
+        except SetupError as error:
+            raise SetupError(
+                f"{source!r} is not a file, so it was taken for a run. {error}"
+            ) from None
+
+    if as_json:
+        print_json({"runs": results})
+    for result in [] if as_json else results:
+        counts = f"{len(result['alerts'])} alerts in {result['incidents']} incidents"
+        print(f"{plain(result['run'])}: {result['steps']:,} steps, {counts}")
+        print_alerts(result["alerts"])
+    failing = list(FailOn)[list(FailOn).index(fail_on) :]
+    if any(alert["severity"] in failing for result in results for alert in result["alerts"]):
+        raise typer.Exit(1)
+
+
+def _over_file(path: Path, rules: "AlertConfig") -> list[dict[str, Any]]:
+    import msgspec
+
+    from rlvitals_service.alerts.backtest import replay
+    from rlvitals_service.importers import pushes
+    from rlvitals_service.store.database import Database
+
+    with tempfile.TemporaryDirectory(prefix="rlvitals-") as folder:
+        database = Database(Path(folder))
+        try:
+            runs = pushes.load(database, path)
+            with database.read() as tx:
+                return [msgspec.to_builtins(replay(tx, run, rules)) for run in runs]
+        finally:
+            database.close()

@@ -1,0 +1,22 @@
+"""The options and output that several commands share."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+Url = Annotated[
+    str | None,
+    typer.Option(envvar="RLVITALS_URL", help="The sidecar.", show_default="127.0.0.1:9747"),
+]
+Token = Annotated[str | None, typer.Option(envvar="RLVITALS_TOKEN", help="The sidecar's token.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def plain(text: object) -> str:
+    """A user's text, without the control characters that would command a terminal."""
+    return "".join(char if char.isprintable() else " " for char in str(text))
