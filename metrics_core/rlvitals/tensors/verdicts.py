@@ -72,8 +72,12 @@ def _weights(columns: Columns, found: Mapping[str, Array]) -> dict[str, Rows]:
         low, high = np.where(n > 0, weight, np.inf), np.where(n > 0, weight, -np.inf)
         rows = Rows(n, n * weight, np.zeros_like(n), low, high, tokens - n)
         weighted = n * (weight > 0)
-    if (by := found.get("divisor")) is not None:
-        rows = Rows(n, rows.total / by, rows.m2 / by**2, rows.low / by, rows.high / by, tokens - n)
+    # The non-finite tokens join in, at their weight of 0.
+    by = found.get("divisor", 1.0)
+    m2 = rows.m2 + rows.total**2 * (tokens - n) / np.maximum(n * tokens, 1)
+    low = np.where(n < tokens, 0.0, rows.low)
+    high = np.where(n < tokens, np.maximum(rows.high, 0.0), rows.high)
+    rows = Rows(tokens, rows.total / by, m2 / by**2, low / by, high / by, np.zeros_like(n))
     return {"is_weight": rows, "zero_weight_fraction": share(tokens - weighted, tokens)}
 
 

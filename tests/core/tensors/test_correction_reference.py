@@ -119,7 +119,7 @@ def expect(batch, rule, values, scores):
         for i in counted:
             token = reference.mismatch(seq["x"][i], 0) | {
                 "rejection_fraction": float(not kept[i]),
-                "is_weight": row[i] if i in seq["finite"] else NAN,
+                "is_weight": row[i],
                 "zero_weight_fraction": float(row[i] == 0),
             }
             token |= {f"rejection_fraction/{n}": float(not v[i][0]) for n, v in verdicts.items()}
