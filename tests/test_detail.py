@@ -90,11 +90,15 @@ def test_every_score_falls_in_its_bin():
 def test_labels_are_copied_and_take_any_container():
     ones, versions, ids = torch.ones(2, 3), torch.tensor([4, 5]), np.array([10, 11])
     stats = rv.mismatch_stats(ones, ones * 0, ones) + rv.measure({"lr": 0.1})
-    stats = stats.label({"version": versions, "note": ["a\0", "b" * 999]}, ids=ids)
+    stats = stats.label(
+        {"version": list(versions), "all": torch.tensor(3).bfloat16(), "note": ["a\0", "b" * 999]},
+        ids=ids,
+    )
     versions += 9
     summaries = pickle.loads(pickle.dumps(stats)).summaries()
     assert list(summaries["k3"].by["version"]) == ["4", "5"]
     assert list(summaries["k3"].by["note"]) == ["a", "b" * 256]
+    assert list(summaries["k3"].by["all"]) == ["3"]
     assert summaries["lr"].by is None
 
 

@@ -67,7 +67,7 @@ class Reject:
 
     def __post_init__(self) -> None:
         name = self.criterion
-        if name in verl_config.RATIO_CRITERIA:
+        if isinstance(name, str) and name in verl_config.RATIO_CRITERIA:
             raise ValueError(
                 f"{name} is verl's name, and its band bounds 1/ρ. Use Correction.from_verl, or "
                 f"{verl_config.RATIO_CRITERIA[name]} with a band on ρ."

@@ -1,5 +1,6 @@
 """A real `rlvitals serve` process on loopback."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -48,6 +49,12 @@ class Sidecar:
     @property
     def log(self):
         return self._log.read_text()
+
+    def command(self, *words):
+        """Run an `rlvitals` command against this sidecar."""
+        command = [self.python, "-m", "rlvitals_service", *map(str, words)]
+        env = (self.env or os.environ) | {"RLVITALS_URL": self.url}
+        return subprocess.run(command, capture_output=True, text=True, env=env, timeout=120)
 
     def request(self, method, path, **options):
         return self.http.request(method, self.url + path, **options)

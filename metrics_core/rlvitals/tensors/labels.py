@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rlvitals import wire
@@ -17,8 +18,12 @@ class PerSequence:
 
     def __init__(self, name: str, values: Any, sequences: int) -> None:
         self._values: Parcel | list[Any]
+        if isinstance(values, list | tuple) and any(isinstance(each, Tensor) for each in values):
+            values = torch.cat([torch.as_tensor(each).flatten() for each in values])
         if isinstance(values, Tensor):
-            size, self._values = values.numel(), Parcel(values.detach().flatten().clone())
+            flat = values.detach().flatten() if values.ndim else values.detach().expand(sequences)
+            dtype = torch.float32 if flat.dtype == torch.bfloat16 else flat.dtype  # Not in NumPy.
+            size, self._values = flat.numel(), Parcel(flat.to(dtype, copy=True))
         elif isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping):
             self._values = values.ravel().tolist() if isinstance(values, np.ndarray) else [*values]
             size = len(self._values)

@@ -93,12 +93,12 @@ class Alerter:
 
     def mute(self, alert_id: int, seconds: float) -> Alert | None:
         """Keep an alert's rule from notifying on its run. Zero seconds unmutes."""
-        until = time.time() + seconds
+        until = time.time() + seconds if seconds else 0.0
 
         def mark(alerts: list[Alert], state: RunState) -> None:
             state.incidents.mutes[alerts[0].rule] = until
             for alert in alerts:
-                alert.muted_until = until if seconds else None
+                alert.muted_until = until or None
 
         return self._edit(alert_id, mark)
 

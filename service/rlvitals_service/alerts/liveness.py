@@ -88,7 +88,7 @@ def check(
         return {"missing_rank": Trouble(seconds, message, advice, missing[:_NAMED_RANKS])}
 
     stepping = pace.measured_at is not None and len(pace.durations) >= _KNOWN_AFTER
-    if steps_regularly and stepping and pace.closed_at:
+    if steps_regularly and stepping and pace.closed_at is not None:
         # The longest step so far allows for regular evaluations and checkpoints.
         allowed = max(timeout, _STALLED_STEPS * usual, _STALLED_LONGEST * max(pace.durations))
         if (idle := heard_at - pace.closed_at) > allowed:

@@ -207,7 +207,7 @@ class Monitor:
         point, detector = track.during[-1], shown.detector
         baseline = finding.baseline if fired is shown else None
         if baseline is None and track.usual and (finding.shape != "level" or len(track.usual) > 5):
-            baseline = detector.level([each.value for each in track.usual[-_USUAL_STEPS:]])
+            baseline = median(each.value for each in track.usual[-_USUAL_STEPS:])
         began = track.during[-finding.window :]
         odd = [p for p in began if baseline is None or detector.matters(p.value, baseline, 0.5)]
         shows = (odd or [point])[-STEPS_READ:]

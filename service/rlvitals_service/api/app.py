@@ -3,7 +3,7 @@
 from fastapi import FastAPI
 
 from rlvitals_service import web
-from rlvitals_service.api import alerts, health, push, read, replies
+from rlvitals_service.api import alerts, health, push, read, replies, whatif
 from rlvitals_service.sidecar import Sidecar
 
 
@@ -12,7 +12,7 @@ def create_app(sidecar: Sidecar) -> FastAPI:
     app.state.sidecar = sidecar
     app.state.registry = health.registry(sidecar)
     replies.install(app)
-    for module in (push, read, alerts, health):
+    for module in (push, read, alerts, whatif, health):
         app.include_router(module.router)
     web.install(app)
     return app

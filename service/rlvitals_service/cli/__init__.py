@@ -10,6 +10,7 @@ from rlvitals_service.cli import alerts
 from rlvitals_service.cli.backtest import backtest
 from rlvitals_service.cli.demo import demo
 from rlvitals_service.cli.serve import serve
+from rlvitals_service.cli.whatif import whatif
 from rlvitals_service.errors import SetupError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -17,6 +18,7 @@ app.command()(serve)
 app.command()(demo)
 app.add_typer(alerts.app, name="alerts")
 app.command()(backtest)
+app.command()(whatif)
 
 
 @app.callback(invoke_without_command=True)

@@ -57,8 +57,8 @@ def backtest(
     if as_json:
         print_json({"runs": results})
     for result in [] if as_json else results:
-        counts = f"{len(result['alerts'])} alerts in {result['incidents']} incidents"
-        print(f"{plain(result['run'])}: {result['steps']:,} steps, {counts}")
+        counts = f"alerts: {len(result['alerts'])}, incidents: {result['incidents']}"
+        print(f"{plain(result['run'])}: {result['steps']:,} steps; {counts}")
         print_alerts(result["alerts"])
     failing = list(FailOn)[list(FailOn).index(fail_on) :]
     if any(alert["severity"] in failing for result in results for alert in result["alerts"]):

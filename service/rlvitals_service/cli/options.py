@@ -11,6 +11,9 @@ Url = Annotated[
 ]
 Token = Annotated[str | None, typer.Option(envvar="RLVITALS_TOKEN", help="The sidecar's token.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Role = Annotated[str, typer.Option(help="Which of the run's roles.")]
+FirstStep = Annotated[int | None, typer.Option("--from", help="The first step.")]
+LastStep = Annotated[int | None, typer.Option("--to", help="The last step.")]
 
 
 def print_json(value: Any) -> None:

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.alerts import Watched
 from tests.support.store import Store
 
 
@@ -8,3 +9,8 @@ def store(tmp_path):
     opened = Store(tmp_path / "data")
     yield opened
     opened.database.close()
+
+
+@pytest.fixture
+def watched(store):
+    return Watched(store)

@@ -1,0 +1,44 @@
+"""`rlvitals whatif`."""
+
+from typing import Annotated
+
+import typer
+
+from rlvitals_service.cli.options import AsJson, FirstStep, LastStep, Role, Token, Url, print_json
+from rlvitals_service.client import Client
+
+
+def whatif(
+    run: str,
+    threshold: Annotated[float | None, typer.Option(help="The threshold to try.")] = None,
+    rate: Annotated[
+        float | None, typer.Option(help="Find the threshold that rejects this share, such as 0.02.")
+    ] = None,
+    of: Annotated[str, typer.Option(help="What --rate is of: tokens or sequences.")] = "tokens",
+    criterion: Annotated[str | None, typer.Option(help="Needed if the run has several.")] = None,
+    role: Role = "trainer",
+    first: FirstStep = None,
+    last: LastStep = None,
+    as_json: AsJson = False,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Show what another rejection threshold would have done to a stored run."""
+    query = {"criterion": criterion, "threshold": threshold, "rate": rate, "of": of}
+    steps = {"run": run, "role": role, "from": first, "to": last}
+    answer = Client(url, token).get("/v1/whatif", **steps, **query)
+    if as_json:
+        return print_json(answer)
+    if (found := answer["threshold"]) is None:
+        if rate is None:
+            return print("No single threshold was in force. Give --threshold or --rate.")
+        return print("No threshold rejects so little: non-finite tokens alone are more.")
+    notes = [] if answer["current"] is None else [f"now {answer['current']:.6g}"]
+    if rate is not None:
+        notes.insert(0, f"between {found['low']:.6g} and {found['high']:.6g}")
+    remarks = f" ({'; '.join(notes)})" if notes else ""
+    print(f"{answer['criterion']} at {found['estimate']:.6g}{remarks} would have rejected:")
+    for unit in ("tokens", "sequences"):
+        share = answer[unit]
+        print(f"  {share['estimate']:7.2%} of {unit} ({share['low']:.2%} to {share['high']:.2%})")
+    return None

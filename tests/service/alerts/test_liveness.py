@@ -1,0 +1,42 @@
+"""Silence, missing ranks and stalls, on a clock that the test sets."""
+
+import pytest
+
+from rlvitals_service.alerts.liveness import Pace, check
+from rlvitals_service.steps import Sender
+
+
+def found(heard, now, step_seconds=10, world_size=None, regular=True, **fields):
+    """The rules that fire when ten steps have closed by time 0, and ranks were `heard` then."""
+    pace = Pace()
+    for step in range(10):
+        pace.step_closed(step, *[(step - 9) * step_seconds] * 2)
+    fields = {"heartbeats": True} | fields
+    size = world_size or len(heard)
+    senders = [Sender(0, n, n, size, 1.0, heard_at=at, **fields) for n, at in enumerate(heard)]
+    return {
+        name: list(each.ranks) for name, each in check(senders, pace, now, 120, regular).items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("heard", "now", "options", "expected"),
+    [
+        ([0, 0], 119, {}, {}),
+        ([0, 5], 124, {}, {}),
+        ([0, 5], 126, {}, {"silent": []}),
+        ([0, 0], 500, {"step_seconds": 300}, {}),
+        ([0, 0], 601, {"step_seconds": 300}, {"silent": []}),
+        ([0, 0], 9999, {"closed": True}, {}),
+        ([0, 0], 9999, {"heartbeats": False}, {}),
+        ([130, 0, 130], 130, {}, {"missing_rank": [1]}),
+        ([130], 130, {"world_size": 3}, {"missing_rank": [1, 2]}),
+        ([119, 119], 119, {}, {}),
+        ([130, 130], 130, {}, {"stalled": []}),
+        ([130, 130], 130, {"regular": False}, {}),
+        ([1400, 1400], 1400, {"step_seconds": 300}, {}),
+        ([1600, 1600], 1600, {"step_seconds": 300}, {"stalled": []}),
+    ],
+)
+def test_a_run_is_judged_against_its_own_pace(heard, now, options, expected):
+    assert found(heard, now, **options) == expected

@@ -1,0 +1,118 @@
+"""Each rule fires on its fault, and not on the noise before it."""
+
+import pytest
+
+from rlvitals_service.alerts.backtest import replay
+from rlvitals_service.alerts.config import AlertConfig
+from rlvitals_service.importers import pushes
+from tests.support.needs import shared_file
+
+FAULTS = [
+    ("mask_rate", "rejection_fraction", 0.02, 0.12),
+    ("zero_weight", "zero_weight_fraction", 0.02, 0.12),
+    ("k3", "k3", 0.0005, 0.005),
+    ("approxkl", "approxkl", 0.002, 0.02),
+    ("clipfrac", "clipfrac", 0.02, 0.2),
+    ("effective_sample_size", "effective_sample_size", 0.85, 0.4),
+    ("entropy", "entropy", 0.4, 2),
+    ("reward", "reward", 0.7, 0.1),
+    ("reward", "reward", -2, -5),
+    ("truncation", "truncated_fraction", 0.02, 0.4),
+    ("invalid_rollouts", "invalid_fraction", 0.01, 0.15),
+    ("zero_advantage", "zero_advantage_fraction", 0.3, 0.85),
+]
+
+
+@pytest.mark.parametrize(("rule", "metric", "usual", "bad"), FAULTS)
+def test_a_lasting_fault_is_one_alert_that_ends_with_it(watched, rule, metric, usual, bad):
+    watched.around(60, **{metric: usual})
+    watched.around(300, **{metric: bad})
+    [alert] = watched.alerts()
+    assert (alert.rule, alert.metric, alert.state) == (rule, metric, "firing")
+    assert (60 <= alert.step <= 62, alert.first_step) == (True, 60)
+    assert (alert.baseline, alert.value) == pytest.approx((usual, bad), rel=0.2)
+
+    watched.around(60, **{metric: usual})
+    [alert] = watched.alerts()
+    assert (alert.resolution, 360 < alert.resolved_step < 380) == ("recovered", True)
+    assert [each.state for each in watched.notifications] == ["firing", "resolved"]
+
+
+def test_a_one_step_spike_fires_on_its_step(watched):
+    for count, rate in [(40, 0.02), (1, 0.3), (20, 0.02)]:
+        watched.steps(count, lambda _, rate=rate: watched.masked(rate))
+    assert [(a.step, a.state) for a in watched.alerts()] == [(40, "resolved")]
+
+
+@pytest.mark.parametrize(("steps", "caught_by"), [(60, 0.12), (2000, 0.16)])
+def test_a_ramp_is_caught_however_slow(watched, steps, caught_by):
+    watched.steps(80, lambda _: watched.masked(0.02, 256))
+    rates = iter(0.02 + 0.23 * step / steps for step in range(steps))
+    watched.steps(steps, lambda _: watched.masked(next(rates), 256))
+    [alert] = watched.alerts()
+    assert 0.02 + 0.23 * (alert.step - 80) / steps < caught_by
+
+
+def test_a_rate_that_is_too_high_from_the_first_step(watched):
+    watched.steps(10, lambda _: watched.masked(0.7))
+    [alert] = watched.alerts()
+    assert (alert.step, alert.severity, alert.baseline) == (2, "critical", None)
+    assert "above the limit of 30%" in alert.message
+
+
+def test_a_steady_high_rate_and_a_rare_rejected_sequence_are_healthy(watched):
+    watched.steps(300, lambda _: watched.masked(0.15), run="steady")
+    watched.steps(300, lambda _: watched.masked(0.005, sequences=16), run="small")
+    assert watched.alerts() == []
+
+
+def test_touching_more_sequences_without_losing_more_tokens_is_no_masking(watched):
+    for touched in (100, 400):
+        stats = {
+            "rejection_fraction": {"sum": 200, "count": 10**5},
+            "seq_rejection_fraction": {"sum": touched, "count": 512},
+        }
+        watched.steps(30, lambda _, stats=stats: stats)
+    assert watched.alerts() == []
+
+
+def test_nonfinite_values_name_their_metric_and_rank(watched):
+    watched.steps(1, lambda rank: {"loss": "NaN" if rank == 2 else 1.0}, ranks=4)
+    watched.steps(4, lambda rank: {"loss": 1.0}, ranks=4)
+    [alert] = watched.alerts()
+    assert (alert.rule, alert.metric, alert.state) == ("nonfinite", "loss", "resolved")
+    assert (alert.value, alert.suspects) == (1, [{"rank": "2"}])
+
+
+def test_a_late_record_that_amends_the_latest_step_is_judged(watched, store):
+    watched.around(30, rejection_fraction=0.02)
+    assert watched.alerts() == []
+    store.step(29, {"rejection_fraction": 0.9})
+    assert [alert.step for alert in watched.alerts()] == [29]
+
+
+def test_absurd_values_stop_no_alerts(watched):
+    for value in (1e308, -1e308, 0, 1e-320):
+        watched.steps(20, lambda _, v=value: dict.fromkeys([fault[1] for fault in FAULTS], v))
+    watched.steps(5, lambda _: watched.masked(0.9), run="other")
+    assert "other" in [alert.run for alert in watched.alerts()]
+
+
+@pytest.mark.parametrize(
+    ("run", "begins"),
+    [
+        ("collapse", 56),
+        ("truncation_jump", 153),
+        ("healthy_verl", None),
+        ("healthy_trl", None),
+        ("noisy_small_batch", None),
+    ],
+)
+def test_public_runs(store, run, begins):
+    pushes.load(store.database, shared_file(f"data/public_runs/{run}.jsonl"))
+    with store.database.read() as tx:
+        steps = [alert.step for alert in replay(tx, run, AlertConfig()).alerts]
+    if begins:
+        assert begins <= steps[0] <= begins + 10
+    else:
+        assert [step for step in steps if step < 480] == []
