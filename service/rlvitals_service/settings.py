@@ -1,15 +1,24 @@
 """The sidecar's settings. Flags win over `RLVITALS_*` variables, which win over the TOML file."""
 
 import os
+import socket
 import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, SecretStr, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    SecretStr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
 from rlvitals.wire import DEFAULT_PORT
 from rlvitals_service.alerts.config import AlertConfig, suggest
+from rlvitals_service.alerts.delivery import config as delivery
 from rlvitals_service.errors import SetupError
 
 if sys.version_info >= (3, 11):
@@ -22,6 +31,12 @@ Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 def default_data_dir() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "rlvitals"
+
+
+def _check_public_url(url: str) -> str:
+    if any(char in url for char in "?#@|"):
+        raise ValueError("give an address with no query or password, since it goes into links")
+    return delivery.check_url(url).rstrip("/")
 
 
 class Settings(BaseSettings):
@@ -37,6 +52,40 @@ class Settings(BaseSettings):
     step_timeout: Seconds = 120.0
     stale_after: Seconds = 900.0
     alerts: AlertConfig = AlertConfig()
+    public_url: Annotated[str, AfterValidator(_check_public_url)] | None = None
+    alertmanager_url: delivery.SecretUrl | None = None
+    slack_url: delivery.SecretUrl | None = None
+    webhook_url: delivery.SecretUrl | None = None
+    receivers: list[delivery.ReceiverConfig] = []
+
+    @property
+    def link_base(self) -> str:
+        """Where a notification's reader finds the page."""
+        host = socket.gethostname() if self.host in ("0.0.0.0", "::") else self.host
+        return self.public_url or f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
+
+    @property
+    def all_receivers(self) -> list[delivery.ReceiverConfig]:
+        """Those of the file, and those that a single setting stands for."""
+        found = list(self.receivers)
+        if self.alertmanager_url:
+            found.append(delivery.AlertmanagerConfig(url=self.alertmanager_url))
+        if self.slack_url:
+            found.append(delivery.SlackConfig(url=self.slack_url))
+        if self.webhook_url:
+            found.append(delivery.WebhookConfig(url=self.webhook_url))
+        if self.wandb_project and not any(each.type == "wandb" for each in found):
+            found.append(delivery.WandbConfig())
+        return found
+
+    @model_validator(mode="after")
+    def _usable_receivers(self) -> "Settings":
+        names = [each.label for each in self.all_receivers]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"Two receivers are called {twice[0]}. Give one of them a name.")
+        if not self.wandb_project and any(each.type == "wandb" for each in self.receivers):
+            raise ValueError("A receiver of type wandb needs wandb_project.")
+        return self
 
     @field_validator("host", "port", "data_dir", "step_timeout", "stale_after", mode="before")
     @classmethod
@@ -77,5 +126,7 @@ def _explain(problem: Any) -> str:
     name = ".".join(map(str, problem["loc"]))
     if problem["type"] != "extra_forbidden":
         cause = problem["msg"].removeprefix("Value error, ")
+        if not name:
+            return str(cause)
         return f"The setting {name} is invalid: {cause}{'' if cause[-1] in '.?' else '.'}"
     return f"There is no setting {name}. {suggest(name, list(Settings.model_fields))}"

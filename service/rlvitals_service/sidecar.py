@@ -1,7 +1,10 @@
 """The parts of a running sidecar, wired together."""
 
+from functools import partial
+
 from rlvitals_service import worker
 from rlvitals_service.alerts.alerter import Alerter
+from rlvitals_service.alerts.delivery import kinds, outbox
 from rlvitals_service.clock import Watch
 from rlvitals_service.exporters.wandb import WandbExporter
 from rlvitals_service.settings import Settings
@@ -22,7 +25,11 @@ class Sidecar:
         self.database = Database(settings.data_dir, url or None)
         self.writer = Writer(self.database)
         self.watch = Watch()
-        self.alerter = Alerter(self.database, settings, self.watch, lambda tx, notification: None)
+        wandb = WandbExporter(self.database, settings) if settings.wandb_project else None
+        self.receivers = kinds.build(settings, wandb.alert if wandb else None)
+        self.couriers = [outbox.Courier(self.database, each) for each in self.receivers]
+        enqueue = partial(outbox.enqueue, self.receivers)
+        self.alerter = Alerter(self.database, settings, self.watch, enqueue)
         self.workers = [
             Worker("timeouts", self._expire, interval=0.2),
             Worker("packing", lambda: blocks.pack(self.database), interval=0.5),
@@ -31,8 +38,12 @@ class Sidecar:
         ]
         self.statuses: dict[str, Status] = {}
         """What `/healthz` and `/metrics` show of the background work."""
-        if settings.wandb_project:
-            self.statuses["wandb_runs"] = wandb = WandbExporter(self.database, settings)
+        for courier in self.couriers:
+            name = courier.receiver.name
+            self.statuses[f"receiver:{name}"] = courier
+            self.workers.append(Worker(f"outbox:{name}", courier.turn, interval=0.2))
+        if wandb:
+            self.statuses["wandb_runs"] = wandb
             self.workers.append(Worker("wandb", wandb.turn, interval=0.5, finish=wandb.finish))
         self.statuses |= {each.name: each for each in self.workers}
 

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Body, Path, Query, Response
 from rlvitals import wire
 from rlvitals_service.alerts import backtest, model
 from rlvitals_service.alerts.config import AlertConfig
+from rlvitals_service.alerts.delivery import sample
 from rlvitals_service.api.context import NAME, Current, OptionalName, streams_of
 from rlvitals_service.api.replies import reply, returns
 from rlvitals_service.errors import RequestError
@@ -46,6 +47,12 @@ def mute(
 ) -> Response:
     """Keep an alert's rule from notifying on its run. It still fires. Zero seconds unmutes."""
     return _found(sidecar.alerter.mute(alert_id, seconds))
+
+
+@router.post("/v1/alerts/test", responses=returns(sample.Outcomes))
+def send_sample(sidecar: Current) -> Response:
+    """Send a sample alert to each receiver. Its `error` is null if it took it."""
+    return reply(sample.send(sidecar.receivers))
 
 
 @router.post("/v1/backtest", responses=returns(backtest.Backtest))

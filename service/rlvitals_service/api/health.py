@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
+from rlvitals_service.alerts.delivery.prometheus import DeliveryCollector
 from rlvitals_service.alerts.prometheus import AlertCollector
 from rlvitals_service.api.context import Current
 from rlvitals_service.api.replies import json_content, reply
@@ -74,6 +75,7 @@ def registry(sidecar: Sidecar) -> CollectorRegistry:
     collectors = CollectorRegistry()
     collectors.register(RunCollector(sidecar.database, sidecar.settings.stale_after))
     collectors.register(AlertCollector(sidecar.database, sidecar.settings.stale_after))
+    collectors.register(DeliveryCollector(sidecar.database, sidecar.couriers))
     collectors.register(HealthCollector(sidecar))
     ProcessCollector(registry=collectors)
     return collectors

@@ -1,13 +1,16 @@
 """`rlvitals alerts` and its subcommands."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
+import msgspec
 import typer
 from rich.console import Console
 from rich.text import Text
 
 from rlvitals_service.cli.options import AsJson, Token, Url, plain, print_json
 from rlvitals_service.client import Client
+from rlvitals_service.errors import SetupError
 
 app = typer.Typer()
 
@@ -53,6 +56,32 @@ def mute(
     """Keep an alert's rule from notifying on that run. It still fires."""
     path = f"/v1/alerts/{alert_id}/mute"
     print_alerts([Client(url, token).call("POST", path, seconds=3600 * hours)])
+
+
+@app.command("test")
+def send_sample(
+    config: Annotated[
+        Path | None, typer.Option(help="Use this file's receivers directly, with no sidecar.")
+    ] = None,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Send a sample alert to each receiver. Exits with 1 if any fails."""
+    if config:
+        from rlvitals_service import settings
+        from rlvitals_service.alerts.delivery import kinds, sample
+
+        answer = msgspec.to_builtins(sample.send(kinds.build(settings.load(config))))
+    else:
+        answer = Client(url, token).call("POST", "/v1/alerts/test")
+    if not (outcomes := answer["receivers"]):
+        raise SetupError(
+            "There are no receivers. Set alertmanager_url, slack_url, webhook_url or wandb_project."
+        )
+    for each in outcomes:
+        print(plain(f"{each['receiver']}: {each['error'] or 'ok'}"))
+    if any(each["error"] for each in outcomes):
+        raise typer.Exit(1)
 
 
 def print_alerts(alerts: list[dict[str, Any]]) -> None:

@@ -30,6 +30,12 @@ def serve(
     stale_after: Annotated[
         float | None, _option("Seconds until a silent run leaves /metrics.", "900")
     ] = None,
+    alertmanager_url: Annotated[str | None, _option("Send alerts to this Alertmanager.")] = None,
+    slack_url: Annotated[str | None, _option("Send alerts to this Slack webhook.")] = None,
+    webhook_url: Annotated[str | None, _option("Post alerts as JSON to this address.")] = None,
+    public_url: Annotated[
+        str | None, _option("This sidecar's address in links.", "from --host and --port")
+    ] = None,
 ) -> None:
     """Run the sidecar: take pushes, pool them, and feed the page, Prometheus and W&B."""
     flags = dict(locals())

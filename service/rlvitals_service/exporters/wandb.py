@@ -3,11 +3,13 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 
 from rlvitals_service.exporters.wandb_plan import Plan
 from rlvitals_service.exporters.wandb_run import PLAN_KEY, RunExport
-from rlvitals_service.exporters.wandb_sdk import Client
+from rlvitals_service.exporters.wandb_sdk import Client, Notice
 from rlvitals_service.settings import Settings
 from rlvitals_service.store import log, streams
 from rlvitals_service.store.database import Database, Transaction
@@ -16,10 +18,13 @@ _SCAN = 1000
 _MAX_OPENING = 8  # Runs without an open W&B run that are worked on at once.
 _POLL_SECONDS = 2.0
 _MAX_BACKOFF = 60.0
+_ALERT_SECONDS = 30.0
 _DRAIN_SECONDS = 10.0
 _FINISH_SECONDS = 18.0
 
 logger = logging.getLogger(__name__)
+
+_Request = tuple[Notice, Future[None]]
 
 
 class WandbExporter:
@@ -38,6 +43,8 @@ class WandbExporter:
         self._scanned: int | None = None
         self._jobs: dict[str, _Job] = {}
         self._past_failures = 0
+        self._alerts: deque[_Request] = deque()
+        self._finishing = False
 
     @property
     def error(self) -> str | None:
@@ -48,9 +55,23 @@ class WandbExporter:
     def failures(self) -> int:
         return self._past_failures + sum(job.failures for job in list(self._jobs.values()))
 
+    def alert(self, notice: Notice) -> None:
+        """From any thread, have a run's export raise an alert. Returns once W&B has it."""
+        done: Future[None] = Future()
+        self._alerts.append((notice, done))
+        deadline = time.monotonic() + _ALERT_SECONDS
+        while not wait([done], timeout=0.1).done:
+            # One that has begun can't be cancelled, and ends by the SDK's own timeouts.
+            if (self._finishing or time.monotonic() > deadline) and done.cancel():
+                raise TimeoutError
+        done.result()
+
     def turn(self) -> bool:
         """Set the runs going that have work. Return whether more of the log is unread."""
         more = self._scan()
+        while self._alerts:
+            request = self._alerts.popleft()
+            self._wake(request[0].run).alerts.append(request)
         for run, job in list(self._jobs.items()):
             if job.is_done:
                 self._past_failures += self._jobs.pop(run).failures
@@ -61,7 +82,7 @@ class WandbExporter:
 
     def finish(self) -> None:
         """Export what has closed, finish the W&B runs, and give up on any that hangs."""
-        began = time.monotonic()
+        began, self._finishing = time.monotonic(), True
         for job in self._jobs.values():
             job.deadline = began + _DRAIN_SECONDS
         try:
@@ -99,13 +120,15 @@ class WandbExporter:
                 position = changes[-1].id if changes else self._scanned
         self._scanned = position
         for run in woken:
-            if run not in self._jobs:
-                export = RunExport(
-                    run, self._database, self._follower, self._client, self._settings
-                )
-                self._jobs[run] = _Job(export)
-            self._jobs[run].has_news = True
+            self._wake(run)
         return len(changes) == _SCAN
+
+    def _wake(self, run: str) -> "_Job":
+        if run not in self._jobs:
+            export = RunExport(run, self._database, self._follower, self._client, self._settings)
+            self._jobs[run] = _Job(export)
+        self._jobs[run].has_news = True
+        return self._jobs[run]
 
     def _behind(self, tx: Transaction) -> list[str]:
         """The runs that were left with work to do, the latest to be heard first."""
@@ -123,6 +146,7 @@ class _Job:
 
     def __init__(self, export: RunExport) -> None:
         self.export = export
+        self.alerts: deque[_Request] = deque()
         self.has_news = False
         self.was_open = False
         self.started_at = float("-inf")
@@ -157,6 +181,17 @@ class _Job:
     def catch_up(self) -> None:
         while time.monotonic() < self.deadline and self.export.advance():
             pass
+        while self.alerts:
+            self._alert(*self.alerts.popleft())
+
+    def _alert(self, notice: Notice, done: Future[None]) -> None:
+        if done.set_running_or_notify_cancel():
+            try:
+                self.export.alert(notice)
+            except Exception as error:
+                done.set_exception(error)
+                raise
+            done.set_result(None)
 
     def close(self) -> None:
         try:

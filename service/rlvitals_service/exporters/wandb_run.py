@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 
 from rlvitals_service.exporters.wandb_plan import Plan, Row
-from rlvitals_service.exporters.wandb_sdk import Client, Session
+from rlvitals_service.exporters.wandb_sdk import Client, Notice, Session
 from rlvitals_service.settings import Settings
 from rlvitals_service.store import log, runs, streams
 from rlvitals_service.store.database import Database, Transaction
@@ -79,6 +79,16 @@ class RunExport:
             self.checkpoint()
         return more
 
+    def alert(self, notice: Notice) -> None:
+        """Raise an alert in the current W&B run, and finish that to be sure of it."""
+        if self._plan is None or self._created_at is None:
+            self._client.alert(notice)
+            return
+        try:
+            self._session_for(self._plan.generation, self._created_at).alert(notice)
+        finally:
+            self.checkpoint()
+
     def checkpoint(self) -> None:
         """Finish the W&B run, and save the plan."""
         session, self._session = self._session, None
@@ -99,14 +109,18 @@ class RunExport:
             self._write(plan.ready[0], created_at)
             del plan.ready[0]
 
-    def _write(self, row: Row, created_at: float) -> None:
-        if self._session and self._session.generation != row.generation:
+    def _session_for(self, generation: int, created_at: float) -> Session:
+        if self._session and self._session.generation != generation:
             self.checkpoint()
         self._unsaved = True
         if self._session is None:
-            self._session = self._client.open(self.run, created_at, row.generation)
+            self._session = self._client.open(self.run, created_at, generation)
+        return self._session
+
+    def _write(self, row: Row, created_at: float) -> None:
+        session = self._session_for(row.generation, created_at)
         try:
-            self._session.write(row)
+            session.write(row)
         except Exception:
             with suppress(Exception):  # The first failure is the one to report.
                 self.checkpoint()

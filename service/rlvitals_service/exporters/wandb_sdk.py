@@ -8,7 +8,7 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlvitals_service.errors import SetupError
 from rlvitals_service.exporters.wandb_plan import Row
@@ -32,6 +32,15 @@ _SETTINGS: dict[str, Any] = {
     "x_disable_stats": True,
     "x_save_requirements": False,
 }
+
+
+class Notice(NamedTuple):
+    """A W&B alert about a run. `level` is INFO, WARN or ERROR."""
+
+    run: str
+    title: str
+    text: str
+    level: str
 
 
 class Client:
@@ -77,6 +86,14 @@ class Client:
             raise
         return Session(self, opened, generation)
 
+    def alert(self, notice: Notice) -> None:
+        """Raise an alert about a run that is not in the store, in a W&B run of its own."""
+        session = self.open(notice.run, created_at=0.0, generation=0)
+        try:
+            session.alert(notice)
+        finally:
+            session.finish()
+
     def release(self) -> None:
         """Stopping the SDK's process after its last run is also how a dead one is replaced."""
         with self._lock, suppress(Exception, SystemExit):  # `teardown` exits if that one died.
@@ -119,6 +136,10 @@ class Session:
             self._client.needs_restart = True
             raise
         self.rows += 1
+
+    def alert(self, notice: Notice) -> None:
+        """Queue an alert in the SDK. Like a row, it is safe only once `finish` has returned."""
+        self._run.alert(notice.title, notice.text, notice.level)
 
     def finish(self) -> None:
         """Raises unless every row was uploaded or, offline, written to disk."""

@@ -158,3 +158,14 @@ alerts = sa.Table(
     sa.Index("alerts_by_run", "run"),
     sa.Index("alerts_by_state", "firing"),
 )
+
+# Notifications that a receiver has yet to take.
+outbox = sa.Table(
+    "outbox",
+    metadata,
+    _key("id", _Id),
+    _required("receiver", sa.Text),
+    _required("run", sa.Text),
+    _required("data", sa.LargeBinary),
+    sa.Index("outbox_by_receiver", "receiver", "id"),
+)

@@ -1,0 +1,1 @@
+"""Getting notifications to receivers, through a durable outbox."""

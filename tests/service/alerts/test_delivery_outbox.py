@@ -1,0 +1,155 @@
+"""Couriers turned by hand, against recording servers."""
+
+import logging
+import time
+from datetime import datetime
+
+import pytest
+
+from rlvitals_service import settings
+from rlvitals_service.alerts import model
+from rlvitals_service.alerts.delivery import kinds, outbox
+from rlvitals_service.errors import SetupError
+from tests.support.alertmanager import Inbox
+from tests.support.needs import eventually, free_port
+from tests.support.store import Store
+
+
+@pytest.fixture
+def store(tmp_path):
+    made = Store(tmp_path)
+    yield made
+    made.database.close()
+
+
+def courier_for(store, kind, url, **options):
+    loaded = settings.load(
+        receivers=[{"type": kind, "url": url, **options}], public_url="http://v/"
+    )
+    return outbox.Courier(store.database, *kinds.build(loaded))
+
+
+def notify(store, courier, incident=1, state="firing", ago=0, **fields):
+    at = time.time() - ago
+    about = {"run": "r", "role": "trainer", "rule": "mask", "metric": "m", "severity": "warning"}
+    about |= {"attempt": 0, "step": 3, "first_step": 3, "value": 1.0, "baseline": 0.0}
+    about |= {"message": "High.", "fired_at": at, "state": state}
+    alert = model.Alert(id=incident, incident=incident, **about | fields)
+    notification = model.Notification(incident, alert.run, state, alert.severity, at, [alert])
+    with store.database.write() as tx:
+        model.save(tx, alert)
+        outbox.enqueue([courier.receiver], tx, notification)
+    return alert
+
+
+def drain(store, courier):
+    def turn():
+        courier.turn()
+        with store.database.read() as tx:
+            return not outbox.pending(tx)
+
+    eventually(turn)
+
+
+def test_slack_gets_text_as_text_a_second_apart(store):
+    with Inbox() as inbox:
+        courier = courier_for(store, "slack", inbox.url)
+        notify(store, courier, run="<!channel>", message="a & <b|c>")
+        notify(store, courier, 2)
+        drain(store, courier)
+    assert inbox.bodies[0]["text"] == (
+        "*Warning: mask on &lt;!channel&gt; (trainer)*\na &amp; &lt;b|c&gt;\n"
+        "<http://v/?run=%3C%21channel%3E&amp;alert=1|Open the run>"
+    )
+    assert inbox.posts[1].at - inbox.posts[0].at >= 1
+
+
+def test_a_refusal_blocks_nothing_and_a_retry_waits_as_asked(store):
+    with Inbox((400, {}), (429, {"Retry-After": "2"})) as inbox:
+        courier = courier_for(store, "webhook", inbox.url)
+        for incident in (1, 2, 3):
+            notify(store, courier, incident)
+        drain(store, courier)
+    assert [body["incident"] for body in inbox.bodies] == [1, 2, 2, 3]
+    assert inbox.bodies[1] == inbox.bodies[2]
+    assert inbox.posts[2].at - inbox.posts[1].at >= 2
+    assert (courier.deliveries, courier.failures, courier.error) == (2, 2, None)
+
+
+def test_no_redirect_or_proxy_is_used_and_urllib3_logs_no_secret(store, caplog, monkeypatch):
+    caplog.set_level(logging.DEBUG)
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("no_proxy", "")
+    with Inbox() as other, Inbox((307, {"Location": other.url, "not a name": "x"})) as inbox:
+        courier = courier_for(store, "webhook", f"{inbox.url}/hush", headers={"X-Key": "hush"})
+        notify(store, courier)
+        courier.turn()
+    assert (inbox.posts[0].headers["X-Key"], other.posts) == ("hush", [])
+    assert "HTTP 307" in caplog.text
+    assert "hush" not in caplog.text
+
+
+def test_an_end_goes_only_where_the_beginning_went(store):
+    with Inbox() as inbox:
+        courier = courier_for(store, "webhook", inbox.url, min_severity="critical")
+        notify(store, courier, 1)
+        notify(store, courier, 2, severity="critical")
+        notify(store, courier, 1, "resolved", severity="critical")
+        notify(store, courier, 2, "resolved", severity="critical")
+        drain(store, courier)
+    assert [(b["incident"], b["state"]) for b in inbox.bodies] == [(2, "firing"), (2, "resolved")]
+
+
+def test_alertmanager_holds_a_late_spike_and_repeats_its_end_for_a_while(store, monkeypatch):
+    with Inbox() as inbox:
+        courier = courier_for(store, "alertmanager", inbox.url, resend_seconds=1e-9)
+        notify(store, courier, ago=5000)
+        notify(store, courier, state="resolved", ago=4999, severity="critical")
+        now = time.time()
+        drain(store, courier)
+        [began], [ended] = inbox.bodies
+        assert began["labels"] == ended["labels"]
+        assert datetime.fromisoformat(ended["endsAt"]).timestamp() >= now + 359
+        for later, repeated in ((600, True), (800, True), (801, False)):
+            monkeypatch.setattr(time, "time", lambda later=later: now + later)
+            assert courier.receiver.refresh(store.database) == repeated
+
+
+def test_alertmanager_is_not_reminded_of_a_muted_alert_or_a_run_long_gone(store):
+    for run, ago in (("r", 0), ("gone", 90_000)):
+        store.now = time.time() - ago
+        store.step(1, {"m": 1}, run=run)
+    with Inbox() as inbox:
+        courier = courier_for(store, "alertmanager", inbox.url, resend_seconds=1e-9)
+        notify(store, courier, 1)
+        notify(store, courier, 2, run="gone")
+        muted = notify(store, courier, 3)
+        drain(store, courier)
+        muted.muted_until = time.time() + 600
+        with store.database.write() as tx:
+            model.save(tx, muted)
+        inbox.posts.clear()
+        courier.turn()
+    [post] = inbox.posts
+    assert post.path == "/api/v2/alerts"
+    assert [alert["labels"]["incident"] for alert in post.body] == ["1"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('slack_url = "hush"', "starting with http"),
+        ('public_url = "http://me:hush@v"', "no query or password"),
+        ('[[receivers]]\ntype = "slack"\nurll = "hush"', "Did you mean url?"),
+        ('[[receivers]]\ntype = "slak"\nurl = "hush"', "'slack'"),
+        ('[[receivers]]\ntype = "wandb"', "needs wandb_project"),
+        ('[[receivers]]\ntype = "slack"\nurl = "http://v"\nheaders = {a = "hush\\nb"}', "one line"),
+        ('slack_url = "http://hush"\n[[receivers]]\ntype = "slack"\nurl = "http://v"', "Two"),
+    ],
+)
+def test_a_bad_receiver_stops_start_up_without_showing_a_secret(tmp_path, text, message):
+    (tmp_path / "c.toml").write_text(text)
+    with pytest.raises(SetupError) as error:
+        settings.load(tmp_path / "c.toml")
+    assert message in str(error.value)
+    assert "hush" not in str(error.value)
