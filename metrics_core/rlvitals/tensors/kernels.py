@@ -80,5 +80,7 @@ def _k3(slots: Slots, x: Tensor, ratio: Tensor, k2: Tensor) -> Tensor:
     series = torch.add(x, k2, alpha=0.5 + 0.83 * reach**2 / 60, out=slots["series"])
     series = torch.addcmul(series, k2, x, value=0.1, out=slots["series"])
     series = torch.addcmul(k2, k2, series, value=1 / 3, out=slots["series"])
+    if slots["near"] is None:  # Compiled, a choice is one instruction and `lerp` is ten.
+        return torch.where(k2 < reach**2 / 2, series, direct)
     near = flag(torch.lt, k2, reach**2 / 2, slots["near"])
     return torch.lerp(direct, series, near, out=slots["k3"])

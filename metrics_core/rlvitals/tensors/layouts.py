@@ -9,7 +9,7 @@ have to leave their device, and one long sequence does not pad all the others.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -151,7 +151,7 @@ class Grid:
             return data.new_zeros(self.sequences, 1)
         if self.owner is None:
             return data if data.ndim == 2 else data[None]
-        return _windows(data.reshape(-1), self._starts, self._width)
+        return _windows(data if data.ndim == 1 else data.reshape(-1), self._starts, self._width)
 
     def per_sequence(self, value: Unpacked) -> Tensor:
         """Arrange a value per sequence, or one for all, as `[sequences]`."""
@@ -184,7 +184,7 @@ class Grid:
 
     def per_row(self, sequences: Tensor) -> Tensor:
         """Give each row its sequence's value."""
-        return sequences if self.owner is None else sequences[self.owner]
+        return sequences if self.owner is None else sequences.index_select(0, self.owner)
 
     def restore(self, rows: Tensor) -> Tensor:
         """Undo `per_token`, for values that are zero outside the mask."""
@@ -231,20 +231,36 @@ class Grid:
     def _cut(self, offsets: Tensor) -> Tensor:
         """Give each row its sequence and its block, and return which of its tokens are its own."""
         self._width = width = _block_width(self.tokens, self.sequences)
-        rows = torch.arange(self.tokens // width + self.sequences, device=self.device)
-        # Sequence i has the rows from `offsets[i] // width + i` to the next one's.
-        firsts = offsets[:-1] // width + rows[: self.sequences]
-        self.owner = owner = torch.searchsorted(firsts[1:], rows, right=True)
-        # A bad index ends the process on a GPU, so bad offsets must not give one.
-        self._blocks = (rows - owner).clamp_(0, self.tokens // width)
-        begins, ends = self._blocks * width, offsets[1:][owner]
-        self._starts = begins.clamp(max=self.tokens - width)  # The last block is moved back to fit.
-        bounds = torch.stack((torch.maximum(begins, offsets[owner]).clamp_(max=ends), ends))
+        found: Iterable[Tensor]
+        if offsets.is_cpu and type(offsets) is Tensor and not torch.compiler.is_compiling():
+            # On arrays this small, NumPy's operators take a third as long.
+            rows = np.arange(self.tokens // width + self.sequences)
+            found = map(torch.from_numpy, _place(np, rows, offsets.numpy(), self.tokens, width))
+        else:
+            places = torch.arange(self.tokens // width + self.sequences, device=self.device)
+            found = _place(torch, places, offsets, self.tokens, width)
+        self.owner, self._blocks, self._starts, edges = found
         # Window k of this is true from place `width - k` on. Copying windows beats comparing.
         step = torch.arange(2 * width, device=self.device) >= width
-        which = (self._starts + width - bounds).clamp_(0, width)
-        begun, ended = _windows(step, which.view(-1), width).view(2, -1, width).unbind()
+        begun, ended = _windows(step, edges, width).chunk(2)
         return begun ^ ended
+
+
+def _place(xp: Any, rows: Any, offsets: Any, tokens: int, width: int) -> Iterable[Any]:
+    """Each row's sequence, block and first token, and the windows that mark its two edges.
+
+    `xp` is NumPy or torch, whichever `rows` and `offsets` belong to.
+    """
+    # Sequence i has the rows from `offsets[i] // width + i` to the next one's.
+    firsts = offsets[1:-1] // width + rows[1 : len(offsets) - 1]
+    owner = xp.searchsorted(firsts, rows, side="right")
+    # A bad index ends the process on a GPU, so bad offsets must not give one.
+    blocks = (rows - owner).clip(0, tokens // width)
+    begins, ends = blocks * width, offsets[1:][owner]
+    starts = begins.clip(None, tokens - width)  # The last block is moved back to fit.
+    begins = xp.minimum(xp.maximum(begins, offsets[owner]), ends)
+    edges = xp.concatenate((starts - begins, starts - ends)) + width
+    return owner, blocks, starts, edges.clip(0, width)
 
 
 def check_offsets(offsets: Sequence[NDArray[Any]], tokens: int, name: str) -> None:

@@ -114,18 +114,17 @@ def _eager(
     inputs = [each if each.dtype == dtype else each.to(dtype) for each in inputs]
     _collect(kernel.compute(slots, mask, *inputs, *constants), copies, tallies)
 
-    k = len(kernel.values)
-    sums = space.summed.sum(2, True)
-    if not k:
-        return sums
-    # A token that does not count is given its row's mean, where it moves no other statistic.
-    values, means = space.values, sums[:k] / sums[k]
-    values.addcmul_(slots["valid"].sub_(constant(1.0, mask)), means, value=-1)
-    lows, highs = values.amin(2, True), values.amax(2, True)
-    roots = torch.linalg.vector_norm(values.sub_(means), 2, 2, True)
-    totals = [slots[name].sum(1, True)[None] for name in kernel.totals]
-    peaks = [slots[name].amax(1, True)[None] for name in kernel.peaks]
-    return torch.cat((sums, lows, highs, roots, *totals, *peaks))
+    torch.sum(space.summed, 2, True, out=space.sums)
+    if kernel.values:
+        # A token that does not count is given its row's mean, where it moves no other statistic.
+        values, means = space.values, torch.div(space.totals, space.counts, out=space.roots)
+        torch.lerp(means, values, slots["valid"], out=values)
+        torch.amin(values, 2, True, out=space.lows)
+        torch.amax(values, 2, True, out=space.highs)
+        torch.linalg.vector_norm(values.sub_(means), 2, 2, True, out=space.roots)
+    for name, column in space.extras.items():
+        (torch.sum if name in kernel.totals else torch.amax)(slots[name], 1, True, out=column)
+    return space.cells.clone()
 
 
 def _fused(

@@ -23,16 +23,20 @@ class Workspace:
         slots: Each plane by name.
         summed: The values, the flags and the mask.
         values: The values alone.
+        cells: The chunk's result, as `reduce` describes it. The other attributes are its columns.
     """
-
-    __slots__ = ("slots", "summed", "values")
 
     def __init__(self, kernel: Kernel, stack: Tensor) -> None:
         self.slots = dict(zip(kernel.names(), stack.unbind(), strict=True))
         for name, lender in kernel.borrowed.items():
             self.slots[name] = self.slots[lender]
-        self.summed = stack[: len(kernel.values) + len(kernel.flags) + 1]
-        self.values = stack[: len(kernel.values)]
+        k, extras = len(kernel.values), kernel.totals + kernel.peaks
+        sizes = [k + len(kernel.flags) + 1, k, k, k, len(extras)]
+        self.summed, self.values = stack[: sizes[0]], stack[:k]
+        self.cells = stack.new_empty((sum(sizes), stack.shape[1], 1))
+        self.sums, self.lows, self.highs, self.roots, rest = self.cells.split_with_sizes(sizes)
+        self.totals, self.counts = self.sums[:k], self.sums[k]
+        self.extras = {name: rest[i] for i, name in enumerate(extras)}
 
 
 class _Reused(threading.local):
