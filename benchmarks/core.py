@@ -25,6 +25,10 @@ SIZES = {(8, 1024): 100, (16, 8192): 20, (64, 16384): 7}
 WEIGHTS = {"rollout_is": "token", "rollout_is_threshold": 2.0}
 BY_SEQUENCE = WEIGHTS | {"rollout_rs": "seq_mean_k3", "rollout_rs_threshold": 0.00125}
 BY_TOKEN = WEIGHTS | {"rollout_rs": "token_k1", "rollout_rs_threshold": "0.9_1.1"}
+BY_BOTH = WEIGHTS | {
+    "rollout_rs": "token_k1,seq_mean_k3",
+    "rollout_rs_threshold": "0.9_1.1,0.00125",
+}
 
 Batch = dict[str, torch.Tensor]
 Call = Callable[[], object]
@@ -143,6 +147,7 @@ def main() -> None:
     for case, config, pack in (
         ("`seq_mean_k3`", BY_SEQUENCE, False),
         ("`token_ratio`", BY_TOKEN, False),
+        ("Both", BY_BOTH, False),
         ("`seq_mean_k3`, packed", BY_SEQUENCE, True),
     ):
         for size, rounds in SIZES.items():
