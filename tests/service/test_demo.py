@@ -5,7 +5,9 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from statistics import mean
 from types import SimpleNamespace
 
@@ -16,21 +18,24 @@ from rlvitals_service.demo.plan import FAULT_STEPS, STEPS
 from tests.support.needs import eventually, free_port
 from tests.support.sidecar import Sidecar
 
+TOKEN = "demo-token"
 BEFORE = slice(0, FAULT_STEPS.start)
 DURING = slice(FAULT_STEPS.start, FAULT_STEPS.stop)
 AFTER = slice(FAULT_STEPS.stop, STEPS)
 
 
 @contextmanager
-def demo(folder, *flags, port=None):
+def demo(folder, *flags, port=None, token=""):
     """Start the demo in a process group of its own, which its children share."""
-    command = [sys.executable, "-m", "rlvitals_service", "demo", "--port", str(port or free_port())]
+    if "--url" not in flags:
+        flags = [*flags, "--port", str(port or free_port()), "--data-dir", str(folder / "data")]
     log = folder / "demo.log"
     with log.open("w") as output:
         process = subprocess.Popen(
-            [*command, "--data-dir", str(folder / "data"), *flags],
+            [sys.executable, "-m", "rlvitals_service", "demo", *flags],
             stdout=output,
             stderr=output,
+            env=os.environ | ({"RLVITALS_TOKEN": token} if token else {}),
             start_new_session=True,
         )
     try:
@@ -71,6 +76,7 @@ def test_a_whole_run_shows_learning_the_fault_and_its_alert(finished):
     check_every_step_is_complete_and_the_earlier_run_is_untouched(finished)
     check_the_model_learns_with_ppo(finished)
     check_only_the_stale_rank_climbs_and_then_recovers(finished)
+    check_the_importance_weights_follow_the_mismatch(finished)
     check_the_tasks_divide_the_rollouts(finished)
     check_the_alert_fires_and_resolves(finished)
     check_the_table_holds_the_pooled_values(finished)
@@ -104,6 +110,13 @@ def check_only_the_stale_rank_climbs_and_then_recovers(finished):
         assert mean(ranks["0"][DURING]) < 4 * usual, metric
 
 
+def check_the_importance_weights_follow_the_mismatch(finished):
+    # Over the sampler's own tokens, the ratio's expected value is 1.
+    assert mean(means(finished, "is_weight")[BEFORE]) == pytest.approx(1, abs=0.005)
+    size = means(finished, "effective_sample_size")
+    assert mean(size[DURING]) < 0.98 < mean(size[BEFORE]) < 0.9995
+
+
 def check_the_tasks_divide_the_rollouts(finished):
     for metric in ("reward", "k3", "clipfrac"):
         assert set(means(finished, metric, by="task")) == {"short", "long"}, metric
@@ -116,6 +129,10 @@ def check_the_alert_fires_and_resolves(finished):
     (alert,) = [each for each in alerts if each["metric"] == "rejection_fraction"]
     assert FAULT_STEPS.start <= alert["step"] < FAULT_STEPS.start + 3
     assert alert["state"] == "resolved"
+    assert alert["suspects"][0] == {"rank": "1"}
+    assert "Check that its sampler gets new weights." in alert["message"]
+    assert all(each["message"] in finished.output for each in alerts), finished.output
+    assert min(each["step"] for each in alerts) == alert["step"]
     told = ["The fault begins", "Alert (", "The fault ends", "Resolved: "]
     assert all(words in finished.output for words in told), finished.output
 
@@ -131,6 +148,111 @@ def check_the_table_holds_the_pooled_values(finished):
         assert naive == pytest.approx(mean(step["mean_of_means"] for step in steps), rel=1e-3)
         if metric == "rejection_fraction":
             assert naive > 1.1 * pooled
+
+
+@pytest.fixture
+def sidecar(tmp_path):
+    """Not the shared one, so that each test's run is named `demo`."""
+    server = Sidecar(tmp_path)
+    try:
+        yield server.start()
+    finally:
+        server.stop()
+
+
+def replayed_alerts(sidecar):
+    """Unlike the live alerts, these can't lag behind the steps."""
+    return sidecar.request("POST", "/v1/backtest", json={"run": "demo"}).json()["alerts"]
+
+
+def alerts_of(fault, folder, sidecar, until):
+    """Train as far as the step `until`, which saves the time of the rest, and give the alerts."""
+    with demo(folder, "--exit", "--url", sidecar.url, "--fault", fault) as (process, output):
+
+        def far_enough():
+            assert process.poll() is None, output()
+            return f"step {until:3}" in output() and "Alert (" in output()
+
+        eventually(far_enough, timeout=300)
+        alerts = sorted(replayed_alerts(sidecar), key=lambda alert: alert["id"])
+        process.terminate()
+        process.wait(60)
+    assert FAULT_STEPS.start <= alerts[0]["step"] < FAULT_STEPS.start + 3, output()
+    assert alerts[0]["message"] in output()
+    return alerts
+
+
+def test_a_wrong_temperature_is_everywhere_and_blamed_on_the_samplers(tmp_path, sidecar):
+    alerts = alerts_of("temperature", tmp_path, sidecar, until=60)
+    lead = alerts[0]
+    assert (lead["rule"], lead["suspects"]) == ("mask_rate", [])
+    assert "The rise is everywhere" in lead["message"]
+    assert "samplers use the trainer's temperature" in lead["message"]
+    # With few tokens left the updates are noisy, but not by the learning rate's fault.
+    assert not [each for each in alerts if "The updates are too large" in each["message"]]
+
+
+def test_a_failing_judge_is_named_by_its_task_and_is_no_fall_in_reward(tmp_path, sidecar):
+    (alert,) = alerts_of("environment", tmp_path, sidecar, until=FAULT_STEPS.stop)
+    assert (alert["rule"], alert["suspects"][0]) == ("invalid_rollouts", {"task": "long"})
+    assert "task=long" in alert["message"]
+
+
+def test_too_high_a_learning_rate_is_told_to_come_down(tmp_path, sidecar):
+    alerts = alerts_of("learning-rate", tmp_path, sidecar, until=60)
+    assert alerts[0]["rule"] == "approxkl"
+    for alert in alerts:
+        assert "lower the learning rate" in alert["message"]
+
+
+@pytest.fixture
+def gate(sidecar):
+    """The address of a proxy to the sidecar that refuses every request without `TOKEN`."""
+
+    class Gate(BaseHTTPRequestHandler):
+        def forward(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, data = 401, b'{"error": "The token is wrong."}'
+            if self.headers.get("Authorization") == f"Bearer {TOKEN}":
+                reply = sidecar.request(
+                    self.command, self.path, body=body, headers=dict(self.headers)
+                )
+                status, data = reply.status, reply.data
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(data)))
+            self.end_headers()
+            self.wfile.write(data)
+
+        do_GET = do_POST = forward
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Gate) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_run_without_a_fault_is_quiet_on_a_sidecar_behind_a_token(tmp_path, sidecar, gate):
+    with demo(tmp_path, "--exit", "--url", gate, "--fault", "none", token=TOKEN) as (run, output):
+        assert run.wait(300) == 0, output()
+    assert [point["state"] for point in sidecar.points("demo", "k3")] == ["complete"] * STEPS
+    assert replayed_alerts(sidecar) == []
+    assert "No alert fired." in output()
+    assert "fault" not in output()
+
+
+def test_a_sidecar_that_cannot_be_used_stops_it_before_training(tmp_path, gate):
+    for flags, words in [
+        ([gate], "The token is wrong."),
+        ([f"127.0.0.1:{free_port()}"], "Can't reach the sidecar"),
+        ([gate, "--data-dir", str(tmp_path)], "Leave out --data-dir"),
+    ]:
+        with demo(tmp_path, "--url", *flags, token="another") as (process, output):
+            assert process.wait(120) == 2
+        assert words in output()
+        assert "Training" not in output()
 
 
 @pytest.mark.parametrize(

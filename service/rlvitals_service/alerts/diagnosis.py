@@ -34,6 +34,7 @@ class Cause:
         criterion: The one behind most of a rise in the mask rate.
         rival_criteria: Whether it was one of several.
         k3_ratio: The first suspect's k3 over the others'.
+        mask_rate: At the change's first step, so before that step's updates.
     """
 
     verdicts: dict[str, Verdict] = field(default_factory=dict)
@@ -41,6 +42,7 @@ class Cause:
     criterion: str | None = None
     rival_criteria: bool = False
     k3_ratio: float | None = None
+    mask_rate: float = 0.0
 
     def suspects(self) -> list[dict[str, str]]:
         found = [
@@ -62,7 +64,8 @@ class Evidence:
     def explain(
         self, contents: Contents, metric: str, detector: Detector, units: float | None
     ) -> Cause:
-        cause = Cause()
+        first = series.read(self._tx, replace(self._now, last=self._now.first), TOKENS, None)
+        cause = Cause(mask_rate=_mean(first[UNLABELLED]) if first else 0.0)
         whole = self._parts(metric, None, units).get(UNLABELLED)
         if whole is None:
             return cause

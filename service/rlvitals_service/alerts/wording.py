@@ -6,13 +6,19 @@ from rlvitals.detail import LENGTH_LABEL
 from rlvitals_service.alerts import phrases
 from rlvitals_service.alerts.detect import Detector, Finding
 from rlvitals_service.alerts.diagnosis import Cause
+from rlvitals_service.alerts.rules import TOKENS
 from rlvitals_service.alerts.scales import Point
 from rlvitals_service.store.series import BY_RANK
 
 _MISMATCH_RULES = ("mask_rate", "zero_weight", "k3", "effective_sample_size")
 _RISEN, _STEADY = 3.0, 1.3
+_STARVED = 0.5  # From this mask rate, updates are noisy enough to raise approxkl by themselves.
 
 _LOWER_THE_RATE = "The updates are too large: lower the learning rate, or take fewer per batch."
+_CHECK_SAMPLERS = (
+    "Check that the samplers use the trainer's temperature, top-p and precision, "
+    "and get new weights."
+)
 _ADVICE = {
     "approxkl": _LOWER_THE_RATE,
     "clipfrac": _LOWER_THE_RATE,
@@ -62,7 +68,11 @@ def advice(rule: str, cause: Cause, risen: Mapping[str, float]) -> str:
     """What to do. `risen` gives the factor by which k3 and approxkl are above their usual level."""
     by, verdict = next(iter(cause.verdicts.items()), (None, None))
     its = "its" if verdict and len(verdict.values) == 1 else "their"
+    starved = cause.mask_rate >= _STARVED
     if rule not in _MISMATCH_RULES:
+        if rule in ("approxkl", "clipfrac") and starved:
+            rate = phrases.value(TOKENS, cause.mask_rate)
+            return f"The mask rate is {rate}, so each update rests on few tokens: mend that first."
         if rule in ("entropy", "reward", "truncation") and risen.get("approxkl", 0) >= _RISEN:
             return _LOWER_THE_RATE
         return _ADVICE.get(rule, "")
@@ -71,15 +81,15 @@ def advice(rule: str, cause: Cause, risen: Mapping[str, float]) -> str:
     if by and by != LENGTH_LABEL:
         return f"Check {its} chat template, tokenisation and sampling settings."
     if (factor := risen.get("approxkl", 0)) >= _RISEN:
-        return f"approxkl is {factor:.0f} times its usual level too. {_LOWER_THE_RATE}"
+        too = f"approxkl is {factor:.0f} times its usual level too"
+        if starved:
+            return f"{_CHECK_SAMPLERS} {too}: if that rose first, lower the learning rate."
+        return f"{too}. {_LOWER_THE_RATE}"
     if rule != "k3" and risen.get("k3", _RISEN) < _STEADY:
         if by == LENGTH_LABEL:
             return "k3 has not risen: use a mean criterion, which does not grow with length."
         return "k3 has not risen: check for a changed threshold, or for longer responses."
-    return (
-        "Check that the samplers use the trainer's temperature, top-p and precision, "
-        "and get new weights."
-    )
+    return _CHECK_SAMPLERS
 
 
 def _subject(by: str, values: list[str]) -> str:

@@ -5,24 +5,37 @@ from typing import Annotated
 import typer
 
 from rlvitals.wire import DEFAULT_PORT
+from rlvitals_service.cli.options import Token
 from rlvitals_service.cli.serve import DataDir
+from rlvitals_service.demo.plan import FAULTS, FaultName
+from rlvitals_service.errors import SetupError
 
 
 def demo(
+    fault: Annotated[
+        FaultName, typer.Option(help="What goes wrong halfway through.")
+    ] = FaultName.STALE_SAMPLER,
+    # Not from RLVITALS_URL, or a trainer's shell would send the demo's alerts to real receivers.
+    url: Annotated[
+        str | None, typer.Option(help="A running sidecar to use, instead of starting one.")
+    ] = None,
+    token: Token = None,
     port: Annotated[
-        int, typer.Option(min=1, max=65535, envvar="RLVITALS_PORT", help="The sidecar's port.")
+        int, typer.Option(min=1, max=65535, envvar="RLVITALS_PORT", help="Its own sidecar's port.")
     ] = DEFAULT_PORT,
     data_dir: DataDir = None,
     exit_when_done: Annotated[
         bool, typer.Option("--exit", help="Train at full speed and end, instead of serving on.")
     ] = False,
 ) -> None:
-    """Train a tiny language model on two ranks, break one's sampler, and watch the alert fire."""
+    """Train a tiny language model on two ranks, break something, and watch the alert say what."""
     # Imported here so that the other commands start without them.
     from rlvitals_service.demo.launch import run_demo
     from rlvitals_service.demo.processes import Interrupted
 
+    if url is not None and data_dir is not None:
+        raise SetupError("The sidecar at --url keeps its own data. Leave out --data-dir or --url.")
     try:
-        run_demo(port, data_dir, keep_serving=not exit_when_done)
+        run_demo(FAULTS[fault], url, token, port, data_dir, watched=not exit_when_done)
     except Interrupted as stop:
         raise typer.Exit(128 + stop.number) from None

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from rlvitals_service.demo.client import Client
-from rlvitals_service.demo.plan import RANKS, STALE_SAMPLER, Job
+from rlvitals_service.demo.client import DemoClient
+from rlvitals_service.demo.plan import RANKS, Fault, Job
 from rlvitals_service.demo.processes import Child, Interrupted, Signals, stop
 from rlvitals_service.demo.terminal import Narrator, print_comparison, say
 from rlvitals_service.errors import SetupError
@@ -23,18 +23,30 @@ _START_SECONDS = 120
 _ALERT_LAG_SECONDS = 5
 
 
-def run_demo(port: int, data_dir: Path | None, *, keep_serving: bool) -> None:
-    """Raises `SetupError`, or `Interrupted` if a signal comes before the training is over."""
+def run_demo(
+    fault: Fault | None,
+    url: str | None,
+    token: str | None,
+    port: int,
+    data_dir: Path | None,
+    *,
+    watched: bool,
+) -> None:
+    """Train against the sidecar at `url`, or else one of its own, on `port` and in `data_dir`.
+
+    Raises `SetupError`, or `Interrupted` if a signal comes before the training is over.
+    """
     if find_spec("torch") is None:
         raise SetupError(
             "The demo needs PyTorch. In a clone of rlvitals, run: pip install '.[torch]'"
         )
     with ExitStack() as cleanup:
-        demo = _Demo(port, cleanup)
+        demo = _Demo(f"http://{_HOST}:{port}" if url is None else url, token, cleanup)
         try:
-            demo.start_sidecar(data_dir)
-            demo.train(_WATCHABLE_STEP_SECONDS if keep_serving else 0.0)
-            if keep_serving:
+            if url is None:
+                demo.start_sidecar(port, data_dir)
+            demo.train(fault, _WATCHABLE_STEP_SECONDS if watched else 0.0)
+            if watched and url is None:
                 demo.serve()
         except SetupError:
             demo.signals.sleep(0)  # Ctrl-C reaches the children too, and their end is no failure.
@@ -42,21 +54,22 @@ def run_demo(port: int, data_dir: Path | None, *, keep_serving: bool) -> None:
 
 
 class _Demo:
-    def __init__(self, port: int, cleanup: ExitStack) -> None:
+    def __init__(self, url: str, token: str | None, cleanup: ExitStack) -> None:
         self.signals = Signals(cleanup)
         self.folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rlvitals-")))
-        self.port = port
-        self.client = Client(f"http://{_HOST}:{port}")
+        self.client = DemoClient(url, token)
+        # Other users can read a process's arguments, so the token goes by the environment.
+        self.env = os.environ | ({"RLVITALS_TOKEN": token} if token else {})
         self.sidecars: list[Child] = []
         self.ranks: list[Child] = []
         cleanup.callback(lambda: stop(*self.sidecars))
         cleanup.callback(lambda: stop(*self.ranks))  # First, while they can still say goodbye.
 
-    def start_sidecar(self, data_dir: Path | None) -> None:
-        command = ["rlvitals_service", "serve", "--host", _HOST, "--port", str(self.port)]
+    def start_sidecar(self, port: int, data_dir: Path | None) -> None:
+        command = ["rlvitals_service", "serve", "--host", _HOST, "--port", str(port)]
         if data_dir is not None:
             command.append(f"--data-dir={data_dir}")
-        sidecar = Child("sidecar", command, self.folder / "sidecar.log", None)
+        sidecar = Child("sidecar", command, self.folder / "sidecar.log", self.env)
         self.sidecars.append(sidecar)
         deadline = time.monotonic() + _START_SECONDS
         # An answer alone could be another server's. Ours names its address once it has the port.
@@ -64,12 +77,12 @@ class _Demo:
             if time.monotonic() > deadline:
                 raise SetupError(f"The sidecar did not start in time.\n{sidecar.output}")
             self._wait()
-        say(f"Watch the run live at {self.client.url}", "bold")
 
-    def train(self, step_seconds: float) -> None:
+    def train(self, fault: Fault | None, step_seconds: float) -> None:
         run = self.client.free_run_name()
-        job = Job(run, self.client.url, str(self.folder), STALE_SAMPLER, step_seconds)
-        env = os.environ | {"GLOO_SOCKET_IFNAME": _loopback(), "OMP_NUM_THREADS": "1"}
+        say(f"Watch the run live at {self.client.url}", "bold")
+        job = Job(run, self.client.url, str(self.folder), fault, step_seconds)
+        env = self.env | {"GLOO_SOCKET_IFNAME": _loopback(), "OMP_NUM_THREADS": "1"}
         for rank in range(RANKS):
             command = ["rlvitals_service.demo.rank", str(rank), msgspec.json.encode(job).decode()]
             self.ranks.append(Child(f"rank {rank}", command, self.folder / f"{rank}.log", env))
@@ -82,7 +95,8 @@ class _Demo:
             while not narrator.alerts_resolved and time.monotonic() < deadline:
                 self._wait()
                 narrator.catch_up()
-        print_comparison(self.client, run)
+            narrator.conclude()
+        print_comparison(self.client, job)
 
     def serve(self) -> None:
         say(f"Still serving at {self.client.url}. Press Ctrl-C to stop.", "bold")

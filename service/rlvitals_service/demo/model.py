@@ -54,12 +54,12 @@ class Sampler:
             }
         )
 
-    def generate(self, prompts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def generate(self, prompts: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
         """Sample responses. Gives tokens, their log-probs and a mask that ends with the EOS."""
         wanted, token = prompts[:, :1], prompts[:, 1:]
         tokens, token_logps = [], []
         for position in range(MAX_TOKENS):
-            logps = self._model(token, wanted - position)[:, 0]
+            logps = (self._model(token, wanted - position)[:, 0] / temperature).log_softmax(dim=1)
             token = torch.multinomial(logps.exp(), 1)
             tokens.append(token)
             token_logps.append(logps.gather(1, token))

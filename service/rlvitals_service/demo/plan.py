@@ -1,6 +1,7 @@
 """What the demo runs, and what goes wrong when."""
 
 from dataclasses import dataclass
+from enum import Enum
 
 RANKS = 2
 STEPS = 100
@@ -9,9 +10,17 @@ FAULT_STEPS = range(50, 70)
 
 @dataclass(frozen=True)
 class Conditions:
-    """The circumstances of one rank's step. The defaults are healthy."""
+    """The circumstances of one rank's step. The defaults are healthy.
+
+    Attributes:
+        sampler_temperature: The trainer's is always 1.
+        judge_timeouts: The chance that the judge gives no score to a rollout of the task `long`.
+    """
 
     sampler_gets_weights: bool = True
+    sampler_temperature: float = 1.0
+    judge_timeouts: float = 0.0
+    learning_rate_factor: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -26,9 +35,34 @@ class Fault:
         return self.conditions if step in FAULT_STEPS and rank in self.ranks else Conditions()
 
 
-STALE_SAMPLER = Fault(
-    "rank 1's sampler stops getting new weights", (1,), Conditions(sampler_gets_weights=False)
-)
+class FaultName(str, Enum):
+    STALE_SAMPLER = "stale-sampler"
+    TEMPERATURE = "temperature"
+    ENVIRONMENT = "environment"
+    LEARNING_RATE = "learning-rate"
+    NONE = "none"
+
+
+_EVERY_RANK = tuple(range(RANKS))
+FAULTS: dict[FaultName, Fault | None] = {
+    FaultName.STALE_SAMPLER: Fault(
+        "rank 1's sampler stops getting new weights", (1,), Conditions(sampler_gets_weights=False)
+    ),
+    FaultName.TEMPERATURE: Fault(
+        "every sampler uses temperature 0.9, and the trainer 1",
+        _EVERY_RANK,
+        Conditions(sampler_temperature=0.9),
+    ),
+    FaultName.ENVIRONMENT: Fault(
+        "the judge of the task long times out on half of its rollouts",
+        _EVERY_RANK,
+        Conditions(judge_timeouts=0.5),
+    ),
+    FaultName.LEARNING_RATE: Fault(
+        "the learning rate is 10 times too high", _EVERY_RANK, Conditions(learning_rate_factor=10)
+    ),
+    FaultName.NONE: None,
+}
 
 
 @dataclass(frozen=True)
@@ -43,5 +77,5 @@ class Job:
     run: str
     url: str
     folder: str
-    fault: Fault
+    fault: Fault | None
     step_seconds: float

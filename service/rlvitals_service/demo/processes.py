@@ -22,9 +22,7 @@ class Interrupted(Exception):
 class Child:
     """A Python module run as a process, with its output kept in a file."""
 
-    def __init__(
-        self, name: str, arguments: list[str], log: Path, env: Mapping[str, str] | None
-    ) -> None:
+    def __init__(self, name: str, arguments: list[str], log: Path, env: Mapping[str, str]) -> None:
         self.name = name
         self._log = log
         with log.open("wb") as output:

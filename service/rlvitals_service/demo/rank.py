@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import rlvitals as rv
-from rlvitals_service.demo.plan import RANKS, STEPS, Job
+from rlvitals_service.demo.plan import RANKS, STEPS, Conditions, Job
 from rlvitals_service.demo.training import Trainer
 
 
@@ -26,7 +26,7 @@ def main(rank: int, job: Job) -> None:
         trainer = Trainer(reporter)
         for step in range(STEPS):
             due = time.monotonic() + job.step_seconds
-            trainer.train(step, job.fault.at(step, rank))
+            trainer.train(step, job.fault.at(step, rank) if job.fault else Conditions())
             time.sleep(max(0.0, due - time.monotonic()))
         if not reporter.flush(60):
             sys.exit("The sidecar did not take this rank's last steps.")

@@ -34,6 +34,14 @@ class Task:
         return right.sum(dim=1) / torch.maximum(words.sum(dim=1), wanted)
 
 
+def time_out(prompts: Tensor, rewards: Tensor, chance: float) -> Tensor:
+    """The rewards that come back from a judge that may fail on long prompts: NaN where it did."""
+    if not chance:
+        return rewards
+    failed = (prompts[:, 0] >= _LONG) & (torch.rand(len(rewards)) < chance)
+    return rewards.masked_fill(failed, torch.nan)
+
+
 def task_names(prompts: Tensor) -> list[str]:
     """Name each prompt's kind, so that the metrics can be sliced by it."""
     return ["long" if wanted >= _LONG else "short" for wanted in prompts[:, 0].tolist()]

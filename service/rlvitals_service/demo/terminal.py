@@ -8,7 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 from rlvitals.catalog import HEADLINE
-from rlvitals_service.demo.client import Client, Json
+from rlvitals_service.demo.client import DemoClient, Json
 from rlvitals_service.demo.plan import FAULT_STEPS, RANKS, STEPS, Job
 
 _LINE_EVERY = 10
@@ -17,7 +17,6 @@ _FOLLOWED = {
     "k3": "k3 {:.4f}",
     "rejection_fraction": "mask rate {:.1%}",
 }
-_PHASES = {"healthy": range(FAULT_STEPS.start), "fault": FAULT_STEPS}
 _console = Console(markup=False, highlight=False, emoji=False)
 
 
@@ -28,7 +27,7 @@ def say(text: str = "", style: str | None = None) -> None:
 class Narrator:
     """Follows a run: a progress bar on a terminal, and lines for steps, the fault and alerts."""
 
-    def __init__(self, client: Client, job: Job) -> None:
+    def __init__(self, client: DemoClient, job: Job) -> None:
         self._client = client
         self._job = job
         self._next_step = 0
@@ -56,6 +55,13 @@ class Narrator:
         """An alert has fired, and none is firing still."""
         return set(self._alert_states.values()) == {"resolved"}
 
+    def conclude(self) -> None:
+        states = list(self._alert_states.values())
+        if not states:
+            say("No alert fired.", "green")
+        elif firing := states.count("firing"):
+            say(f"The run has ended with {firing} of its {len(states)} alerts firing.", "yellow")
+
     def catch_up(self) -> None:
         # Alerts are read first and told last, so that none comes before its step.
         alerts = self._client.alerts(self._job.run)
@@ -73,9 +79,9 @@ class Narrator:
     def _tell_step(self, points: tuple[Json, ...]) -> None:
         step = points[0]["step"]
         values = "  ".join(map(_spell, _FOLLOWED.values(), [point["mean"] for point in points]))
-        if step == FAULT_STEPS.start:
+        if self._job.fault and step == FAULT_STEPS.start:
             say(f"The fault begins: {self._job.fault.description}.", "yellow")
-        if step == FAULT_STEPS.stop:
+        if self._job.fault and step == FAULT_STEPS.stop:
             say("The fault ends.", "yellow")
         if step % _LINE_EVERY == 0 or step == STEPS - 1:
             say(f"step {step:3}  {values}")
@@ -91,14 +97,17 @@ class Narrator:
         self._alert_states[alert["id"]] = alert["state"]
 
 
-def print_comparison(client: Client, run: str) -> None:
+def print_comparison(client: DemoClient, job: Job) -> None:
     """Print each headline metric beside what averaging the micro-batches' means would log."""
     table = Table("Metric", "Steps", box=box.SIMPLE_HEAD)
     for heading in ("Pooled", "Mean of means", "Off by"):
         table.add_column(heading, justify="right")
-    for phase, steps in _PHASES.items():
+    phases = {"healthy": range(FAULT_STEPS.start if job.fault else STEPS)}
+    if job.fault:
+        phases["fault"] = FAULT_STEPS
+    for phase, steps in phases.items():
         for metric in HEADLINE:
-            (point,) = client.points(run, metric, steps[0], steps[-1], pooled=True)
+            (point,) = client.points(job.run, metric, steps[0], steps[-1], pooled=True)
             exact, naive = point["mean"], point["mean_of_means"]
             table.add_row(
                 metric,

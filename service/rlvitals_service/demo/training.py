@@ -1,4 +1,4 @@
-"""One rank's training: GRPO advantages, PPO clipping and rejection, measured by rlvitals."""
+"""One rank's training: GRPO advantages, PPO clipping, importance weights and rejection."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor
 import rlvitals as rv
 from rlvitals_service.demo.model import LanguageModel, Sampler
 from rlvitals_service.demo.plan import Conditions
-from rlvitals_service.demo.task import EOS, Task, task_names
+from rlvitals_service.demo.task import EOS, Task, task_names, time_out
 
 SEED = 0
 PROMPTS = 24
@@ -22,7 +22,7 @@ WARM_UP_STEPS = 4
 WEIGHT_DECAY = 0.05
 ENTROPY_BONUS = 0.125
 CLIP = 0.2
-CORRECTION = rv.Correction(reject=[rv.Reject("seq_mean_k3", upper=0.0035)])
+CORRECTION = rv.Correction(rv.Weights("token", upper=2.0), [rv.Reject("seq_mean_k3", upper=0.0035)])
 
 
 class Batch(NamedTuple):
@@ -35,6 +35,7 @@ class Batch(NamedTuple):
     rollout_logp: Tensor
     old_logp: Tensor
     advantages: Tensor
+    valid: Tensor
 
     def select(self, rows: Tensor) -> "Batch":
         return Batch(*(column[rows] for column in self))
@@ -56,24 +57,30 @@ class Trainer:
         )
 
     def train(self, step: int, conditions: Conditions) -> None:
-        self.optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(1, (step + 1) / WARM_UP_STEPS)
+        rate = LEARNING_RATE * min(1, (step + 1) / WARM_UP_STEPS)
+        self.optimizer.param_groups[0]["lr"] = rate * conditions.learning_rate_factor
         if conditions.sampler_gets_weights:
             self.sampler.load_weights(self.model)
-        batch = self._roll_out(step)
+        batch = self._roll_out(step, conditions)
         for update, rows in enumerate(torch.randperm(len(batch.mask)).chunk(UPDATES)):
             self._update(step, update, batch.select(rows))
         self.reporter.end_step(step)
 
     @torch.no_grad()
-    def _roll_out(self, step: int) -> Batch:
+    def _roll_out(self, step: int, conditions: Conditions) -> Batch:
         prompts = self.task.prompts(PROMPTS).repeat_interleave(GROUP_SIZE, dim=0)
-        responses, rollout_logp, mask = self.sampler.generate(prompts)
+        responses, rollout_logp, mask = self.sampler.generate(
+            prompts, conditions.sampler_temperature
+        )
         old_logp, _ = self.model.score(prompts, responses)
         rewards = self.task.rewards(prompts, responses, mask)
+        rewards = time_out(prompts, rewards, conditions.judge_timeouts)
         rows = torch.arange(len(prompts))
         scored = rv.group_advantages(rewards, rows // GROUP_SIZE)
         ids = rows + len(rows) * (step * dist.get_world_size() + dist.get_rank())
-        batch = Batch(ids, prompts, responses, mask, rollout_logp, old_logp, scored.advantages)
+        batch = Batch(
+            ids, prompts, responses, mask, rollout_logp, old_logp, scored.advantages, scored.valid
+        )
         self.reporter.log(step, batch.label(scored.stats + _length_stats(batch)))
         return batch
 
@@ -84,11 +91,12 @@ class Trainer:
         by_length = batch.mask.sum(dim=1).argsort(stable=True)
         micros = [batch.select(rows) for rows in torch.split(by_length, MICRO_BATCH_SIZES)]
         fixes = [rv.correct(m.old_logp, m.rollout_logp, m.mask, CORRECTION) for m in micros]
+        kept = [fixed.mask * m.valid[:, None] for m, fixed in zip(micros, fixes, strict=True)]
         # Count over every micro-batch and rank first, so that every kept token weighs the same.
-        step_weight = torch.stack([rv.loss_weight(fixed.mask) for fixed in fixes]).sum()
+        step_weight = torch.stack([rv.loss_weight(mask) for mask in kept]).sum()
         dist.all_reduce(step_weight)
-        for micro, fixed in zip(micros, fixes, strict=True):
-            drift = self._backward(micro, fixed.mask, step_weight)
+        for micro, fixed, mask in zip(micros, fixes, kept, strict=True):
+            drift = self._backward(micro, fixed.weights, mask, step_weight)
             self.reporter.log(step, micro.label(fixed.stats))
             self.reporter.log(step, micro.label(drift), slice={"update": update})
         self._sum_gradients()
@@ -96,12 +104,15 @@ class Trainer:
         self.optimizer.step()
         self.reporter.log(step, rv.measure({"grad_norm": grad_norm}), slice={"update": update})
 
-    def _backward(self, micro: Batch, kept: Tensor, step_weight: Tensor) -> rv.Stats:
+    def _backward(
+        self, micro: Batch, weights: Tensor, kept: Tensor, step_weight: Tensor
+    ) -> rv.Stats:
         """Add this micro-batch's share of the gradient."""
         logp, entropy = self.model.score(micro.prompts, micro.responses)
         ratio = torch.where(kept, logp - micro.old_logp, 0.0).exp()
         advantages = micro.advantages[:, None]
-        loss = -torch.minimum(advantages * ratio, advantages * ratio.clamp(1 - CLIP, 1 + CLIP))
+        clipped = ratio.clamp(1 - CLIP, 1 + CLIP)
+        loss = -weights * torch.minimum(advantages * ratio, advantages * clipped)
         part = rv.aggregate_loss(loss - ENTROPY_BONUS * entropy, micro.mask, kept=kept)
         torch.autograd.backward(part.total / step_weight.clamp(min=1))
         return rv.measure({"policy_loss": loss}, kept) + rv.policy_stats(
