@@ -1,5 +1,7 @@
 """Describing a correction, in our terms or verl's."""
 
+import math
+
 import pytest
 import torch
 
@@ -84,3 +86,16 @@ def test_normalising_by_one_is_not_normalising_by_the_mean():
 def test_an_impossible_rule_names_the_cure(make, cure):
     with pytest.raises((ValueError, TypeError), match=cure):
         make()
+
+
+def test_an_empty_list_is_a_batch_of_no_sequences():
+    fixed = rv.correct([], [], [], Correction(reject=[Reject("group_mean_k3", 0.1)]), groups=[])
+    assert (fixed.weights, fixed.mask) == ([], [])
+    assert fixed.stats.label({"task": []}, ids=[]).summaries()["k3"].mean is None
+
+
+@pytest.mark.parametrize("upper", [1.001, 1.1, 1.25, 10, 100])
+def test_a_symmetric_band_keeps_both_of_its_ends(upper):
+    x = torch.tensor([math.log(upper), -math.log(upper)], dtype=torch.float64)
+    rule = Correction(reject=[Reject("token_ratio", upper)])
+    assert rv.correct(x, 0 * x, torch.ones(2), rule).mask.tolist() == [1, 1]

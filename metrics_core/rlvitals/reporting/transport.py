@@ -50,7 +50,7 @@ class Transport:
             if not (isinstance(token, str) and token.isascii() and token.isprintable()):
                 raise ValueError("token must be one line of ASCII text. Copy it again.")
             self._headers["Authorization"] = f"Bearer {token}"
-        self._http = _connect(address)
+        self._http = connect(address)
 
     def push(self, body: bytes) -> wire.Reply | Refused | Failed:
         try:
@@ -102,7 +102,9 @@ class Transport:
         if status in (401, 403):
             return Failed("denied", f"{answer}. Set RLVITALS_TOKEN to the sidecar's push token.")
         if status == 429 or status >= 500:
-            return Failed("unwell", f"{answer}. See the sidecar's log.", _retry_after(response))
+            return Failed(
+                "unwell", f"{answer}. See the sidecar's log.", retry_after_seconds(response)
+            )
         return Failed("stranger", f"{answer}, and not as a sidecar would. Check RLVITALS_URL.")
 
     def _quote(self, said: object) -> str:
@@ -133,7 +135,7 @@ def _parse(url: str) -> Url:
     )
 
 
-def _connect(address: Url) -> urllib3.PoolManager:
+def connect(address: Url) -> urllib3.PoolManager:
     proxy = urllib.request.getproxies().get(address.scheme or "")
     if (
         not proxy
@@ -161,7 +163,7 @@ def is_local(host: str) -> bool:
     return address.is_loopback or address.is_unspecified
 
 
-def _retry_after(response: urllib3.BaseHTTPResponse) -> float:
+def retry_after_seconds(response: urllib3.BaseHTTPResponse) -> float:
     try:
         return min(urllib3.Retry().get_retry_after(response) or 0.0, _MAX_RETRY_AFTER)
     except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):

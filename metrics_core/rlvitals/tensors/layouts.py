@@ -46,7 +46,9 @@ def unpack(name: str, value: Tokens | float | None) -> Unpacked:
         data, offsets = jagged.values(), jagged.offsets()
     elif isinstance(value, Tensor):
         data, offsets = _join(name, value.unbind())
-    elif isinstance(value, list | tuple) and value and _is_sized(value[0]):
+    elif isinstance(value, list | tuple) and not value:
+        data, offsets = torch.zeros(0), torch.zeros(1, dtype=torch.int64)
+    elif isinstance(value, list | tuple) and _is_sized(value[0]):
         data, offsets = _join(name, [_tensor(name, each) for each in value])
     elif isinstance(value, list | tuple) and any(isinstance(each, Tensor) for each in value):
         data = _stack(name, [_tensor(name, each) for each in value])
@@ -65,7 +67,7 @@ def repack(data: Tensor, like: Any) -> Tensor | list[Tensor]:
         return _jagged(data, like)
     if isinstance(like, Tensor):
         return torch.nested.as_nested_tensor(torch.split(data, list(map(len, like.unbind()))))
-    if isinstance(like, list | tuple) and like and _is_sized(like[0]):
+    if isinstance(like, list | tuple) and (not like or _is_sized(like[0])):
         return list(torch.split(data, list(map(len, like))))
     return data
 
@@ -130,7 +132,11 @@ class Grid:
         return self.counted
 
     def is_per_token(self, value: Unpacked) -> bool:
-        """Whether its shape fits. Where it would also fit one value per sequence, tokens win."""
+        """Whether its shape fits. If it fits sequences too, tokens win unless they come ragged."""
+        listed = self._first.offsets is not None and self.tokens > 0
+        return self._fits_tokens(value) and not (listed and self.is_per_sequence(value))
+
+    def _fits_tokens(self, value: Unpacked) -> bool:
         shape = value.data.shape
         if self._ragged:
             return shape in ((self.tokens,), (1, self.tokens))
@@ -142,7 +148,7 @@ class Grid:
 
     def per_token(self, value: Unpacked) -> Tensor:
         """Arrange a value per token as `[rows, width]`. Ignore whatever is not under `mask`."""
-        if not self.is_per_token(value):
+        if not self._fits_tokens(value):
             raise self.misfit(value, "If it includes the prompt, slice it to the response tokens.")
         if value.offsets is not None and value.offsets is not self._given:
             self._keep(value.offsets, value.name)

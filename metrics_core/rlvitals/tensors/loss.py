@@ -132,7 +132,7 @@ def _denominators(
     if mode == "token_mean":
         return counted.sum(), None
     tokens = grid.sequence_sums(counted.sum(1))
-    if mode == "prompt_mean" and groups is not None and grid.tokens:
+    if mode == "prompt_mean" and groups is not None:
         index = group_index(groups, grid.sequences, grid.device)
         by_group = torch.zeros_like(tokens).index_add_(0, index, tokens)
         return (by_group > 0).sum(), by_group[index]

@@ -72,7 +72,10 @@ def plan_of(correction: Correction) -> Plan:
 
 
 def log_bound(ratio: float) -> float:
-    return math.log(ratio) if ratio > 0 else -math.inf
+    """Inclusive after rounding too: `log(0.1)` lies just inside `-log(10)`."""
+    if not 0 < ratio < math.inf:
+        return math.inf if ratio else -math.inf
+    return math.log(ratio) + (0.0 if ratio == 1 else math.copysign(2**-50, ratio - 1))
 
 
 def _plan(correction: Correction) -> Plan:

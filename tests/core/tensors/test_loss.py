@@ -199,3 +199,9 @@ def test_an_empty_list_has_no_groups():
 def test_parts_of_different_modes_do_not_add():
     with pytest.raises(ValueError, match="Aggregate both alike"):
         rv.aggregate_loss([1], [1]) + rv.aggregate_loss([1], [1], "seq_mean")
+
+
+def test_kept_is_per_sequence_even_when_a_ragged_batch_has_as_many_tokens():
+    loss = [torch.tensor([1.0, 3.0]), torch.tensor([])]
+    mask = [torch.ones_like(each) for each in loss]
+    assert rv.aggregate_loss(loss, mask, kept=torch.tensor([True, False])).mean == 2

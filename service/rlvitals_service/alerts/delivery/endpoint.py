@@ -9,7 +9,7 @@ import msgspec
 import urllib3
 from urllib3.util import parse_url
 
-from rlvitals.reporting.transport import _connect, _retry_after
+from rlvitals.reporting.transport import connect, retry_after_seconds
 from rlvitals_service.alerts.delivery.config import HttpConfig
 from rlvitals_service.alerts.delivery.receiver import DeliveryError
 from rlvitals_service.errors import SetupError
@@ -37,7 +37,7 @@ class Endpoint:
             self._headers.update(urllib3.make_headers(basic_auth=unquote(address.auth, "latin-1")))
         self._headers.update({k: v.get_secret_value() for k, v in config.headers.items()})
         try:
-            self._http = _connect(address)
+            self._http = connect(address)
         except ValueError:
             raise SetupError(
                 f"{address.scheme}_proxy is not the address of an HTTP proxy. Correct it, or add "
@@ -65,7 +65,7 @@ class Endpoint:
         finally:
             _posting.reset(token)
         if not 200 <= reply.status < 300:
-            raise _refusal(reply.status, _retry_after(reply))
+            raise _refusal(reply.status, retry_after_seconds(reply))
 
 
 def _cause(error: BaseException) -> str:
