@@ -8,7 +8,7 @@ from rlvitals_service.alerts.delivery import kinds, outbox
 from rlvitals_service.clock import Watch
 from rlvitals_service.exporters.wandb import WandbExporter
 from rlvitals_service.settings import Settings
-from rlvitals_service.store import blocks, timeouts
+from rlvitals_service.store import blocks, deleting, timeouts
 from rlvitals_service.store.database import Database
 from rlvitals_service.store.writer import Writer
 from rlvitals_service.worker import Status, Worker
@@ -33,6 +33,7 @@ class Sidecar:
         self.workers = [
             Worker("timeouts", self._expire, interval=0.2),
             Worker("packing", lambda: blocks.pack(self.database), interval=0.5),
+            Worker("purging", lambda: deleting.purge(self.database), interval=1.0),
             Worker("alerts", self.alerter.turn, interval=0.1),
             Worker("liveness", self.alerter.check_liveness, min(5, settings.step_timeout / 4)),
         ]

@@ -48,8 +48,8 @@ class Alerter:
         monitors: dict[str, Monitor] = {}
         with self._database.write() as tx:
             deadline = time.monotonic() + _TURN_SECONDS
-            position = self._follower.position(tx)
-            for change in log.read(tx, position, _BATCH):
+            position = log.head(tx)  # In case all that is left belongs to deleted runs.
+            for change in log.read(tx, self._follower.position(tx), _BATCH):
                 if change.run not in monitors:
                     monitors[change.run] = self._open(tx, change.run)
                 self._follow(monitors[change.run], change)

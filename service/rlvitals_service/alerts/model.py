@@ -86,6 +86,12 @@ def get(tx: Transaction, alert_id: int) -> Alert | None:
     return None if data is None else _decode(data)
 
 
+def version(tx: Transaction) -> int:
+    """A number that changes whenever an alert does."""
+    return tx.counter("alerts")
+
+
 def save(tx: Transaction, alert: Alert) -> None:
     data = msgspec.msgpack.encode(alert)
     tx.run(_SAVE, id=alert.id, run=alert.run, firing=alert.state == "firing", data=data)
+    tx.set_counter("alerts", tx.new_id())

@@ -36,19 +36,32 @@ def streams_of(tx: Transaction, run: str) -> list[streams.Stream]:
 
 
 @dataclass
-class Selection:
-    """Some steps of one role of a run, from the query. The bounds are inclusive."""
+class StepRange:
+    """Some steps, from the query. The bounds are inclusive."""
 
-    run: Name
-    role: Name = "trainer"
     first: Annotated[int, Query(alias="from", ge=0, le=wire.MAX_INTEGER)] = 0
     last: Annotated[int, Query(alias="to", ge=0, le=wire.MAX_INTEGER)] = wire.MAX_INTEGER
     attempt: OptionalNatural = None
 
+    def of(self, stream: int) -> Window:
+        return Window(stream, self.first, self.last, self.attempt)
+
+
+Steps = Annotated[StepRange, Depends()]
+
+
+@dataclass
+class Selection:
+    """Some steps of one role of a run."""
+
+    run: Name
+    steps: Steps
+    role: Name = "trainer"
+
     def window(self, tx: Transaction) -> Window:
         """A role that has not reported yet has no steps, as no stream has the id 0."""
         ids = {stream.role: stream.id for stream in streams_of(tx, self.run)}
-        return Window(ids.get(self.role, 0), self.first, self.last, self.attempt)
+        return self.steps.of(ids.get(self.role, 0))
 
 
 Selected = Annotated[Selection, Depends()]

@@ -6,6 +6,8 @@ from typing import Annotated
 import msgspec
 from fastapi import APIRouter, Query, Response
 
+from rlvitals import catalog
+from rlvitals.criteria import CRITERIA
 from rlvitals_service.api.context import Current, Name, OptionalName, Selected, streams_of
 from rlvitals_service.api.replies import reply, returns
 from rlvitals_service.store import detail, points, runs, streams
@@ -19,6 +21,29 @@ class RunList(msgspec.Struct):
 
 class SeriesList(msgspec.Struct):
     series: list[points.Series]
+
+
+class Described(msgspec.Struct):
+    """A built-in metric. `fraction` says that its mean is a share of what it is `over`."""
+
+    name: str
+    group: str
+    over: str
+    formula: str
+    meaning: str
+    fraction: bool
+
+
+class Catalog(msgspec.Struct):
+    metrics: list[Described]
+
+
+@router.get("/v1/catalog", responses=returns(Catalog))
+def read_catalog() -> Response:
+    """What each built-in metric means, including each criterion's rate."""
+    names = [*catalog.METRICS, *(catalog.CRITERION_PREFIX + name for name in CRITERIA)]
+    metrics = [catalog.describe(name) for name in names]
+    return reply(Catalog(msgspec.convert(metrics, list[Described], from_attributes=True)))
 
 
 @router.get("/v1/runs", responses=returns(RunList))

@@ -21,9 +21,9 @@ def serve(settings: Settings) -> None:
     # The database driver gives up the interpreter at every row, and would wait 5 ms to get it back.
     sys.setswitchinterval(0.0005)
     with _listen(settings) as listener, Sidecar(settings) as sidecar:
-        server = uvicorn.Server(
+        server: uvicorn.Server = uvicorn.Server(
             uvicorn.Config(
-                create_app(sidecar),
+                create_app(sidecar, lambda: server.should_exit),
                 log_config=None,
                 access_log=False,
                 lifespan="off",

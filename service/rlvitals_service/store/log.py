@@ -60,6 +60,15 @@ class Change(msgspec.Struct):
         return with_derived(self.readings().stats)
 
 
+class Span(msgspec.Struct):
+    """The lowest and highest of a role's steps that changed."""
+
+    run: str
+    role: str
+    first: int
+    last: int
+
+
 _changes, _streams, _state = schema.changes, schema.streams, schema.follower_state
 _AFTER = (
     sa.select(_changes, _streams.c.run, _streams.c.role)
@@ -69,6 +78,14 @@ _AFTER = (
     .limit(bindparam("limit"))
 )
 _STREAM_AFTER = _AFTER.where(matching(_changes, "stream"))
+_SPANS = (
+    sa.select(
+        _streams.c.run, _streams.c.role, sa.func.min(_changes.c.step), sa.func.max(_changes.c.step)
+    )
+    .join_from(_changes, _streams, _streams.c.id == _changes.c.stream + sa.literal_column("0"))
+    .where(_changes.c.id > bindparam("after"))
+    .group_by(_streams.c.run, _streams.c.role)
+)  # `+ 0` keeps a planner from walking every stream in place of the few new entries.
 _HEAD = sa.select(sa.func.max(_changes.c.id))
 _STATE_KEY = matching(_state, "follower", "run", "key")
 _LOAD = sa.select(_state.c.data).where(_STATE_KEY)
@@ -87,6 +104,10 @@ def read_streams(tx: Transaction, streams: Iterable[int], after: int, limit: int
     """The next entries of several streams, such as all of a run's roles, in the log's order."""
     changes = [change for stream in streams for change in read(tx, after, limit, stream)]
     return sorted(changes, key=lambda change: change.id)[:limit]
+
+
+def spans_after(tx: Transaction, after: int) -> list[Span]:
+    return [Span(*row) for row in tx.rows(_SPANS, after=after)]
 
 
 def head(tx: Transaction) -> int:

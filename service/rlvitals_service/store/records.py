@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 import sqlalchemy as sa
+from sqlalchemy import bindparam
 
 from rlvitals.readings import Readings, pool
 from rlvitals_service.steps import Sender, State
@@ -68,6 +69,25 @@ class Record(msgspec.Struct, gc=False):
 
 
 _OF_STEP = sa.select(schema.records).where(matching(schema.records, "stream", "step", "attempt"))
+_records = schema.records
+_IN_RANGE = sa.and_(
+    matching(_records, "stream"), _records.c.step.between(bindparam("first"), bindparam("last"))
+)
+_NTH_STEP = (
+    sa.select(_records.c.step)
+    .where(_IN_RANGE)
+    .order_by(_records.c.step)
+    .offset(bindparam("n"))
+    .limit(1)
+)
+_OF_STEPS = sa.select(_records).where(_IN_RANGE).order_by(_records.c.step, _records.c.id)
+
+
+def of_next_steps(tx: Transaction, stream: int, first: int, last: int, about: int) -> list[Record]:
+    """The records of whole steps from `first` on: `about` that many, or all up to `last`."""
+    end = tx.value(_NTH_STEP, stream=stream, first=first, last=last, n=about)
+    rows = tx.rows(_OF_STEPS, stream=stream, first=first, last=last if end is None else end)
+    return [Record(*row) for row in rows]
 
 
 def of_step(tx: Transaction, step: Step) -> list[Record]:

@@ -8,7 +8,7 @@ import msgspec
 import sqlalchemy as sa
 
 from rlvitals import catalog
-from rlvitals_service.steps import Sender, counted_senders
+from rlvitals_service.steps import EVAL_ROLE, Sender, counted_senders
 from rlvitals_service.store import schema, streams
 from rlvitals_service.store.database import Transaction, matching
 
@@ -24,7 +24,12 @@ _LATEST_STEP = (
 
 
 class Role(msgspec.Struct):
-    """One role of a run. `ranks` counts those heard from within the step timeout."""
+    """One role of a run.
+
+    Attributes:
+        ranks: How many were heard from within the step timeout.
+        resumed_at: The steps from which later attempts took over.
+    """
 
     role: str
     state: Activity
@@ -34,6 +39,7 @@ class Role(msgspec.Struct):
     world_size: int
     metrics: list[str]
     labels: list[str]
+    resumed_at: list[int]
 
 
 class Run(msgspec.Struct):
@@ -77,7 +83,7 @@ def _role(tx: Transaction, stream: streams.Stream, silent_before: float) -> Role
     senders = current_senders(tx, stream)
     alive = [s for s in senders if not s.closed and s.heard_at >= silent_before]
     finished = all(sender.closed for sender in senders)
-    metrics = stream.contents.metrics
+    metrics, resumes = stream.contents.metrics, sorted(stream.contents.resumes.items())
     return Role(
         stream.role,
         "running" if alive else "finished" if finished else "silent",
@@ -87,4 +93,5 @@ def _role(tx: Transaction, stream: streams.Stream, silent_before: float) -> Role
         senders[0].world_size,
         sorted(metrics | {each.name for each in catalog.DERIVED if each.source in metrics}),
         sorted(stream.contents.labels),
+        [] if stream.role == EVAL_ROLE else [step for _, step in resumes[1:] if step is not None],
     )

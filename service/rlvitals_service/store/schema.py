@@ -169,3 +169,6 @@ outbox = sa.Table(
     _required("data", sa.LargeBinary),
     sa.Index("outbox_by_receiver", "receiver", "id"),
 )
+
+# Streams whose rows are still being removed.
+deleted = sa.Table("deleted", metadata, _key("id", _Id))

@@ -1,0 +1,68 @@
+"""Server-sent events that tell a reader what to fetch again."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+
+import msgspec
+from fastapi import APIRouter, Request
+from fastapi.responses import StreamingResponse
+
+from rlvitals_service.alerts import model
+from rlvitals_service.api.context import Current, OptionalName
+from rlvitals_service.errors import UnavailableError
+from rlvitals_service.store import log
+from rlvitals_service.store.database import Database
+
+_POLL_SECONDS = 0.2
+_KEEP_ALIVE_SECONDS = 15.0
+
+router = APIRouter()
+
+
+class _Cursor:
+    """Polls the database, so that it sees other sidecars' pushes too."""
+
+    def __init__(self, database: Database, run: str | None) -> None:
+        self._database = database
+        self._run = run
+        with database.read() as tx:
+            self._position, self._alerts = log.head(tx), model.version(tx)
+
+    def news(self) -> bytes:
+        with self._database.read() as tx:
+            spans = log.spans_after(tx, self._position)
+            self._position = max(self._position, log.head(tx))
+            before, self._alerts = self._alerts, model.version(tx)
+        events = [_event("steps", span) for span in spans if self._run in (None, span.run)]
+        return b"".join(events) + (_event("alerts", {}) if before != self._alerts else b"")
+
+
+def _event(name: str, data: object) -> bytes:
+    return b"event: %s\ndata: %s\n\n" % (name.encode(), msgspec.json.encode(data))
+
+
+@router.get(
+    "/v1/events",
+    response_class=StreamingResponse,
+    responses={200: {"content": {"text/event-stream": {}}}},
+)
+def events(sidecar: Current, request: Request, run: OptionalName = None) -> StreamingResponse:
+    """`steps` names a role and the lowest and highest step that changed. `alerts` has no data."""
+    cursor = _Cursor(sidecar.database, run)
+
+    async def stream() -> AsyncIterator[bytes]:
+        yield b"retry: 1000\n\n"
+        sent_at = time.monotonic()
+        while not request.app.state.is_stopping():
+            await asyncio.sleep(_POLL_SECONDS)
+            try:
+                news = await asyncio.to_thread(cursor.news)
+            except UnavailableError:
+                continue
+            if news or time.monotonic() > sent_at + _KEEP_ALIVE_SECONDS:
+                sent_at = time.monotonic()
+                yield news or b":\n\n"
+
+    headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}  # The second is for nginx.
+    return StreamingResponse(stream(), headers=headers, media_type="text/event-stream")

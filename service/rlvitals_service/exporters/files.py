@@ -1,0 +1,106 @@
+"""A run as a file: pooled values as CSV, or everything that was sent as pushes."""
+
+import csv
+import io
+from collections.abc import Iterator
+from dataclasses import replace
+
+import msgspec
+
+from rlvitals import catalog, wire
+from rlvitals.readings import pool
+from rlvitals_service.steps import Sender, State
+from rlvitals_service.store import codec, records, series, streams
+from rlvitals_service.store.database import Database, Transaction
+from rlvitals_service.store.series import Window
+
+FIELDS = ("count", "sum", "mean", "variance", "min", "max", "nonfinite", "mean_of_means")
+CSV_HEADER = ("run", "role", "step", "state", "metric", *FIELDS)
+
+_PAGE = 500
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
+_ADDED_SEQ = 2**52  # Far above any that a sender counts up to.
+
+
+def csv_header() -> bytes:
+    return _csv([CSV_HEADER])
+
+
+def csv_rows(database: Database, stream: streams.Stream, window: Window) -> Iterator[bytes]:
+    """A row for each step and metric. Each page has a transaction of its own."""
+    while True:
+        rows: list[tuple[object, ...]] = []
+        with database.read() as tx:
+            for step, parts in series.scan(tx, window):
+                stats = catalog.with_derived(pool([codec.decode(data) for _, data in parts]).stats)
+                where = (_text(stream.run), _text(stream.role), step.step)
+                for name, summary in sorted(stats.items()):
+                    values = [getattr(summary, field) for field in FIELDS]
+                    rows.append((*where, State(step.state).name.lower(), _text(name), *values))
+                if len(rows) >= 10 * _PAGE:
+                    break
+            else:
+                break
+        yield _csv(rows)
+        window = replace(window, first=step.step + 1)
+    yield _csv(rows)
+
+
+def pushes(database: Database, stream: streams.Stream, window: Window) -> Iterator[bytes]:
+    """Every record, superseded ones too, as lines that give the same series when pushed again.
+
+    A record that came without `seq` gets one, so that pushing the file twice is harmless.
+    """
+    senders: dict[tuple[int, int], Sender] = {}
+    while True:
+        with database.read() as tx:
+            page = records.of_next_steps(tx, stream.id, window.first, window.last, _PAGE)
+            if any((record.attempt, record.sender) not in senders for record in page):
+                senders = _senders(tx, stream)
+        if not page:
+            break
+        window = replace(window, first=page[-1].step + 1)
+        wanted = [record for record in page if window.attempt in (None, record.attempt)]
+        yield b"".join(_push(stream, senders[r.attempt, r.sender], [r]) for r in wanted)
+    ended = [s for s in senders.values() if s.closed and window.attempt in (None, s.attempt)]
+    yield b"".join(_push(stream, sender, []) for sender in ended)
+
+
+def _senders(tx: Transaction, stream: streams.Stream) -> dict[tuple[int, int], Sender]:
+    attempts = (streams.get(tx, stream.id) or stream).contents.resumes
+    found = [sender for attempt in attempts for sender in streams.senders(tx, stream.id, attempt)]
+    return {(sender.attempt, sender.number): sender for sender in found}
+
+
+def _push(stream: streams.Stream, sender: Sender, sent: list[records.Record]) -> bytes:
+    push = wire.Push(
+        stream.run,
+        [
+            wire.to_record(
+                record.step,
+                record.readings(),
+                seq=_ADDED_SEQ + record.id if record.seq is None else record.seq,
+                last=bool(record.last),
+                time=record.time,
+            )
+            for record in sent
+        ],
+        stream.role,
+        sender.rank,
+        sender.world_size,
+        sender.attempt,
+        sender.started,
+        closed=not sent,
+    )
+    return msgspec.json.encode(push) + b"\n"
+
+
+def _text(value: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe leads it."""
+    return f"'{value}" if value.lstrip(" ").startswith(_FORMULA_STARTS) else value
+
+
+def _csv(rows: list[tuple[object, ...]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    return text.getvalue().encode()
