@@ -1,6 +1,8 @@
 """How the commands talk to a running sidecar."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlencode
 
@@ -9,47 +11,56 @@ import urllib3
 from rlvitals.reporting.transport import Transport
 from rlvitals_service.errors import SetupError
 
-_TIMEOUT = urllib3.Timeout(connect=5, read=600)
-
 
 class RefusedError(SetupError):
     """The sidecar answered with an error."""
 
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
+    def __init__(self, status: int, answer: Any) -> None:
+        problem = answer.get("error") if isinstance(answer, dict) else None
+        super().__init__(problem or f"HTTP {status}: {answer}")
         self.status = status
+        self.answer = answer
 
 
 class Client:
     """Finds the sidecar as a reporter would. Every failure is a `SetupError`."""
 
-    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+    def __init__(self, url: str | None = None, token: str | None = None, timeout: float = 60):
         try:
             self._transport = Transport(url, token)
         except ValueError as error:
             raise SetupError(str(error)) from None
         self.url = self._transport.url
+        self._timeout = urllib3.Timeout(connect=5, read=timeout)
 
     def get(self, path: str, **query: Any) -> Any:
         return self.call("GET", path, **query)
 
     def call(self, method: str, path: str, body: Any = None, **query: Any) -> Any:
         """Send `body` as JSON, and return the reply's. A parameter that is None is left out."""
+        with self.open(method, path, body, **query) as reply:
+            return self._decode(reply)
+
+    @contextmanager
+    def open(self, method: str, path: str, body: Any = None, **query: Any) -> Iterator[Any]:
+        """Like `call`, but give the reply as a binary file."""
         parameters = urlencode({name: value for name, value in query.items() if value is not None})
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         try:
-            reply = self._transport.request(method, f"{path}?{parameters}", data, _TIMEOUT)
-            answer = json.loads(reply.data)
-        except (urllib3.exceptions.HTTPError, OSError) as error:
+            reply = self._transport.request(method, f"{path}?{parameters}", data, self._timeout)
+            if reply.status != 200:
+                raise RefusedError(reply.status, self._decode(reply))
+            yield reply
+        except urllib3.exceptions.HTTPError as error:
             raise SetupError(
                 f"Can't reach the sidecar at {self.url} ({error.__cause__ or error}). "
                 "Start it with `rlvitals serve`, or give --url."
             ) from None
+
+    def _decode(self, reply: urllib3.BaseHTTPResponse) -> Any:
+        try:
+            return json.loads(reply.data)
         except ValueError:
             raise SetupError(
                 f"{self.url} answered HTTP {reply.status}, and not as a sidecar would. Check --url."
             ) from None
-        if reply.status != 200:
-            problem = answer.get("error") if isinstance(answer, dict) else None
-            raise RefusedError(reply.status, problem or f"HTTP {reply.status}: {answer}")
-        return answer

@@ -6,7 +6,7 @@ from statistics import median
 import msgspec
 
 from rlvitals.summary import Summary
-from rlvitals_service.alerts import detect, liveness, rules, wording
+from rlvitals_service.alerts import detect, liveness, phrases, rules, wording
 from rlvitals_service.alerts.detect import Finding, Track
 from rlvitals_service.alerts.diagnosis import STEPS_READ, Cause, Evidence
 from rlvitals_service.alerts.incidents import Incidents, resolve
@@ -172,6 +172,8 @@ class Monitor:
             and _critical(rule, point)
         ):
             self._note(alert).severity = "critical"
+            worse = phrases.value(alert.metric, point.value)
+            alert.message += f" It reached {worse} at step {point.step}."
         return None
 
     def _check_nonfinite(

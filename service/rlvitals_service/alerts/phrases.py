@@ -1,5 +1,6 @@
 """Numbers and lists as a person would say them."""
 
+import math
 from collections.abc import Sequence
 
 from rlvitals import catalog
@@ -13,6 +14,8 @@ def value(metric: str, number: float) -> str:
 
 
 def percent(share: float) -> str:
+    if 0.995 <= share < 1:  # Nearly all is not all.
+        return f"{math.floor(1000 * share) / 10}%"
     return f"{100 * share:.0f}%" if abs(share) >= 0.0995 else f"{100 * share:.2g}%"
 
 

@@ -9,16 +9,24 @@ import typer
 from rlvitals_service.cli import alerts
 from rlvitals_service.cli.backtest import backtest
 from rlvitals_service.cli.demo import demo
+from rlvitals_service.cli.doctor import doctor
+from rlvitals_service.cli.runs import delete, export, runs
 from rlvitals_service.cli.serve import serve
+from rlvitals_service.cli.show import show
 from rlvitals_service.cli.whatif import whatif
 from rlvitals_service.errors import SetupError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
 app.command()(demo)
+app.command()(runs)
+app.command()(show)
 app.add_typer(alerts.app, name="alerts")
 app.command()(backtest)
 app.command()(whatif)
+app.command()(export)
+app.command()(delete)
+app.command()(doctor)
 
 
 @app.callback(invoke_without_command=True)

@@ -85,7 +85,12 @@ def send_sample(
 
 
 def print_alerts(alerts: list[dict[str, Any]]) -> None:
-    console = Console(soft_wrap=True)
+    for line in describe_alerts(alerts):
+        Console(soft_wrap=True).print(line)
+
+
+def describe_alerts(alerts: list[dict[str, Any]]) -> list[Text]:
+    lines = []
     for alert in alerts:
         notes = [alert["state"]]
         if alert["resolved_step"] is not None:
@@ -93,7 +98,8 @@ def print_alerts(alerts: list[dict[str, Any]]) -> None:
         notes += ["acknowledged"] * alert["acknowledged"] + ["muted"] * bool(alert["muted_until"])
         colour = _COLOURS[alert["severity"]] if alert["state"] == "firing" else "dim"
         where = plain(f" {alert['rule']} on {alert['run']} ({alert['role']}), {', '.join(notes)}")
-        console.print(Text.assemble(f"{alert['id']} ", (alert["severity"], colour), where))
-        console.print(Text(f"  {plain(alert['message'])}"))
+        lines.append(Text.assemble(f"{alert['id']} ", (alert["severity"], colour), where))
+        lines.append(Text(f"  {plain(alert['message'])}"))
         if ids := [plain(each["id"]) for each in alert["worst"]]:
-            console.print(Text(f"  Worst sequences: {', '.join(ids)}", "dim"))
+            lines.append(Text(f"  Worst sequences: {', '.join(ids)}", "dim"))
+    return lines

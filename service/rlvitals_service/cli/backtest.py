@@ -48,7 +48,7 @@ def backtest(
     else:
         body = {"run": source, "alerts": rules.model_dump(exclude_unset=True) if config else None}
         try:
-            results = [Client(url, token).call("POST", "/v1/backtest", body)]
+            results = [Client(url, token, timeout=3600).call("POST", "/v1/backtest", body)]
         except SetupError as error:
             raise SetupError(
                 f"{source!r} is not a file, so it was taken for a run. {error}"

@@ -1,0 +1,118 @@
+"""`rlvitals doctor`: checks everything between a trainer on this machine and the exports."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from rlvitals.reporting import files
+from rlvitals_service.cli.options import AsJson, Token, Url, plain, print_json
+from rlvitals_service.client import Client, RefusedError
+from rlvitals_service.errors import SetupError
+
+_COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
+_LOW_DISK_BYTES = 2**30
+_CURES = {
+    "database": "Check the free space in the data folder, or the database server.",
+    "wandb": "Check WANDB_API_KEY and the sidecar's network. It catches up by itself.",
+    "receiver": "Check its address, then run `rlvitals alerts test`.",
+}
+
+
+class Check(NamedTuple):
+    check: str
+    status: Literal["ok", "warning", "failed"]
+    detail: str
+
+
+def doctor(
+    spool_dir: Annotated[
+        Path | None, typer.Option(envvar="RLVITALS_SPOOL_DIR", help="The reporter's spool.")
+    ] = None,
+    as_json: AsJson = False,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Check the connection, token, database, exports and spool. The status is 1 if one failed."""
+    checks = [*_sidecar(url, token), *_spool((spool_dir or files.default_root()).expanduser())]
+    if as_json:
+        print_json({"checks": [check._asdict() for check in checks]})
+    for check in [] if as_json else checks:
+        status = (f"{check.status:8}", _COLOURS[check.status])
+        Console(soft_wrap=True).print(
+            Text.assemble(status, plain(f"{check.check}: {check.detail}"))
+        )
+    if any(check.status == "failed" for check in checks):
+        raise typer.Exit(1)
+
+
+def _sidecar(url: str | None, token: str | None) -> Iterator[Check]:
+    try:
+        client = Client(url, token, timeout=10)
+        try:
+            health = client.get("/healthz")
+        except RefusedError as refusal:
+            health = refusal.answer  # A failing sidecar says why with a 503.
+        if not isinstance(health, dict) or not {"version", "checks"} <= health.keys():
+            raise SetupError(f"{client.url} does not answer as a sidecar would. Check --url.")
+    except SetupError as error:
+        yield Check("connection", "failed", str(error))
+        return
+    yield Check("connection", "ok", f"rlvitals {health['version']} at {client.url}.")
+    yield _token(client)
+    for name, result in health["checks"].items():
+        cure = next((cure for start, cure in _CURES.items() if name.startswith(start)), None)
+        if result != "ok":
+            yield Check(name, "failed", f"{result} {cure or 'See the log of the sidecar.'}")
+        elif cure:
+            yield Check(name, "ok", "Working.")
+
+
+def _token(client: Client) -> Check:
+    allowed = []
+    # An empty push is refused as invalid only once its token has passed, and stores nothing.
+    for action, method, path in (("push", "POST", "/v1/push"), ("read", "GET", "/v1/catalog")):
+        try:
+            client.call(method, path, {} if method == "POST" else None)
+        except SetupError as error:
+            if not isinstance(error, RefusedError) or error.status != 422:
+                continue
+        allowed.append(action)
+    if "push" in allowed:
+        return Check("token", "ok", f"This shell may {' and '.join(allowed)}.")
+    cure = "For a trainer, set RLVITALS_TOKEN to the sidecar's push token."
+    if allowed:
+        return Check("token", "warning", f"This shell may read but not push. {cure}")
+    return Check("token", "failed", f"The sidecar refuses this shell. {cure}")
+
+
+def _spool(root: Path) -> Iterator[Check]:
+    existing = next(
+        folder for folder in (root, *root.absolute().parents) if os.access(folder, os.F_OK)
+    )
+    cure = "Set RLVITALS_SPOOL_DIR to a folder on a disk that outlives the job."
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        yield Check("spool", "failed", f"Can't write in {existing}: {error.strerror}. {cure}")
+        return
+    if (free := shutil.disk_usage(existing).free) < _LOW_DISK_BYTES:
+        yield Check("spool", "warning", f"{root} has only {free // 2**20} MiB free. {cure}")
+    else:
+        yield Check("spool", "ok", f"{root} is writable.")
+    for folder in sorted({path.parents[1] for path in root.glob("*/*/*.records")}):
+        detail = (
+            f"{folder} holds undelivered records. That run's reporter, or its next, sends them."
+        )
+        yield Check("spool", "warning", detail)
+    for path in sorted(root.glob("*/*.refused")):
+        detail = (
+            f"The sidecar refused the pushes in {path}. Mend and push them, or delete the file."
+        )
+        yield Check("spool", "warning", detail)

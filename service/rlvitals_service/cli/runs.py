@@ -1,0 +1,108 @@
+"""The commands on whole runs: `runs`, `export` and `delete`."""
+
+import shutil
+import sys
+import time
+from collections import Counter
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from rlvitals_service.alerts.phrases import duration
+from rlvitals_service.cli.options import AsJson, FirstStep, LastStep, Token, Url, plain, print_json
+from rlvitals_service.client import Client
+from rlvitals_service.errors import SetupError
+
+STATE_COLOURS = {"running": "green", "silent": "red", "finished": "dim"}
+
+
+class Format(str, Enum):
+    csv = "csv"
+    jsonl = "jsonl"
+
+
+def runs(as_json: AsJson = False, url: Url = None, token: Token = None) -> None:
+    """List the runs, the latest to be heard first."""
+    client = Client(url, token)
+    found = client.get("/v1/runs")["runs"]
+    alerts = client.get("/v1/alerts")["alerts"]
+    firing = Counter(alert["run"] for alert in alerts if alert["state"] == "firing")
+    if as_json:
+        return print_json({"runs": [run | {"firing": firing[run["run"]]} for run in found]})
+    if not found:
+        return print("No runs yet. Add an rlvitals.Reporter to a trainer, or try `rlvitals demo`.")
+    table = Table("Run", "State", "Step", "Ranks", "Alerts", "Last heard", box=None, pad_edge=False)
+    table.columns[0].overflow = "fold"
+    for run in found:
+        table.add_row(
+            Text(plain(run["run"])),
+            Text(run["state"], STATE_COLOURS[run["state"]]),
+            "" if run["step"] is None else str(run["step"]),
+            ranks(run),
+            Text(f"{firing[run['run']]} firing", "red") if firing[run["run"]] else "",
+            f"{duration(max(1, time.time() - run['heard_at']))} ago",
+        )
+    return Console().print(table)
+
+
+def ranks(run: dict[str, Any]) -> str:
+    role = run["roles"][0]
+    size = role["world_size"]
+    return str(size) if role["state"] == "finished" else f"{role['ranks']} of {size}"
+
+
+def export(
+    run: str,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A file, in place of standard output.")
+    ] = None,
+    kind: Annotated[
+        Format | None, typer.Option("--format", show_default="by the file's ending, or csv")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="The same as --format jsonl.")] = False,
+    role: Annotated[str | None, typer.Option(help="Only this role.")] = None,
+    first: FirstStep = None,
+    last: LastStep = None,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Write a run's pooled values as CSV, or all of its records as JSON Lines."""
+    lines = as_json or (output is not None and output.suffix.lower() in (".jsonl", ".ndjson"))
+    kind = kind or (Format.jsonl if lines else Format.csv)
+    query = {"run": run, "format": kind.value, "role": role, "from": first, "to": last}
+    with Client(url, token).open("GET", "/v1/export", **query) as reply:
+        if output is None:
+            return shutil.copyfileobj(reply, sys.stdout.buffer)
+        # An export that breaks off must not pass for a whole one, or destroy an earlier one.
+        draft = output.with_name(f"{output.name}.part")
+        try:
+            with draft.open("wb") as file:
+                shutil.copyfileobj(reply, file)
+            draft.replace(output)
+        except OSError as error:
+            raise SetupError(f"Can't write {output}: {error.strerror}.") from None
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def delete(
+    run: str,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")] = False,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Delete a run and its alerts for good."""
+    client = Client(url, token)
+    [found] = client.get("/v1/runs", run=run)["runs"]
+    if not yes:
+        live = " It is still running, so its next push starts it again." * (
+            found["state"] == "running"
+        )
+        typer.confirm(f"This deletes {run!r} for good.{live} Go on?", abort=True)
+    client.call("DELETE", "/v1/runs", run=run)
+    print(f"Deleted {run!r}.")
