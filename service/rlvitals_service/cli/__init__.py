@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from rlvitals_service.cli import alerts
+from rlvitals_service.cli import alerts, grafana
 from rlvitals_service.cli.backtest import backtest
 from rlvitals_service.cli.demo import demo
 from rlvitals_service.cli.doctor import doctor
@@ -22,6 +22,7 @@ app.command()(demo)
 app.command()(runs)
 app.command()(show)
 app.add_typer(alerts.app, name="alerts")
+app.add_typer(grafana.app, name="grafana")
 app.command()(backtest)
 app.command()(whatif)
 app.command()(export)

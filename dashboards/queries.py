@@ -1,0 +1,76 @@
+"""The PromQL behind the dashboards. Whatever spans steps or runs divides summed counters."""
+
+from collections.abc import Callable
+
+from rlvitals.catalog import Metric
+
+STREAM = "run, role"
+# A raw string, because Grafana's default escaping lets a double quote in a name end the string.
+RUNS = "run=~`${run:regex}`"
+STREAMS = RUNS + ", role=~`${role:regex}`"
+SIDECARS = "instance=~`${instance:regex}`"
+EVERY_STREAM = "rlvitals_nonfinite_total"
+"""The one series that every role has, even before its first step."""
+
+
+def latest(name: str, by: str = STREAM) -> str:
+    """A series as it stands. `max` only drops `instance`: any sidecar may be the exporter."""
+    return f"max by ({by}) (rlvitals_{name}{{{STREAMS}}})"
+
+
+def growth(counter: str, by: str = STREAM, selector: str = STREAMS) -> str:
+    return f"sum by ({by}) (increase(rlvitals_{counter}_total{{{selector}}}[$__rate_interval]))"
+
+
+def pooled(metric: Metric, by: str = STREAM, selector: str = STREAMS) -> str:
+    """The mean over the steps that closed just before each point."""
+    return _mean(metric, lambda counter: growth(counter, by, selector))
+
+
+def overall(metric: Metric) -> str:
+    """The mean over every step so far of all the chosen runs, from the counters' last values."""
+
+    def total(counter: str) -> str:
+        last = f"last_over_time(rlvitals_{counter}_total{{{STREAMS}}}[$__range])"
+        return f"sum(max by ({STREAM}) ({last}))"
+
+    return _mean(metric, total)
+
+
+def _mean(metric: Metric, total: Callable[[str], str]) -> str:
+    name = metric.name
+    above = total(f"{name}_positive_sum" if metric.signed else f"{name}_sum")
+    below = total(f"{name}_negative_sum")
+    if metric.signed:
+        net = f"({above} - {below})"
+    elif metric.fraction:
+        net = above
+    else:  # A sender's own estimate can be negative, and only then is there a second counter.
+        net = f"({above} - {below} or {above})"
+    return f"{net} / ({total(f'{name}_count')} > 0)"
+
+
+def alerts() -> str:
+    """Above zero while an alert fires, or if one came and went since the previous point."""
+    by = f"{STREAM}, rule, metric, severity"
+    now = latest("alerts_total", by)
+    before = f"max by ({by}) (rlvitals_alerts_total{{{STREAMS}}} offset $__interval)"
+    # The counter appears with its first alert, but also whenever a silent run comes back.
+    was_live = f"{EVERY_STREAM}{{{STREAMS}}} offset $__interval"
+    first = f"({now} unless {before}) and on ({STREAM}) {was_live}"
+    return f"{latest('alert_firing', by)} > 0 or {now} - {before} > 0 or {first}"
+
+
+def firing() -> str:
+    """How many rules fire on each role, with 0 for one that never had an alert."""
+    each = latest("alert_firing", f"{STREAM}, rule, metric, severity")
+    return f"sum by ({STREAM}) ({each}) or 0 * {latest('nonfinite_total')}"
+
+
+def own(name: str) -> str:
+    """One of the sidecar's own series."""
+    return f"rlvitals_sidecar_{name}{{{SIDECARS}}}"
+
+
+def own_rate(counter: str) -> str:
+    return f"rate({own(f'{counter}_total')}[$__rate_interval])"
