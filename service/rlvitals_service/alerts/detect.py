@@ -14,6 +14,8 @@ Shape = Literal["spike", "shift", "ramp", "creep", "level"]
 
 HISTORY = 160
 CALM_STEPS = 4
+_LEAST_HISTORY = 5
+_RELAPSE_STEPS = 25  # A fault that returns this soon must then stay away as long, or it would flap.
 _LOCAL = 15  # A sudden change is measured from this many steps, so that slow wander cancels.
 _RAMP_WINDOW, _RAMP_GAP, _RAMP_REFERENCE = 10, 20, 20
 _RAMP_NOISE = 0.8  # Wander is slow, so a window's mean is hardly steadier than one step.
@@ -33,10 +35,12 @@ class Detector:
         sigmas: To stand out, it must move by this many times the noise.
         windows: The numbers of latest steps whose level is tested. With 1, a lone step can fire.
         warm_up: The steps of history needed first.
+        early: During the warm-up, only a change this many times the size that matters can fire.
+        ramp_change: In place of `min_change` for a ramp.
         limit: A level past this fires whatever the history says.
         limit_steps: For how many steps, if not the usual few, with no allowance for noise.
         streak: Fire when this many steps in a row all matter, however noisy each one is.
-        creep: Fire when the level has slowly moved this far from the best that the run held.
+        creep: Fire at this many times the change that matters, from the best level of the run.
     """
 
     scale: Scale
@@ -46,6 +50,8 @@ class Detector:
     sigmas: float = 5.0
     windows: tuple[int, ...] = (3,)
     warm_up: int = 10
+    early: float | None = None
+    ramp_change: float = 0.0
     limit: float | None = None
     limit_steps: int | None = None
     streak: int | None = None
@@ -57,7 +63,7 @@ class Detector:
 
     def level(self, values: Sequence[float]) -> float:
         """A median ignores lone outliers. Rewards are often 0 or 1, where only a mean is steady."""
-        return fmean(values) if self.scale == "linear" else median(values)
+        return sum(values) / len(values) if self.scale == "linear" else median(values)
 
     def matters(self, level: float, baseline: float, part: float = 1.0) -> bool:
         factor = 1 - 1 / self.min_ratio if self.falling else self.min_ratio - 1
@@ -76,7 +82,7 @@ class Finding(msgspec.Struct):
     shape: Shape
     window: int
     baseline: float | None
-    calm_below: float
+    calm_below: float = -math.inf
 
 
 class Track(msgspec.Struct):
@@ -89,6 +95,7 @@ class Track(msgspec.Struct):
     usual: list[Point] = []
     during: list[Point] = []
     calm: int = 0
+    relapsed: bool = False
     anchor: Point | None = None
     since_anchor: int = 0
 
@@ -109,7 +116,7 @@ class Track(msgspec.Struct):
         self.since_anchor += 1
         if detector.creep and self.since_anchor >= _ANCHOR_STEPS <= len(self.usual):
             self.since_anchor = 0
-            level = median(each.value for each in self.usual[-_ANCHOR_STEPS:])
+            level = detector.level([each.value for each in self.usual[-_ANCHOR_STEPS:]])
             if self.anchor is None or detector.sign * (level - self.anchor.value) < 0:
                 self.anchor = Point(point.step, level)
 
@@ -117,17 +124,21 @@ class Track(msgspec.Struct):
         """Take the steps that led up to a finding out of the baseline."""
         lead = finding.window - 1 + (_RAMP_GAP if finding.shape == "ramp" else 0)
         kept = max(0, len(self.usual) - lead)
+        calm = [each for each in self.usual if self.during and each.step > self.during[-1].step]
+        self.relapsed = bool(self.during) and len(calm) < _RELAPSE_STEPS
         self.during, self.calm = [*self.usual[kept:], point][-_DURING:], 0
         del self.usual[kept:]
 
     def has_ended(self, detector: Detector, finding: Finding, point: Point) -> bool:
         self.during = [*self.during, point][-_DURING:]
         level = detector.level([each.value for each in self.during[-finding.window :]])
-        stands_out = scaled_value(detector, level, point) > finding.calm_below
-        matters = finding.baseline is None or detector.matters(level, finding.baseline, part=0.5)
-        elevated = (stands_out and matters) or _past_limit(detector, self.during)
-        self.calm = 0 if elevated else self.calm + 1
-        return self.calm >= CALM_STEPS
+        if finding.baseline is None:
+            elevated = _near_limit(detector, point.value if detector.limit_steps else level)
+        else:
+            stands_out = scaled_value(detector, level, point) > finding.calm_below
+            elevated = stands_out and detector.matters(level, finding.baseline, part=0.5)
+        self.calm = 0 if elevated or _past_limit(detector, self.during) else self.calm + 1
+        return self.calm >= (_RELAPSE_STEPS if self.relapsed else CALM_STEPS)
 
 
 def detect(detector: Detector, track: Track, point: Point) -> Finding | None:
@@ -149,11 +160,16 @@ def _sudden(
 ) -> Finding | None:
     """Compare the latest steps with those just before, and that with how it usually comes out."""
     before = len(points) - window
-    if before < detector.warm_up:
+    part = 1.0 if before >= detector.warm_up else detector.early
+    if part is None or before < _LEAST_HISTORY:
         return None
     local = max(_LOCAL, 2 * window)
     baseline = detector.level(values[max(0, before - local) : before])
-    if not detector.matters(detector.level(values[before:]), baseline):
+    latest = values[before:]
+    if not (
+        detector.matters(detector.level(latest), baseline, part)
+        and detector.matters(median(latest), baseline)
+    ):
         return None
 
     scaled = [scaled_value(detector, each.value, each) for each in points]
@@ -182,7 +198,8 @@ def _ramp(detector: Detector, points: list[Point], values: list[float]) -> Findi
     if not detector.windows or end < max(_RAMP_REFERENCE, detector.warm_up):
         return None
     baseline = detector.level(values[:end])
-    if not detector.matters(detector.level(values[-_RAMP_WINDOW:]), baseline):
+    level = detector.level(values[-_RAMP_WINDOW:])
+    if not detector.matters(level, baseline) or abs(level - baseline) < detector.ramp_change:
         return None
     scaled = [scaled_value(detector, each.value, each) for each in points]
     centre = detector.level(scaled[:end])
@@ -191,7 +208,7 @@ def _ramp(detector: Detector, points: list[Point], values: list[float]) -> Findi
         spread = _size([each - centre for each in scaled[:end]])
     noise = max(spread, _floor(detector, points)) * _RAMP_NOISE
     margin = detector.sigmas * noise * _doubt(end)
-    if fmean(scaled[-_RAMP_WINDOW:]) - centre <= margin:
+    if sum(scaled[-_RAMP_WINDOW:]) / _RAMP_WINDOW - centre <= margin:
         return None
     return Finding("ramp", _RAMP_WINDOW, baseline, centre + margin / 2)
 
@@ -206,17 +223,17 @@ def _streak(detector: Detector, values: list[float]) -> Finding | None:
     if not all(detector.matters(value, baseline) for value in values[-steps:]):
         return None
     chance = fmean(detector.matters(value, baseline) for value in earlier)
-    return Finding("shift", steps, baseline, -math.inf) if chance**steps < 1e-5 else None
+    return Finding("shift", steps, baseline) if chance**steps < 1e-5 else None
 
 
 def _creep(
     detector: Detector, track: Track, points: list[Point], values: list[float]
 ) -> Finding | None:
-    """A rise too slow for the trailing history to show."""
+    """A change too slow for the trailing history to show."""
     if not (detector.creep and track.anchor and len(values) >= _ANCHOR_STEPS):
         return None
-    best, level = track.anchor.value, median(values[-_ANCHOR_STEPS:])
-    if level - best < detector.creep or level < 3 * best:
+    best, level = track.anchor.value, detector.level(values[-_ANCHOR_STEPS:])
+    if not detector.matters(level, best, detector.creep):
         return None
     return Finding("creep", _DURING, best, scaled_value(detector, (best + level) / 2, points[-1]))
 
@@ -229,15 +246,22 @@ def _past_limit(detector: Detector, points: Sequence[Point]) -> Finding | None:
         recent = points[-steps:]
         if len(recent) < steps or any(sign * (each.value - limit) <= 0 for each in recent):
             return None
-        return Finding("level", steps, None, math.inf)
+        return Finding("level", steps, None)
     recent = points[-_LIMIT_WINDOW:]
     level = sorted(sign * each.value for each in recent)[(len(recent) - 1) // 2] * sign
     noise = least_noise(detector.scale, latest.units) / math.sqrt(len(recent))
     excess = sign * (stabilise(detector.scale, level) - stabilise(detector.scale, limit))
     if len(recent) < 3 or excess <= 2 * noise:
         return None
-    calm = limit * (1.2 if detector.falling else 0.8)
-    return Finding("level", len(recent), None, scaled_value(detector, calm, latest))
+    return Finding("level", len(recent), None)
+
+
+def _near_limit(detector: Detector, level: float) -> bool:
+    """A limit that allows for noise is left by a margin, so that a level beside it can't flap."""
+    if (limit := detector.limit) is None:
+        return False
+    margin = 0.0 if detector.limit_steps else 0.2 * abs(limit)
+    return detector.sign * (level - limit) > -margin
 
 
 def scaled_value(detector: Detector, value: float, point: Point) -> float:

@@ -10,6 +10,7 @@ from rlvitals_service.alerts.rules import LIVENESS
 
 RELATED_STEPS = 25
 """An alert this soon after an incident's latest is a symptom of it. A later one is news."""
+_RELATED_SECONDS = 300.0
 
 
 class Incident(msgspec.Struct):
@@ -20,7 +21,9 @@ class Incident(msgspec.Struct):
         latest = self.alerts[-1]
         if (alert.rule in LIVENESS) != (latest.rule in LIVENESS):
             return False
-        return alert.rule in LIVENESS or abs(alert.step - latest.step) <= RELATED_STEPS
+        if alert.rule in LIVENESS:
+            return alert.fired_at - latest.fired_at <= _RELATED_SECONDS
+        return alert.first_step - RELATED_STEPS <= latest.step <= alert.step + RELATED_STEPS
 
     def notification(self, state: AlertState, now: float) -> Notification:
         lead = self.alerts[0]

@@ -12,6 +12,7 @@ from rlvitals_service.steps import Sender
 _REMEMBERED = 200
 _KNOWN_AFTER = 3
 _SILENT_STEPS, _STALLED_STEPS, _STALLED_LONGEST = 2, 5, 2
+_START_UP_TIMEOUTS = 30  # For loading, compiling and a first evaluation.
 _NAMED_RANKS = 8
 
 
@@ -87,15 +88,16 @@ def check(
         )
         return {"missing_rank": Trouble(seconds, message, advice, missing[:_NAMED_RANKS])}
 
-    stepping = pace.measured_at is not None and len(pace.durations) >= _KNOWN_AFTER
-    if steps_regularly and stepping and pace.closed_at is not None:
-        # The longest step so far allows for regular evaluations and checkpoints.
-        allowed = max(timeout, _STALLED_STEPS * usual, _STALLED_LONGEST * max(pace.durations))
-        if (idle := heard_at - pace.closed_at) > allowed:
-            message = (
-                f"The run is alive, but no step has closed for {duration(idle)}{after}. "
-                f"A step usually takes {duration(usual)}."
-            )
-            advice = "Look for a hung collective, sampler or tool call."
-            return {"stalled": Trouble(idle, message, advice)}
-    return {}
+    if not steps_regularly or pace.closed_at is None:
+        return {}
+    # The longest step so far allows for regular evaluations and checkpoints.
+    longest = max(pace.durations, default=0.0)
+    allowed = max(timeout, _STALLED_STEPS * usual, _STALLED_LONGEST * longest)
+    since = pace.closed_at
+    if pace.measured_at is None or len(pace.durations) < _KNOWN_AFTER:
+        allowed, since = max(allowed, _START_UP_TIMEOUTS * timeout), max(since, pace.launched_at)
+    if (idle := heard_at - since) <= allowed:
+        return {}
+    message = f"The run is alive, but no step has closed for {duration(idle)}{after}."
+    message += f" A step usually takes {duration(usual)}." if pace.durations else ""
+    return {"stalled": Trouble(idle, message, "Look for a hung collective, sampler or tool call.")}

@@ -100,17 +100,21 @@ class Monitor:
                 )
                 self._raise(alert)
         for name in rules.LIVENESS:
-            if name in firing and not found:  # One that gave way to a worse one has not recovered.
+            if name in firing and not self._rule(name, stream.role):
+                resolve(self._note(firing[name]), now, "disabled")
+            elif name in firing and not found:  # If it gave way to a worse one, it has not ended.
                 resolve(self._note(firing[name]), now, "recovered", pace.step)
         due = self.state.incidents.notifications(now)
         self.notifications += due
         return relaunched or bool(self.changed or due)
 
     def _judge(self, change: Change, role: RoleState) -> None:
-        if change.kind is Kind.CLOSED:
-            role.pace.step_closed(change.step, change.at, change.time)
         stats = change.summaries()
         firing = self.state.incidents.firing(change.role)
+        if change.kind is Kind.CLOSED:
+            if firing.keys() & rules.LIVENESS:
+                role.pace.measured_at = None  # A hang must not pass for a step's usual time.
+            role.pace.step_closed(change.step, change.at, change.time)
         for name, alert in firing.items():
             if not self._rule(name, change.role):
                 resolve(self._note(alert), change.at, "disabled")
@@ -135,13 +139,19 @@ class Monitor:
                     track.roll_back(point.step)
                 if not latest or latest.step <= point.step:
                     fresh.append((signal, key, track, point))
+                elif any(each.step == point.step for each in track.usual[-_USUAL_STEPS:]):
+                    # A late rank's record: tried on a copy, which is kept only if it fires.
+                    trial = msgspec.structs.replace(track)
+                    trial.roll_back(point.step)
+                    fresh.append((signal, key, trial, point))
         for signal, key, track, point in fresh:
             finding = detect.detect(signal.detector, track, point)
             lead, _, lead_track, lead_point = fresh[0]
             if finding and (signal.metric == lead.metric or _moved(lead, lead_track, lead_point)):
                 role.findings[rule.name] = (key, finding)
-                for _, _, each, latest in fresh:
+                for _, name, each, latest in fresh:
                     each.begin(finding, latest)
+                    role.tracks[name] = each
                 shown = signal if signal.metric == lead.metric else lead
                 self._raise(self._describe(change, rule, shown, lead_track, finding, signal))
                 return

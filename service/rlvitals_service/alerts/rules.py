@@ -10,7 +10,13 @@ from rlvitals_service.alerts.scales import Point
 
 TOKENS, SEQUENCES = "rejection_fraction", "seq_rejection_fraction"
 
-_GROUP_SIZE = 8  # A group's rollouts share their fate, and its size is not reported.
+# How many observations share one fate. A group's rollouts often do, and its size is not reported.
+_CLUSTER_SIZES = {
+    SEQUENCES: 1,
+    "truncated_fraction": 1,
+    "invalid_fraction": 2,
+    "zero_advantage_fraction": 8,
+}
 _UNEVEN_LENGTHS = 2  # Long sequences dominate a token share, as if there were half as many.
 
 
@@ -42,11 +48,21 @@ class Rule:
 
 
 _MASKING = Detector("share", min_change=0.015, min_ratio=1.5, sigmas=4.5, windows=(1, 3), warm_up=5)
-_MASKED_TOKENS = replace(_MASKING, limit=0.3, creep=0.1)
+_MASKED_TOKENS = replace(_MASKING, limit=0.3, creep=5)
 _KL = Detector("log", min_ratio=3, windows=(3,), warm_up=8)
 _KL_SPIKE = replace(_KL, min_ratio=10, sigmas=8, windows=(1,))
-_ENTROPY = Detector("log", min_ratio=2.5, windows=(3, 5), warm_up=15)
-_REWARD = Detector("linear", falling=True, min_ratio=1.4, windows=(3, 10), warm_up=15, streak=20)
+_ENTROPY = Detector("log", min_ratio=2.5, windows=(3, 5), warm_up=15, early=3)
+_REWARD = Detector(
+    "linear",
+    falling=True,
+    min_change=0.02,
+    min_ratio=1.4,
+    windows=(3, 10),
+    warm_up=15,
+    early=3,
+    streak=20,
+    creep=2,
+)
 
 
 def _rule(name: str, title: str, metric: str, *detectors: Detector) -> Rule:
@@ -82,14 +98,14 @@ _RULES = (
         "k3",
         "k3",
         "k3",
-        replace(_KL, min_change=0.001, limit=0.1),
+        replace(_KL, min_change=0.001, limit=0.1, creep=10),
         replace(_KL_SPIKE, min_change=0.01),
     ),
     _rule(
         "approxkl",
         "approxkl",
         "approxkl",
-        replace(_KL, min_change=0.003, limit=0.2),
+        replace(_KL, min_change=0.003, ramp_change=0.015, limit=0.2),
         replace(_KL_SPIKE, min_change=0.03),
     ),
     _rule(
@@ -117,7 +133,7 @@ _RULES = (
         "truncation",
         "Truncated responses",
         "truncated_fraction",
-        Detector("share", min_change=0.08, min_ratio=2, warm_up=20),
+        Detector("share", min_change=0.08, min_ratio=2, warm_up=20, early=7),
     ),
     _rule(
         "zero_advantage",
@@ -146,10 +162,8 @@ def _units(metric: str, summary: Summary, stats: Mapping[str, Summary]) -> float
         touched = sequences.mean or 0.0
         lost_of_each = min(1.0, (summary.mean or 0.0) / touched) if touched > 0 else 1.0
         return sequences.count / (_UNEVEN_LENGTHS * max(lost_of_each, 0.01))
-    if metric in (SEQUENCES, "invalid_fraction", "truncated_fraction") and _is_counted(summary):
-        return summary.count
-    if metric == "zero_advantage_fraction" and _is_counted(summary):
-        return max(1.0, summary.count / _GROUP_SIZE)
+    if metric in _CLUSTER_SIZES and _is_counted(summary):
+        return max(1.0, summary.count / _CLUSTER_SIZES[metric])
     return None
 
 

@@ -107,3 +107,16 @@ def test_a_typo_stops_start_up(tmp_path, text, message):
     (tmp_path / "config.toml").write_text(text)
     with pytest.raises(SetupError, match=message):
         settings.load(tmp_path / "config.toml")
+
+
+def test_a_limit_holds_for_as_long_as_it_is_passed_and_follows_the_config(store):
+    def config(limit):
+        return {"rules": {"slow": {"metric": "seconds", "above": limit, "for_steps": 25}}}
+
+    watched = Watched(store, alerts=config(300))
+    watched.around(100, seconds=600)
+    assert [(alert.step, alert.state) for alert in watched.alerts()] == [(24, "firing")]
+    watched = Watched(store, alerts=config(900))
+    watched.step = 100
+    watched.around(5, seconds=600)
+    assert [alert.state for alert in watched.alerts()] == ["resolved"]

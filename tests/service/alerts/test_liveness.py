@@ -40,3 +40,13 @@ def found(heard, now, step_seconds=10, world_size=None, regular=True, **fields):
 )
 def test_a_run_is_judged_against_its_own_pace(heard, now, options, expected):
     assert found(heard, now, **options) == expected
+
+
+def test_a_relaunch_gets_time_to_start_up_but_not_for_ever():
+    pace = Pace()
+    for step in range(10):
+        pace.step_closed(step, 10.0 * step, 10.0 * step)
+    sender = Sender(1, 0, 0, 1, started=500.0, heard_at=500.0, heartbeats=True)
+    pace.see_launch([sender], 500.0)
+    for sender.heard_at, expected in [(4000.0, []), (4200.0, ["stalled"])]:
+        assert list(check([sender], pace, sender.heard_at, 120, True)) == expected

@@ -116,3 +116,46 @@ def test_public_runs(store, run, begins):
         assert begins <= steps[0] <= begins + 10
     else:
         assert [step for step in steps if step < 480] == []
+
+
+@pytest.mark.parametrize(
+    ("metric", "usual", "bad"),
+    [("reward", 0.6, 0), ("truncated_fraction", 0.02, 0.9), ("entropy", 0.4, 8)],
+)
+def test_a_gross_fault_is_caught_before_it_can_become_the_baseline(watched, metric, usual, bad):
+    watched.around(7, **{metric: usual})
+    watched.around(5, **{metric: bad})
+    assert [alert.metric for alert in watched.alerts()] == [metric]
+
+
+@pytest.mark.parametrize(("metric", "start", "end"), [("k3", 0.001, 0.08), ("reward", 0.8, 0.1)])
+def test_a_drift_over_hundreds_of_steps_is_caught(watched, metric, start, end):
+    for step in range(0, 900, 10):
+        watched.around(10, **{metric: start * (end / start) ** (step / 900)})
+    assert [alert.metric for alert in watched.alerts()] == [metric]
+
+
+def test_a_warm_up_a_lone_failure_and_a_reward_near_zero_are_healthy(watched):
+    for step in range(100):
+        watched.around(1, approxkl=0.0005 + 0.008 * min(1, step / 50) ** 2, reward=step != 70)
+    rewards = iter([-0.002] * 50 + [-0.004] * 50)
+    watched.steps(100, lambda _: {"reward": next(rewards)}, run="near zero")
+    assert watched.alerts() == []
+
+
+def test_a_spike_that_a_late_rank_brings_is_caught(watched, store):
+    watched.steps(30, lambda _: watched.masked(0.02), ranks=2)
+    for rank, rate in [(0, 0.02), (1, 0.9)]:
+        for step in (30, 31, 32):
+            stats = watched.masked(rate if step == 30 else 0.02)
+            store.step(step, stats, rank=rank, world_size=2)
+        store.wait(200)
+    assert [(alert.step, alert.suspects) for alert in watched.alerts()] == [(30, [{"rank": "1"}])]
+
+
+def test_a_fault_that_keeps_returning_does_not_flap(watched):
+    watched.around(30, rejection_fraction=0.02)
+    for _ in range(20):
+        watched.around(1, rejection_fraction=0.25)
+        watched.around(5, rejection_fraction=0.02)
+    assert [alert.state for alert in watched.alerts()] == ["resolved", "firing"]
