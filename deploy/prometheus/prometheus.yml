@@ -1,0 +1,17 @@
+global:
+  scrape_interval: 5s # Grafana's data source repeats this as timeInterval.
+  evaluation_interval: 15s
+
+rule_files: [rules.yml]
+
+alerting:
+  alertmanagers:
+    - static_configs:
+        - targets: ["alertmanager:9093"]
+
+scrape_configs:
+  - job_name: rlvitals
+    static_configs:
+      - targets: ["sidecar:9747"]
+    # For a sidecar that has tokens:
+    # authorization: {credentials_file: /run/secrets/rlvitals-read-token}
