@@ -1,10 +1,13 @@
 """Chromium, driven by Playwright."""
 
 from contextlib import contextmanager
+from urllib.parse import parse_qs, urlencode, urlsplit
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
-from tests.support.needs import program
+from tests.support.needs import eventually, program
+
+expect.set_options(timeout=30_000)
 
 
 @contextmanager
@@ -14,3 +17,38 @@ def chromium():
         browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
         yield browser
         browser.close()
+
+
+class Tab:
+    """The live page in a browser, with its errors and the addresses that it asked for."""
+
+    def __init__(self, page):
+        self.page, self.errors, self.requests = page, [], []
+        page.on("pageerror", lambda error: self.errors.append(error.stack))
+        page.on("console", lambda line: line.type == "error" and self.errors.append(line.text))
+        page.on("request", lambda request: self.requests.append(request.url))
+
+    def open(self, sidecar, **view):
+        self.page.goto(f"{sidecar.url}/?{urlencode(view, doseq=True)}")
+        return self.page
+
+    @property
+    def address(self):
+        return parse_qs(urlsplit(self.page.evaluate("location.href")).query)
+
+    def card(self, title):
+        heading = self.page.get_by_role("heading", name=title, exact=True)
+        card = self.page.locator("article").filter(has=heading)
+        card.scroll_into_view_if_needed()
+        return card
+
+    def plot(self, title, expression):
+        """Something of a chart's `data` or `layout`, once it is drawn."""
+        plot = self.card(title).locator(".drawn .js-plotly-plot")
+        return plot.evaluate(f"({{data, layout}}) => {expression}")
+
+    def traces(self, title, name="mean", axis="y"):
+        return self.plot(title, f"data.filter(t => t.name == '{name}').map(t => t.{axis})")
+
+    def wait_for_lines(self, title, *lines):
+        eventually(lambda: self.traces(title) == list(lines))

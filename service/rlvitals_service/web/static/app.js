@@ -1,38 +1,89 @@
-const METRICS = ["rejection_fraction", "k3", "approxkl", "clipfrac"];
+// The entry point: it mounts the view that the address names, and keeps it current.
+
+import * as address from "./address.js";
+import { closeCharts, loadPlotly } from "./charts/plot.js";
+import { data, loadAlerts, loadCatalog, loadRuns, onChange } from "./data.js";
+import { fill } from "./dom.js";
+import { listen } from "./live.js";
+import { coalesced } from "./tasks.js";
+import * as theme from "./theme.js";
+import { runView } from "./views/run.js";
+import { runsView } from "./views/runs.js";
+
+const REST_MILLISECONDS = 400;
+const POLL_MILLISECONDS = 10_000;
+
 const byId = (id) => document.getElementById(id);
-const charts = METRICS.map(() => byId("charts").appendChild(document.createElement("div")));
 
-async function get(path, query) {
-  const reply = await fetch(`${path}?${new URLSearchParams(query)}`);
-  if (!reply.ok) throw new Error((await reply.json()).error);
-  return reply.json();
+/** A view has an `element`, `render()` from what is known, and `refresh(run)` to fetch again. */
+let page;
+let [mountedRuns, mountedPage] = [];
+
+function load() {
+  loadCatalog();
+  loadRuns();
+  loadAlerts();
 }
 
-async function draw(run, metric, chart) {
-  const { series } = await get("v1/series", { run, metric, points: 1000 });
-  const points = series[0]?.points ?? [];
-  const line = { x: points.map((p) => p.step), y: points.map((p) => p.mean) };
-  const layout = { title: { text: metric }, height: 300, margin: { t: 40 }, uirevision: run };
-  await Plotly.react(chart, [line], layout, { responsive: true, displaylogo: false });
+function render() {
+  const problems = [...new Set(data.problems.values())].join(" ");
+  fill(byId("problem"), problems);
+  byId("problem").hidden = !problems;
+  if (data.runs && data.catalog) page.render();
 }
 
-async function refresh() {
-  const picker = byId("run");
-  const known = new Set([...picker.options].map((option) => option.value));
-  for (const { run } of (await get("v1/runs")).runs) {
-    if (!known.has(run)) picker.add(new Option(run, run));
+function route() {
+  const { runs, alert, metric, role } = address.view();
+  const [runsKey, pageKey] = [runs, [runs, alert, metric, role]].map((key) => JSON.stringify(key));
+  if (runsKey !== mountedRuns) {
+    data.runs = data.alerts = null;
+    data.problems.clear();
+    document.title = "rlvitals";
+    load();
   }
-  const run = picker.value;
-  if (!run) return "No runs yet.";
-  await Promise.all(METRICS.map((metric, index) => draw(run, metric, charts[index])));
-  const { alerts } = await get("v1/alerts", { run });
-  const item = ({ state, message }) =>
-    Object.assign(document.createElement("li"), { className: state, textContent: message });
-  byId("alerts").replaceChildren(...alerts.map(item));
-  return "";
+  if (pageKey !== mountedPage) {
+    closeCharts();
+    if (runs.length) loadPlotly();
+    page = runs.length ? runView() : runsView();
+    document.querySelector("main").replaceChildren(page.element);
+    fill(byId("place"), runs.join(", "));
+    scrollTo(0, 0);
+  }
+  [mountedRuns, mountedPage] = [runsKey, pageKey];
+  render();
+  page.refresh();
 }
 
-for (;;) {
-  byId("status").textContent = await refresh().catch((error) => error.message);
-  await new Promise((resolve) => setTimeout(resolve, 1000));
+const changedRuns = new Set();
+const fetchSteps = coalesced(() => {
+  loadRuns();
+  changedRuns.forEach((run) => page.refresh(run));
+  changedRuns.clear();
+}, REST_MILLISECONDS);
+
+function steps({ run }) {
+  const { runs } = address.view();
+  if (runs.length && !runs.includes(run)) return;
+  changedRuns.add(run);
+  fetchSteps();
 }
+
+function connected(is) {
+  byId("connection").className = `pill ${is ? "good" : "warning"}`;
+  fill(byId("connection"), is ? "Live" : "Reconnecting");
+  load();
+  if (is) page.refresh();
+}
+
+addEventListener("keydown", (event) => {
+  const search = document.querySelector("input[type=search]");
+  if (event.key !== "/" || !search || event.target.matches("input, select")) return;
+  event.preventDefault();
+  search.focus();
+});
+
+address.onChange(route);
+onChange(render);
+theme.install(byId("theme"), route);
+listen({ steps, alerts: loadAlerts, connected });
+setInterval(load, POLL_MILLISECONDS); // A run falls silent or finishes without an event.

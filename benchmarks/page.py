@@ -1,0 +1,101 @@
+"""Time the live page on a long run, beside Plotly drawing the same four series whole.
+
+    python -m benchmarks.page --steps 100000
+
+Both are timed in headless Chromium against a sidecar on loopback, from the start of navigation to
+the frame after the four headline charts are drawn.
+"""
+
+import argparse
+import random
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from tests.support.browser import chromium
+from tests.support.sidecar import Sidecar
+
+METRICS = ("rejection_fraction", "k3", "approxkl", "clipfrac")
+BATCH = 2000
+VIEWPORT = {"width": 1400, "height": 900}
+
+FRAME = "await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));"
+DRAWN = f"while (document.querySelectorAll('.lead .drawn').length < 4) {{ {FRAME} }} {FRAME}"
+LOAD = f"async () => {{ {DRAWN} return performance.now(); }}"
+CLICK = f"""async () => {{
+    const start = performance.now();
+    document.querySelector("a.name").click();
+    {DRAWN}
+    return performance.now() - start;
+}}"""
+WHOLE = f"""async (metrics) => {{
+    await Promise.all(metrics.map(async (metric) => {{
+        const {{series}} = await (await fetch(`v1/series?run=long&metric=${{metric}}`)).json();
+        const [x, y] = ["step", "mean"].map((field) => series[0].points.map((p) => p[field]));
+        const chart = document.body.appendChild(document.createElement("div"));
+        await Plotly.newPlot(chart, [{{x, y}}], {{width: 670, height: 180}});
+    }}));
+    {FRAME}
+    return performance.now();
+}}"""
+
+
+def fill(sidecar, steps):
+    rng = random.Random(0)
+    for first in range(0, steps, BATCH):
+        records = [
+            {
+                "step": step,
+                "last": True,
+                "stats": {m: {"mean": rng.gauss(0.01, 0.001), "count": 4096} for m in METRICS},
+            }
+            for step in range(first, min(first + BATCH, steps))
+        ]
+        sidecar.push("long", *records)
+    while True:  # The alert rules are still reading this backlog while their list is slow to come.
+        start = time.monotonic()
+        sidecar.get("/v1/alerts")
+        if time.monotonic() - start < 0.5:
+            return
+
+
+def measure(browser, url, repeats):
+    times = {"first visit": [], "later visit": [], "from the list": [], "every point": []}
+    for _ in range(repeats):
+        page = browser.new_page(viewport=VIEWPORT)
+        for name in ("first visit", "later visit"):
+            page.goto("about:blank")
+            page.goto(f"{url}/?run=long", wait_until="commit")
+            times[name].append(page.evaluate(LOAD))
+        page.get_by_role("link", name="rlvitals").click()
+        page.locator(".spark").nth(3).wait_for()
+        times["from the list"].append(page.evaluate(CLICK))
+        page.goto(f"{url}/healthz")
+        page.add_script_tag(url="static/plotly.min.js")
+        times["every point"].append(page.evaluate(WHOLE, METRICS))
+        page.close()
+    return times
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=100_000)
+    parser.add_argument("--repeats", type=int, default=5)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        sidecar = Sidecar(Path(folder)).start()
+        try:
+            fill(sidecar, options.steps)
+            with chromium() as browser:
+                times = measure(browser, sidecar.url, options.repeats)
+        finally:
+            sidecar.stop()
+    peer = median(times["every point"])
+    for name, each in times.items():
+        spread = f"{min(each):.0f}-{max(each):.0f}"
+        print(f"{name:14} {median(each):6.0f} ms ({spread}), {peer / median(each):.1f}x")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,21 @@
+// The sidecar's HTTP API. Addresses are relative, for the sake of path prefixes.
+
+export function url(route, query = {}) {
+  const given = Object.entries(query).filter(([, value]) => value != null);
+  return `v1/${route}?${new URLSearchParams(given)}`;
+}
+
+async function request(method, route, query) {
+  // `fetch` refuses an address that inherits a user and password from the page's.
+  const address = new URL(url(route, query), location.origin + location.pathname);
+  const reply = await fetch(address, { method }).catch(() => {
+    throw new Error("The sidecar does not answer.");
+  });
+  const body = await reply.json().catch(() => null);
+  if (reply.ok && body) return body;
+  throw new Error(body?.error ?? `The request failed with status ${reply.status}.`);
+}
+
+export const get = (route, query) => request("GET", route, query);
+export const post = (route, query) => request("POST", route, query);
+export const series = async (query) => (await get("series", query)).series;

@@ -1,0 +1,75 @@
+// Plotly. It reads a subset of HTML in any text, so it is given only numbers and our own words:
+// titles, legends and readouts are elements beside it.
+
+import { color } from "../theme.js";
+
+export const MARGIN = { l: 54, r: 14, t: 8, b: 24 };
+
+const CONFIG = { displayModeBar: false, doubleClick: "autosize", showTips: false };
+const drawn = new Map();
+let loading;
+
+export function loadPlotly() {
+  loading ??= new Promise((resolve) => {
+    const script = Object.assign(document.createElement("script"), { src: "static/plotly.min.js" });
+    script.onload = resolve;
+    script.onerror = () => resolve((loading = null));
+    document.head.append(script);
+  });
+  return loading;
+}
+
+export function axis(options) {
+  const lines = { gridcolor: color("grid"), zeroline: false, showline: false, ticks: "" };
+  return { ...lines, fixedrange: true, exponentformat: "e", ticklabelstandoff: 4, ...options };
+}
+
+export function verticalLine(x, name, dash = "solid", opacity = 1) {
+  const line = { color: color(name, opacity), width: 1.25, dash };
+  return { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line };
+}
+
+const resizing = new ResizeObserver((entries) => {
+  for (const { target } of entries) {
+    const { clientWidth: width, layout } = target;
+    if (width && layout && width !== layout.width) Plotly.relayout(target, { width });
+  }
+});
+
+/** Draw, unless the same is there already. `onRange` hears of the user's zooming. */
+export async function draw(element, traces, options, onRange) {
+  await loadPlotly();
+  if (!window.Plotly) throw new Error("The chart library did not load.");
+  if (!element.isConnected) return;
+  const layout = {
+    width: element.clientWidth,
+    height: element.clientHeight,
+    margin: MARGIN,
+    paper_bgcolor: color("card"),
+    plot_bgcolor: color("card"),
+    font: { family: "system-ui, sans-serif", size: 11, color: color("muted") },
+    showlegend: false,
+    hovermode: false,
+    // On a touch screen a drag has to scroll the page.
+    dragmode: onRange && !matchMedia("(pointer: coarse)").matches && "zoom",
+    ...options,
+  };
+  const [isNew, figure] = [!drawn.has(element), JSON.stringify([traces, layout])];
+  if (drawn.get(element) === figure) return;
+  drawn.set(element, figure);
+  await Plotly.react(element, traces, layout, CONFIG);
+  if (!isNew || !drawn.has(element)) return;
+  resizing.observe(element);
+  element.on("plotly_relayout", (change) => {
+    const range = [0, 1].map((end) => change[`xaxis.range[${end}]`]);
+    if (range[0] == null && !change["xaxis.autorange"]) return;
+    drawn.set(element, null);
+    onRange?.(range[0] == null ? null : range);
+  });
+}
+
+export function closeCharts() {
+  resizing.disconnect();
+  for (const element of drawn.keys()) Plotly.purge(element);
+  drawn.clear();
+}

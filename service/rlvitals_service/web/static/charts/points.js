@@ -1,0 +1,57 @@
+// Arithmetic on the points of a series.
+
+export const firstStep = (point) => point.first_step ?? point.step;
+export const middle = (point) => (firstStep(point) + point.step) / 2;
+export const isPooled = (point) => firstStep(point) !== point.step;
+
+/** Each point's mean pooled with the others of the last `window` steps, weighted by count. */
+export function smoothed(points, window) {
+  return points.map((point, index) => {
+    if (point.mean == null) return null;
+    let [sum, count] = [point.sum, point.count];
+    for (let i = index - 1; i >= 0 && firstStep(points[i]) > point.step - window; i--) {
+      if (points[i].mean == null) continue;
+      sum += points[i].sum;
+      count += points[i].count;
+    }
+    return sum / count;
+  });
+}
+
+/** A standard deviation either side of the mean, within what was observed. */
+export function spread({ mean, variance, min, max }) {
+  if (mean == null || variance == null) return [null, null];
+  const deviation = Math.sqrt(variance);
+  return [
+    Math.max(mean - deviation, min ?? -Infinity),
+    Math.min(mean + deviation, max ?? Infinity),
+  ];
+}
+
+/** The outline of a band, with one closed shape for each stretch in which it is defined. */
+export function outline(xs, bounds) {
+  const stretches = [[]];
+  bounds.forEach(([low, high], index) => {
+    if (low == null || high == null) stretches.push([]);
+    else stretches.at(-1).push([xs[index], low, high]);
+  });
+  const corners = stretches
+    .filter((stretch) => stretch.length)
+    .flatMap((stretch) => [
+      ...stretch.map(([x, , high]) => [x, high]),
+      ...stretch.map(([x, low]) => [x, low]).reverse(),
+      [null, null],
+    ]);
+  return { x: corners.map(([x]) => x), y: corners.map(([, y]) => y) };
+}
+
+export function nearest(points, step) {
+  const distance = (point) => Math.max(firstStep(point) - step, step - point.step, 0);
+  return points.reduce(
+    (best, point) => (distance(point) < distance(best) ? point : best),
+    points[0],
+  );
+}
+
+/** An open step lacks some ranks, so the value to quote is the last closed one's. */
+export const latest = (points) => points.findLast(({ state }) => state !== "open") ?? points.at(-1);

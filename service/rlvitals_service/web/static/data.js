@@ -1,0 +1,68 @@
+// What the page knows of the runs in view, their alerts and the catalog.
+
+import { view } from "./address.js";
+import { get } from "./api.js";
+import { coalesced } from "./tasks.js";
+
+const ERROR_MILLISECONDS = 5000;
+
+export const HEADLINE = ["rejection_fraction", "k3", "approxkl", "clipfrac"];
+export const MAIN_ROLES = ["trainer", "driver"];
+export const CRITERION_PREFIX = "rejection_fraction/";
+
+/** `runs` and `alerts` are null until they have loaded. `problems` has each failed request's. */
+export const data = { runs: null, alerts: null, catalog: null, problems: new Map() };
+
+const listeners = [];
+export const onChange = (listener) => listeners.push(listener);
+
+/** Do a request, and show its error under `name` until one succeeds. */
+async function attempt(name, task) {
+  try {
+    await task();
+    data.problems.delete(name);
+  } catch (error) {
+    data.problems.set(name, error.message);
+  }
+  listeners.forEach((listener) => listener());
+}
+
+/** Do what the user asked for. Nothing repeats it, so its error goes away by itself. */
+export async function act(task) {
+  await attempt("action", task);
+  setTimeout(() => data.problems.delete("action"), ERROR_MILLISECONDS);
+}
+
+const scope = () => JSON.stringify(view().runs);
+
+function loader(route) {
+  async function load() {
+    const [asked, { runs }] = [scope(), view()];
+    const replies = await Promise.all(
+      (runs.length ? runs : [null]).map((run) => get(route, { run })),
+    );
+    if (asked === scope()) data[route] = replies.flatMap((reply) => reply[route]);
+  }
+  return coalesced(() => attempt(route, load));
+}
+
+export const loadRuns = loader("runs");
+export const loadAlerts = loader("alerts");
+
+export const loadCatalog = coalesced(() =>
+  attempt("catalog", async () => {
+    data.catalog ??= new Map((await get("catalog")).metrics.map((each) => [each.name, each]));
+  }),
+);
+
+export const describe = (metric) => data.catalog?.get(metric);
+export const runNamed = (name) => data.runs?.find((run) => run.run === name);
+export const alertsOf = (name) => data.alerts?.filter((alert) => alert.run === name) ?? [];
+export const mainRoles = (run) => run.roles.filter(({ role }) => MAIN_ROLES.includes(role));
+
+/** The role to read a metric from: `preferred` if it has it, or else the trainer or the driver. */
+export function roleWith(run, metric, preferred) {
+  const own = run.roles.filter(({ role }) => role === preferred);
+  const together = !own.length || MAIN_ROLES.includes(preferred) ? mainRoles(run) : [];
+  return [...own, ...together].find((role) => role.metrics.includes(metric));
+}

@@ -1,0 +1,83 @@
+// The alerts of the runs in view.
+
+import { freshLink, view } from "../address.js";
+import { post } from "../api.js";
+import { act, data, loadAlerts } from "../data.js";
+import { fill, h } from "../dom.js";
+import { ago, integer, plural, suspectName } from "../format.js";
+import { firing, pill } from "../health.js";
+
+const MOST_OPEN = 3;
+
+function action(alert, label, route, query) {
+  async function onclick() {
+    await act(() => post(`alerts/${alert.id}/${route}`, query));
+    loadAlerts();
+  }
+  return h("button", { onclick }, label);
+}
+
+function ending({ state, resolution, resolved_step: step }) {
+  if (state === "firing") return null;
+  if (resolution === "rollback") return "undone by a rollback";
+  if (resolution === "disabled") return "its rule was disabled";
+  return step == null ? "recovered" : `recovered at step ${integer(step)}`;
+}
+
+function item(alert) {
+  const [isFiring, isOpen] = [alert.state === "firing", alert.id === view().alert];
+  const isMuted = alert.muted_until > Date.now() / 1000;
+  const facts = [
+    view().runs.length > 1 && alert.run,
+    alert.role !== "trainer" && alert.role,
+    alert.rule,
+    `step ${integer(alert.step)}`,
+    ago(alert.fired_at),
+    ending(alert),
+    alert.acknowledged && "acknowledged",
+    isMuted && `muted until ${new Date(alert.muted_until * 1000).toLocaleString()}`,
+  ];
+  const suspects = alert.suspects.map((each) =>
+    h("span.badge.suspect", `Suspect: ${suspectName(each)}`),
+  );
+  const href = freshLink({ run: alert.run, alert: alert.id });
+  return h(
+    "li.alert",
+    { "aria-current": isOpen && "true" },
+    pill(isFiring ? alert.severity : "idle", isFiring ? alert.severity : "resolved"),
+    h("div", h("p", alert.message), h("small", suspects, facts.filter(Boolean).join(" · "))),
+    h(
+      "div.actions",
+      !isOpen && h("a.button.primary", { href }, "Evidence"),
+      isFiring && !alert.acknowledged && action(alert, "Acknowledge", "acknowledge"),
+      isMuted
+        ? action(alert, "Unmute", "mute", { seconds: 0 })
+        : action(alert, "Mute 24 h", "mute"),
+    ),
+  );
+}
+
+export function alertList() {
+  const [open, folded, summary] = [h("ul"), h("ul"), h("summary")];
+  const rest = h("details", summary, folded);
+  const element = h("section.card.alerts", { "aria-label": "Alerts" }, open, rest);
+
+  function render() {
+    const active = data.runs.flatMap(firing);
+    const resolved = (data.alerts ?? []).filter((alert) => alert.state !== "firing").reverse();
+    const all = [...active, ...resolved];
+    const chosen = all.filter((alert) => alert.id === view().alert);
+    const shown = chosen.length ? chosen : active.slice(0, MOST_OPEN);
+    const others = all.filter((alert) => !shown.includes(alert));
+    const stillFiring = others.filter((alert) => alert.state === "firing").length;
+    fill(open, shown.map(item));
+    fill(folded, rest.open && others.map(item));
+    const noun = shown.length ? "more alert" : "resolved alert";
+    fill(summary, plural(others.length, noun), stillFiring > 0 && `, ${stillFiring} firing`);
+    rest.hidden = !others.length;
+    element.hidden = !all.length;
+  }
+
+  rest.addEventListener("toggle", () => data.runs && render());
+  return { element, render };
+}

@@ -1,0 +1,119 @@
+// Every metric of the runs in view: the headline four, then the rest by group.
+
+import { freshLink, view } from "../address.js";
+import { fetchSeries, lineFigure } from "../charts/lines.js";
+import { stepChart } from "../charts/steps.js";
+import { data, describe, HEADLINE, MAIN_ROLES } from "../data.js";
+import { arrange, h, kept } from "../dom.js";
+import { titleOf } from "../format.js";
+import { lineColor } from "../theme.js";
+import { searchBox } from "./controls.js";
+
+const LEAD = "Vitals";
+const GROUPS = [LEAD, "Rejection", "Engine mismatch", "Policy drift", "Rollouts", "Critic"];
+
+/** The trainer and the driver share charts, under the family null. Any other role has its own. */
+const familyOf = ({ role }) => (MAIN_ROLES.includes(role) ? null : role);
+
+function groupOf(family, metric) {
+  if (family != null) return `Role ${family}`;
+  if (HEADLINE.includes(metric)) return LEAD;
+  return describe(metric)?.group ?? (metric.match(/^[^/]+\//)?.[0] || "Other");
+}
+
+export function heading(metric, title = titleOf(metric)) {
+  const { meaning, over } = describe(metric) ?? {};
+  const name = titleOf(metric);
+  return {
+    name,
+    title,
+    tag: name !== metric && metric,
+    meaning: meaning ? `${meaning} Over ${over}.` : " ",
+  };
+}
+
+function sourcesOf(family, metric) {
+  const runs = data.runs ?? [];
+  return runs.flatMap(({ run, roles }, index) => {
+    const having = roles.filter(
+      (role) => familyOf(role) === family && role.metrics.includes(metric),
+    );
+    return having.map((role, place) => {
+      const names = [runs.length > 1 && run, having.length > 1 && role.role].filter(Boolean);
+      const color = lineColor(index + place * runs.length);
+      return { run, role, metric, color, label: names.join(" ") || null };
+    });
+  });
+}
+
+function chart(family, metric) {
+  const href = freshLink({ run: sourcesOf(family, metric)[0].run, metric, role: family });
+  const title = h("a", { href, title: "Break it down by rank and slice" }, titleOf(metric));
+  return stepChart(heading(metric, title), async () => {
+    const window = view();
+    const line = async (source) => ({
+      ...source,
+      points: (await fetchSeries(source, window))[0]?.points ?? [],
+    });
+    return lineFigure(await Promise.all(sourcesOf(family, metric).map(line)), window);
+  });
+}
+
+function listed() {
+  const found = new Map();
+  for (const role of data.runs.flatMap((run) => run.roles)) {
+    for (const metric of role.metrics) {
+      const family = familyOf(role);
+      const key = JSON.stringify([family, metric]);
+      found.set(key, { key, family, metric, group: groupOf(family, metric) });
+    }
+  }
+  const place = (list, item) => (list.includes(item) ? list.indexOf(item) : list.length);
+  return [...found.values()].sort(
+    (a, b) =>
+      place(GROUPS, a.group) - place(GROUPS, b.group) ||
+      a.group.localeCompare(b.group) ||
+      place(HEADLINE, a.metric) - place(HEADLINE, b.metric) ||
+      a.metric.localeCompare(b.metric),
+  );
+}
+
+function matches({ metric, group }, search) {
+  const text = [metric, titleOf(metric), group, describe(metric)?.meaning].join(" ").toLowerCase();
+  return search
+    .toLowerCase()
+    .split(/\s+/)
+    .every((word) => text.includes(word));
+}
+
+function section(group) {
+  const grid = h(group === LEAD ? "div.grid.lead" : "div.grid");
+  return { grid, element: h("details.group", { open: true }, h("summary", h("h2", group)), grid) };
+}
+
+export function metricsView() {
+  const [charts, sections] = [new Map(), new Map()];
+  const [element, search] = [h("div"), searchBox("Search metrics")];
+  const nothing = h("p.nothing", "No metric to show.");
+
+  function render() {
+    const [groups, words] = [new Map(), view().search];
+    for (const { key, family, metric, group } of listed().filter((each) => matches(each, words))) {
+      kept(groups, group, () => []).push(kept(charts, key, () => chart(family, metric)).element);
+    }
+    for (const [group, cards] of groups)
+      arrange(kept(sections, group, () => section(group)).grid, cards);
+    arrange(
+      element,
+      groups.size ? [...groups.keys()].map((group) => sections.get(group).element) : [nothing],
+    );
+    search.render();
+  }
+
+  return {
+    element,
+    control: search.element,
+    render,
+    refresh: () => charts.forEach((each) => each.refresh()),
+  };
+}

@@ -1,0 +1,112 @@
+// A run's page: the verdict and the alerts, then its metrics or one metric's evidence.
+
+import { change, freshLink, link, view } from "../address.js";
+import { get } from "../api.js";
+import { act, data, HEADLINE, roleWith } from "../data.js";
+import { arrange, fill, h, kept } from "../dom.js";
+import { ago, integer } from "../format.js";
+import { ranks, verdict } from "../health.js";
+import { lineColor } from "../theme.js";
+import { alertList } from "./alerts.js";
+import { menu, toolbar } from "./controls.js";
+import { evidenceView } from "./evidence.js";
+import { metricsView } from "./metrics.js";
+
+function banner() {
+  const [words, facts] = [h("div.words"), h("dl")];
+  const element = h("section", words, facts);
+
+  function render(run, index) {
+    const [{ tone, word, reason }, { runs }] = [verdict(run), view()];
+    const fact = (name, value) => h("div", h("dt", name), h("dd", value));
+    const key = runs.length > 1 && h("i", { style: `background: var(--${lineColor(index)})` });
+    const without = link({ run: runs.filter((name) => name !== run.run) });
+    const remove = key && h("a", { href: without, "aria-label": `Remove ${run.run}` }, "Remove");
+    const [main, ...others] = run.roles;
+    element.className = `verdict ${tone}`;
+    fill(words, h("strong", word), h("div", h("h1", key, run.run), h("p", reason, " ", remove)));
+    fill(
+      facts,
+      fact("State", run.state),
+      fact("Step", integer(run.step)),
+      fact("Ranks", ranks(main)),
+      others.map((role) => fact(role.role, `step ${integer(role.step)}, ${role.state}`)),
+      fact("Heard", ago(run.heard_at)),
+    );
+  }
+
+  return { element, render };
+}
+
+function comparison() {
+  const picker = menu("Compare with", (run) => change({ run: [...view().runs, run] }, true));
+  const offer = (names) => picker.show([["", "Compare with…"], ...names.map((n) => [n, n])], "");
+  async function load() {
+    const names = (await get("runs")).runs.map(({ run }) => run);
+    offer(names.filter((name) => !view().runs.includes(name)).sort());
+  }
+  offer([]);
+  for (const name of ["focus", "pointerenter"]) {
+    picker.element.addEventListener(name, () => act(load));
+  }
+  return picker.element;
+}
+
+export function runView() {
+  const isEvidence = view().alert != null || view().metric != null;
+  const content = isEvidence ? evidenceView() : metricsView();
+  const [banners, head, tabs] = [new Map(), h("div.verdicts"), h("nav.tabs")];
+  const [alerts, tools] = [alertList(), toolbar(content.control)];
+  const bar = h("div.bar", tabs, !isEvidence && comparison());
+  const element = h(
+    "div",
+    { hidden: true },
+    head,
+    alerts.element,
+    bar,
+    tools.element,
+    content.element,
+  );
+  let marked;
+
+  function renderTabs([run]) {
+    const { runs, from, to } = view();
+    const metric = HEADLINE.find((name) => roleWith(run, name)) ?? run.roles[0].metrics[0];
+    const tab = (text, href, is) => h("a", { href, "aria-current": is && "page" }, text);
+    const metrics = link({
+      alert: null,
+      metric: null,
+      role: null,
+      criterion: null,
+      threshold: null,
+    });
+    const evidence = isEvidence ? link({}) : freshLink({ run: runs, metric, from, to });
+    fill(
+      tabs,
+      tab("Metrics", metrics, !isEvidence),
+      metric && tab("Evidence", evidence, isEvidence),
+    );
+  }
+
+  function render() {
+    const { runs } = data;
+    element.hidden = false;
+    document.title = `${verdict(runs[0]).word} · ${runs[0].run} · rlvitals`;
+    runs.forEach((run, index) => kept(banners, run.run, banner).render(run, index));
+    arrange(
+      head,
+      runs.map((run) => banners.get(run.run).element),
+    );
+    renderTabs(runs);
+    for (const part of [alerts, tools, content]) part.render();
+    // Charts also show what comes with the runs and the alerts, and not with their own series.
+    const had = marked;
+    const roles = runs
+      .flatMap((run) => run.roles)
+      .map((r) => [r.metrics, r.resumed_at, r.unpooled]);
+    marked = JSON.stringify([data.alerts, roles]);
+    if (had !== marked) content.refresh();
+  }
+
+  return { element, render, refresh: content.refresh };
+}

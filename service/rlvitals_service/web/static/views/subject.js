@@ -1,0 +1,73 @@
+// What the evidence is about: a metric of one role, and the steps to look at.
+
+import { view } from "../address.js";
+import { alertsOf, data, HEADLINE, roleWith } from "../data.js";
+
+const [BEFORE, AFTER, RECENT] = [40, 60, 200];
+
+/**
+ * A message if there is nothing to show. Otherwise a source `{run, role, metric, attempt}`, with
+ * the `window` of steps to draw, the steps in `focus` to pool, and those `before` an alert.
+ */
+export function subject() {
+  const now = view();
+  const run = data.runs?.[0];
+  if (!run || (now.alert != null && !data.alerts)) return "Loading…";
+  const alert = alertsOf(run.run).find(({ id }) => id === now.alert);
+  if (now.alert != null && !alert) return `This run has no alert ${now.alert}.`;
+
+  // An alert about silence has no metric of its own.
+  const preferred = now.role ?? alert?.role;
+  const own = run.roles.find(({ role }) => role === preferred)?.metrics ?? [];
+  const candidates = now.metric == null ? [alert.metric, ...HEADLINE, ...own] : [now.metric];
+  const metric = candidates.find((name) => roleWith(run, name, preferred));
+  if (metric == null) return "This run has not reported that metric.";
+  const role = roleWith(run, metric, preferred);
+
+  const last = role.step ?? 0;
+  const attempt =
+    alert?.role === role.role && alert.attempt !== role.attempt ? alert.attempt : null;
+  const reached = attempt == null ? Math.max(last, alert?.step ?? 0) : Infinity;
+  const to = now.to ?? (alert && now.from == null ? Math.min(alert.step + AFTER, reached) : last);
+  const from =
+    now.from ?? Math.max(0, alert ? Math.min(alert.first_step, to) - BEFORE : to - RECENT + 1);
+  const window = { from, to };
+  const onAlert = alert && now.from == null && now.to == null;
+  return {
+    run: run.run,
+    role,
+    metric,
+    attempt,
+    window,
+    focus: onAlert ? { from: alert.first_step, to: alert.step } : window,
+    before: onAlert && alert.first_step > from ? { from, to: alert.first_step - 1 } : null,
+    suspects: (label) =>
+      alert?.suspects.filter((each) => Object.hasOwn(each, label)).map((each) => each[label]) ?? [],
+    /** The same steps of another metric, which the trainer or the driver may hold. */
+    sourceOf(name) {
+      const holder = roleWith(run, name, role.role);
+      return (
+        holder && {
+          run: run.run,
+          role: holder,
+          metric: name,
+          attempt: holder === role ? attempt : null,
+        }
+      );
+    },
+  };
+}
+
+/** A card's loader that is given the subject, or passes on why there is none. */
+export const withSubject = (load) => async (card) => {
+  const found = subject();
+  return typeof found === "string" ? found : load(found, card);
+};
+
+/** The query for a source's steps. */
+export const query = ({ run, role, attempt }, steps) => ({
+  run,
+  role: role.role,
+  attempt,
+  ...steps,
+});

@@ -1,0 +1,96 @@
+import contextlib
+import http.client
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from playwright.sync_api import expect
+
+PREFIX = "/proxy/9747"
+
+
+@pytest.fixture
+def proxy(sidecar):
+    """Serves the sidecar under a prefix, which it strips, as a cluster's proxy does."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            if not self.path.startswith(PREFIX):
+                return self.send_error(404)
+            connection = http.client.HTTPConnection("127.0.0.1", sidecar.port)
+            with contextlib.closing(connection), contextlib.suppress(OSError):
+                connection.request("GET", "/" + self.path.removeprefix(PREFIX).lstrip("/"))
+                reply = connection.getresponse()
+                self.send_response_only(reply.status)
+                for name, value in reply.getheaders():
+                    if name.lower() != "transfer-encoding":
+                        self.send_header(name, value)
+                self.end_headers()
+                while chunk := reply.read1():
+                    self.wfile.write(chunk)
+            return None
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}{PREFIX}"
+        server.shutdown()
+
+
+def test_it_works_behind_a_path_prefix_even_without_the_slash(tab, sidecar, proxy, run):
+    sidecar.step(run, 0, {"a": 1})
+    tab.page.goto(f"{proxy}?run={run}", wait_until="commit")
+    tab.page.wait_for_url(f"{proxy}/?run={run}")
+    tab.errors.clear()  # The browser looks ahead for files before the page adds the slash.
+    tab.page.reload()
+    tab.wait_for_lines("a", [1])
+    sidecar.step(run, 1, {"a": 2})
+    tab.wait_for_lines("a", [1, 2])
+    tab.page.get_by_role("link", name="rlvitals").click()
+    expect(tab.page.get_by_role("link", name=run)).to_be_visible()
+    assert tab.page.url == f"{proxy}/"
+
+
+def test_it_welcomes_then_follows_a_run_through_a_restart(tab, new_sidecar):
+    sidecar = new_sidecar().start()
+    page = tab.open(sidecar)
+    expect(page.locator("pre")).to_contain_text(f'rv.Reporter("my-run", "{sidecar.url}")')
+    sidecar.step("first", 0, {"a": 1})
+    page.get_by_role("link", name="first").click()
+    expect(page.locator(".verdict strong")).to_have_text("Healthy")
+    tab.wait_for_lines("a", [1])
+
+    sidecar.kill()
+    expect(page.locator("#connection")).to_have_text("Reconnecting")
+    expect(page.locator(".verdict strong")).to_have_text("Unknown")
+    sidecar.start().step("first", 1, {"a": 2})
+    tab.wait_for_lines("a", [1, 2])
+    expect(page.locator(".verdict strong")).to_have_text("Healthy")
+    expect(page.locator("#problem")).to_be_hidden()
+    tab.errors[:] = [error for error in tab.errors if "net::ERR_" not in error]
+
+
+def test_a_run_that_has_not_started_shows_the_error_and_then_appears(tab, sidecar, run):
+    page = tab.open(sidecar, run=run)
+    expect(page.get_by_role("alert")).to_contain_text(f"there is no run named '{run}'")
+    sidecar.step(run, 0, {"a": 1})
+    tab.wait_for_lines("a", [1])
+    tab.errors[:] = [error for error in tab.errors if "status of 404" not in error]
+
+
+@pytest.mark.parametrize("name", ["app.js", "plotly.min.js"])
+def test_files_are_compressed_and_cached(sidecar, name):
+    reply = sidecar.request("GET", f"/static/{name}", headers={"Accept-Encoding": "gzip"})
+    assert (reply.status, reply.headers["content-encoding"]) == (200, "gzip")
+    cached = {"If-None-Match": reply.headers["etag"]}
+    assert sidecar.request("GET", f"/static/{name}", headers=cached).status == 304
+
+
+def test_the_policy_stops_a_script_that_is_not_the_pages_own(tab, sidecar):
+    page = tab.open(sidecar)
+    page.evaluate("""() => {
+        const script = document.createElement("script");
+        script.textContent = "window.ran = true";
+        document.body.append(script);
+    }""")
+    assert page.evaluate("window.ran") is None
+    assert "Content Security Policy" in tab.errors.pop()
