@@ -1,5 +1,6 @@
 """The routes that machines poll: health and Prometheus."""
 
+import time
 from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Literal
@@ -68,7 +69,31 @@ class HealthCollector(Collector):
         for name, status in self._sidecar.statuses.items():
             up.add_metric([name], status.error is None)
             failures.add_metric([name], status.failures)
-        yield from (up, failures)
+        yield from (up, failures, *self._pushes())
+        yield GaugeMetricFamily(
+            "rlvitals_sidecar_alert_lag_seconds",
+            "The age of the oldest step that the rules have yet to judge.",
+            self._alert_lag(),
+        )
+
+    def _pushes(self) -> Iterator[Metric]:
+        writer = self._sidecar.writer
+        for name, text, value in (
+            ("pushes", "Pushes stored, with heartbeats.", writer.pushes),
+            ("records", "Records stored, without repeats.", writer.records),
+            ("refusals", "Well-formed pushes that were not stored.", writer.refusals),
+            ("commits", "Tries to commit a batch of pushes.", writer.commits),
+            ("commit_seconds", "The time that those tries took.", writer.commit_seconds),
+        ):
+            yield CounterMetricFamily(f"rlvitals_sidecar_{name}", text, value)
+        yield GaugeMetricFamily(
+            "rlvitals_sidecar_waiting_bytes", "Pushes not yet durable.", writer.waiting_bytes
+        )
+
+    def _alert_lag(self) -> float:
+        with self._sidecar.database.read() as tx:
+            unread = log.read(tx, log.Follower("alerts").position(tx), 1)
+        return max(0.0, time.time() - unread[0].at) if unread else 0.0
 
 
 def registry(sidecar: Sidecar) -> CollectorRegistry:

@@ -23,18 +23,22 @@ class Writer:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._waiting: deque[tuple[Prepared, asyncio.Future[wire.Reply]]] = deque()
-        self._waiting_bytes = 0
         self._task: asyncio.Task[None] | None = None
         self.error: str | None = None
         """Why the latest commit failed, if it did."""
+        # Only the event loop changes these, so they need no lock.
+        self.waiting_bytes = 0
+        self.pushes = self.records = self.refusals = self.commits = 0
+        self.commit_seconds = 0.0
 
     async def store(self, prepared: Prepared) -> wire.Reply:
         """Return once the push is durable."""
-        if self._waiting_bytes > MAX_WAITING_BYTES:
+        if self.waiting_bytes > MAX_WAITING_BYTES:
+            self.refusals += 1
             raise UnavailableError("Pushes are arriving faster than they can be stored.")
         reply: asyncio.Future[wire.Reply] = asyncio.get_running_loop().create_future()
         self._waiting.append((prepared, reply))
-        self._waiting_bytes += prepared.size
+        self.waiting_bytes += prepared.size
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._drain())
         return await reply
@@ -52,8 +56,10 @@ class Writer:
             while self._waiting and size < _BATCH_BYTES:
                 batch.append(self._waiting.popleft())
                 size += batch[-1][0].size
+            began = time.monotonic()
             outcomes = await asyncio.to_thread(self._commit, [push for push, _ in batch])
-            self._waiting_bytes -= size
+            self._count(outcomes, time.monotonic() - began)
+            self.waiting_bytes -= size
             for (_, reply), outcome in zip(batch, outcomes, strict=True):
                 if reply.cancelled():
                     continue
@@ -61,6 +67,14 @@ class Writer:
                     reply.set_exception(outcome)
                 else:
                     reply.set_result(outcome)
+
+    def _count(self, outcomes: Sequence[wire.Reply | Exception], seconds: float) -> None:
+        stored = [outcome.accepted for outcome in outcomes if isinstance(outcome, wire.Reply)]
+        self.pushes += len(stored)
+        self.records += sum(stored)
+        self.refusals += len(outcomes) - len(stored)
+        self.commits += 1
+        self.commit_seconds += seconds
 
     def _commit(self, batch: Sequence[Prepared]) -> Sequence[wire.Reply | Exception]:
         try:

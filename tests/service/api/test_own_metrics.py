@@ -1,0 +1,45 @@
+"""The sidecar's metrics of itself."""
+
+import asyncio
+import time
+
+import pytest
+
+from rlvitals_service import settings
+from rlvitals_service.api.health import HealthCollector
+from rlvitals_service.sidecar import Sidecar
+from rlvitals_service.store import parse
+from tests.support.prometheus import lint, samples
+
+
+def test_the_sidecar_counts_its_own_pushes(new_sidecar):
+    sidecar = new_sidecar().start()
+    for _ in range(2):
+        sidecar.push("r", {"seq": 0, "step": 0}, {"seq": 1, "step": 1}, started=1.0)
+    too_many = {"step": 2, "slice": {f"label{n}": "a" for n in range(65)}, "stats": {"a": 1}}
+    refused = sidecar.request("POST", "/v1/push", json={"run": "r", "records": [too_many]})
+    assert refused.status == 422
+    text = sidecar.get("/metrics")
+    own = {name.removeprefix("rlvitals_sidecar_"): v for name, v in samples(text).items()}
+    assert (own["pushes_total"], own["records_total"], own["refusals_total"]) == (2, 2, 1)
+    assert (own["commits_total"], own["waiting_bytes"]) == (3, 0)
+    assert own["commit_seconds_total"] > 0
+    assert not lint(text)
+
+
+def test_alert_lag_lasts_until_the_rules_have_judged_a_step(tmp_path, monkeypatch):
+    sidecar = Sidecar(settings.load(data_dir=tmp_path))  # Its workers are not started.
+
+    def lag():
+        [family] = [each for each in HealthCollector(sidecar).collect() if "lag" in each.name]
+        return family.samples[0].value
+
+    now = time.time()
+    monkeypatch.setattr(time, "time", lambda: now)
+    push = b'{"run": "r", "records": [{"step": 0, "last": true, "stats": {"a": 1}}]}'
+    asyncio.run(sidecar.writer.store(parse.prepare(push)))
+    now += 7
+    assert lag() == pytest.approx(7)
+    sidecar.alerter.turn()
+    assert lag() == 0
+    sidecar.database.close()
