@@ -63,10 +63,15 @@ class WebhookConfig(HttpConfig):
     type: Literal["webhook"] = "webhook"
 
 
+class GrafanaConfig(HttpConfig):
+    type: Literal["grafana"] = "grafana"
+
+
 class WandbConfig(BaseConfig):
     type: Literal["wandb"] = "wandb"
 
 
 ReceiverConfig = Annotated[
-    AlertmanagerConfig | SlackConfig | WebhookConfig | WandbConfig, Field(discriminator="type")
+    AlertmanagerConfig | SlackConfig | WebhookConfig | GrafanaConfig | WandbConfig,
+    Field(discriminator="type"),
 ]

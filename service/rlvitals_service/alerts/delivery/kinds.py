@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from rlvitals_service.alerts.delivery import config
 from rlvitals_service.alerts.delivery.alertmanager import Alertmanager
+from rlvitals_service.alerts.delivery.grafana import Grafana
 from rlvitals_service.alerts.delivery.receiver import Receiver
 from rlvitals_service.alerts.delivery.slack import Slack
 from rlvitals_service.alerts.delivery.wandb import Wandb
@@ -25,6 +26,8 @@ def build(
                 return Slack(each, settings.link_base)
             case config.WebhookConfig():
                 return Webhook(each, settings.link_base)
+            case config.GrafanaConfig():
+                return Grafana(each, settings.link_base)
             case config.WandbConfig():
                 alert = wandb_alert or Client(settings.wandb_project or "", settings.data_dir).alert
                 return Wandb(each, settings.link_base, alert)
