@@ -1,9 +1,11 @@
 """Writes the dashboards' JSON from the catalog: `python -m dashboards.generate`."""
 
+import json
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
@@ -20,7 +22,8 @@ _ROLE, _RUN = "{{role}}", "{{run}} ({{role}})"
 
 
 def all_runs() -> Dashboard:
-    board = parts.board("runs", "all runs", "Every run side by side, and pooled together.")
+    about = "Every run side by side, and pooled together."
+    board = parts.board("runs", "all runs", about, shares_variables=False)  # Others take one run.
     board.with_variable(parts.choice("run", queries.EVERY_STREAM, many=True).all_value(".*"))
     board.with_variable(_roles()).link(parts.live_page()).annotation(parts.alert_marks())
     board.annotation(parts.notification_marks().enable(False))
@@ -188,8 +191,20 @@ def render() -> dict[str, str]:
         # The SDK favours the v2 schema, which the dashboards API and file provisioning predate.
         warnings.simplefilter("ignore", DeprecationWarning)
         boards = [make().build() for make in (all_runs, one_run, mismatch, sidecar)]
-    encoder = JSONEncoder(indent=2, ensure_ascii=False)
-    return {f"{board.uid}.json": encoder.encode(board) + "\n" for board in boards}
+    plain = json.loads(JSONEncoder().encode(boards), object_hook=_without_bad_defaults)
+    return {f"{b['uid']}.json": json.dumps(b, indent=2, ensure_ascii=False) + "\n" for b in plain}
+
+
+def _without_bad_defaults(fields: dict[str, Any]) -> dict[str, Any]:
+    """Drop what the SDK adds unasked.
+
+    Grafana's schema has no table footer and no `auto` for these variables, and that placement
+    would hide the links and the annotations' switches in a menu.
+    """
+    unwanted = {"footer", "auto", "auto_count", "auto_min"}
+    if fields.get("placement") == "inControlsMenu":
+        unwanted.add("placement")
+    return {key: value for key, value in fields.items() if key not in unwanted}
 
 
 if __name__ == "__main__":

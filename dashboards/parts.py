@@ -18,6 +18,7 @@ Variable = dashboard.QueryVariable
 TAG = "rlvitals"
 _PROMETHEUS = kinds.DataSourceRef("prometheus", "${datasource}")
 _GRAFANA = kinds.DataSourceRef("grafana", "-- Grafana --")
+_KEPT = "${datasource:queryparam}&${sidecar:queryparam}&${__url_time_range}"
 
 
 def query(expression: str, legend: str = "", ref: str = "A") -> prometheus.Dataquery:
@@ -82,19 +83,12 @@ def run_table(title: str, about: str, columns: Sequence[tuple[str, str, str]]) -
         panel.override_by_name(f"Value #{ref}", _properties(displayName=heading, unit=unit))
     run = "__data.fields.run"
     inside = Link("Dashboard").url(f"/d/rlvitals-run?var-run=${{{run}:percentencode}}&{_KEPT}")
-    links = [{"title": each.title, "url": each.url} for each in _built(inside, live_page(run))]
+    links = [inside.build(), live_page(run).build()]
     panel.override_by_name("run", _properties(links=links))
     panel.with_transformation(model.DataTransformerConfig("merge", options={}))
     hidden = {"excludeByName": {"Time": True}}
     panel.with_transformation(model.DataTransformerConfig("organize", options=hidden))
     return panel.span(24).height(7)
-
-
-_KEPT = "${datasource:queryparam}&${sidecar:queryparam}&${__url_time_range}"
-
-
-def _built(*links: Link) -> list[model.DashboardLink]:
-    return [link.build() for link in links]
 
 
 def _properties(**values: object) -> list[model.DynamicConfigValue]:
@@ -121,7 +115,7 @@ def _option(value: str, text: str = "") -> model.VariableOption:
     return model.VariableOption(text=text or value, value=value)
 
 
-def board(name: str, title: str, about: str) -> dashboard.Dashboard:
+def board(name: str, title: str, about: str, shares_variables: bool = True) -> dashboard.Dashboard:
     """An empty dashboard, with the data source and the links to the others."""
     built = dashboard.Dashboard(f"rlvitals: {title}").uid(f"rlvitals-{name}").description(about)
     built.tags([TAG]).time("now-1h", "now").refresh("10s")
@@ -133,7 +127,7 @@ def board(name: str, title: str, about: str) -> dashboard.Dashboard:
     sidecar.description("Where your browser finds the sidecar, with no slash at the end.")
     built.with_variable(sidecar.current(_option(address)))
     others = Link("Dashboards").type(model.DashboardLinkType.DASHBOARDS).tags([TAG])
-    return built.link(others.as_dropdown(True).keep_time(True).include_vars(True))
+    return built.link(others.as_dropdown(True).keep_time(True).include_vars(shares_variables))
 
 
 def alert_marks() -> dashboard.AnnotationQuery:

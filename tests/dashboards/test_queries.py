@@ -1,0 +1,156 @@
+"""Every dashboard query, on a real Prometheus that scraped the demo."""
+
+import math
+import re
+import time
+from urllib.parse import quote
+
+import pytest
+import urllib3
+
+from tests.support.alertmanager import Inbox
+from tests.support.grafana import boards
+from tests.support.needs import eventually
+from tests.support.prometheus import Prometheus
+from tests.support.sidecar import Sidecar
+
+NOT_IN_THE_DEMO = {"ref_k3", "value_loss", "value_clipfrac"}
+ODD = "a\\d \"b\" 'c' (.*)|{é},<i>:$x/1"
+
+
+class Viewer:
+    """Fills in variables and asks Prometheus, as Grafana would."""
+
+    def __init__(self, prometheus):
+        self.prometheus = prometheus
+        self.began = time.time()
+
+    def fill(self, text, *runs):
+        names = [re.sub(r"[\\^$*+?.()|[\]{}/]", r"\\\g<0>", run) for run in runs]
+        values = {"run": f"({'|'.join(names)})", "role": ".*", "metric": "grad_norm"}
+        text = re.sub(r"\$__(rate_interval|range)", "10m", text).replace("$__interval", "1s")
+        return re.sub(r"\$\{(\w+):regex\}", lambda m: (values | {"instance": ".*"})[m[1]], text)
+
+    def get(self, path, **fields):
+        url = f"http://{self.prometheus.address}/api/v1/{path}"
+        reply = urllib3.request("GET", url, fields=fields, timeout=30)
+        assert reply.status == 200, reply.data
+        return reply.json()["data"]
+
+    def series(self, expression, *runs):
+        span = {"start": self.began, "end": time.time(), "step": 1}
+        return self.get("query_range", query=self.fill(expression, *runs), **span)["result"]
+
+    def value(self, board, kind, title, *runs):
+        [panel] = [p for p in boards()[board]["panels"] if (p["type"], p["title"]) == (kind, title)]
+        return self.prometheus.value(self.fill(panel["targets"][0]["expr"], *runs))
+
+    def empty_panels(self, *runs):
+        empty = set()
+        for board in boards().values():
+            for panel in board["panels"]:
+                for target in panel.get("targets", []):
+                    found = self.series(target["expr"], *runs)
+                    assert all(math.isfinite(float(v)) for s in found for _, v in s["values"])
+                    if "sidecar" not in board["uid"]:
+                        assert not any("instance" in each["metric"] for each in found)
+                    if not found:
+                        empty.add(panel["title"])
+        return empty
+
+    def push(self, sidecar, run, step, stats):
+        sidecar.step(run, step, stats)
+        eventually(lambda: self.value("run", "stat", "Step", run) == step)
+
+
+@pytest.fixture(scope="module")
+def watched(tmp_path_factory):
+    """A scraped sidecar, whose alerts go to a mock of Grafana."""
+    folder = tmp_path_factory.mktemp("watched")
+    with Inbox() as grafana:
+        config = folder / "rlvitals.toml"
+        config.write_text(
+            f'[[receivers]]\ntype = "grafana"\nurl = "{grafana.url}/g"\n'
+            'headers = { Authorization = "Bearer hush" }\n'
+        )
+        sidecar = Sidecar(folder, "--config", config).start()
+        try:
+            with Prometheus(folder, sidecar.port) as prometheus:
+                yield sidecar, Viewer(prometheus), grafana
+        finally:
+            sidecar.stop()
+
+
+def test_every_query_finds_the_demo(watched):
+    sidecar, viewer, _ = watched
+    demo = sidecar.command("demo", "--exit", "--url", sidecar.url)
+    assert demo.returncode == 0, demo.stderr
+    eventually(lambda: viewer.value("run", "stat", "Step", "demo") == 99)
+    assert viewer.empty_panels("demo") == NOT_IN_THE_DEMO
+
+    for name in ("rejection_fraction", "k3", "approxkl", "clipfrac"):
+        points = sidecar.points("demo", name)
+        mean = sum(p["sum"] for p in points) / sum(p["count"] for p in points)
+        assert viewer.value("runs", "stat", name, "demo") == pytest.approx(mean, rel=1e-9)
+
+    for board in boards().values():
+        for variable in board["templating"]["list"]:
+            if variable["type"] == "query":
+                match, label = re.fullmatch(
+                    r"label_values\((.+), (\w+)\)", variable["query"]
+                ).groups()
+                assert viewer.get(
+                    f"label/{label}/values", **{"match[]": viewer.fill(match, "demo")}
+                )
+        for marks in board["annotations"].get("list", []):
+            if "expr" in marks:
+                rules = {each["metric"]["rule"] for each in viewer.series(marks["expr"], "demo")}
+                assert "mask_rate" in rules
+
+    for step in range(2):
+        viewer.push(sidecar, "ppo", step, dict.fromkeys(NOT_IN_THE_DEMO, 0.5))
+    eventually(lambda: not viewer.empty_panels("demo", "ppo"))
+
+
+def test_steps_and_runs_pool_by_their_counts(watched):
+    sidecar, viewer, _ = watched
+    for step, (total, count) in enumerate([(0, 0), (5, 10), (0, 990)]):
+        stats = {"clipfrac": {"sum": total, "count": count}}
+        viewer.push(sidecar, ODD, step, stats | {"k1": {"sum": total - count, "count": count}})
+    viewer.push(sidecar, "other", 0, {"clipfrac": {"sum": 6, "count": 100}})
+    # Averaging the steps' means would give 0.25 and -0.75, and the runs' 0.0325.
+    assert viewer.value("run", "timeseries", "clipfrac", ODD) == pytest.approx(5 / 1000)
+    assert viewer.value("run", "timeseries", "k1", ODD) == pytest.approx(-995 / 1000)
+    assert viewer.value("runs", "stat", "clipfrac", ODD) == pytest.approx(5 / 1000)
+    assert viewer.value("runs", "stat", "clipfrac", ODD, "other") == pytest.approx(11 / 1100)
+
+
+def test_a_spike_between_two_scrapes_is_marked_both_ways(watched):
+    sidecar, viewer, grafana = watched
+    run = f"{ODD} spike"
+    rates = [20, 22, 18, 25, 19] * 6 + [310] + [20, 22, 18, 25, 19] * 4
+    stats = [{"rejection_fraction": {"sum": rate, "count": 1000}} for rate in rates]
+    viewer.push(sidecar, run, 0, stats[0])
+    time.sleep(1)  # The run must be live at the point before the spike.
+    records = [{"step": n, "last": True, "stats": s} for n, s in enumerate(stats)]
+    sidecar.push(run, *records[1:])
+    alerts, notifications = boards()["run"]["annotations"]["list"]
+    [marked] = eventually(lambda: viewer.series(alerts["expr"], run))
+    assert (marked["metric"]["run"], marked["metric"]["rule"]) == (run, "mask_rate")
+
+    def posted():
+        return [body for body in grafana.bodies if "run:demo" not in body["tags"]]
+
+    eventually(lambda: len(posted()) == 2)
+    [alert] = sidecar.get("/v1/alerts", run=run)["alerts"]
+    began, ended = posted()
+    assert grafana.posts[0].path == "/g/api/annotations"
+    assert grafana.posts[0].headers["Authorization"] == "Bearer hush"
+    assert began["time"] == pytest.approx(alert["fired_at"] * 1000, abs=1000)
+    encoded = quote(run, safe="")
+    wanted = {t.replace("${run:percentencode}", encoded) for t in notifications["target"]["tags"]}
+    assert wanted | {"state:firing"} <= set(began["tags"])
+    assert wanted | {"state:resolved"} <= set(ended["tags"])
+    assert "&lt;i&gt;" in began["text"]
+    assert "<i>" not in began["text"]
+    assert f'href="{sidecar.url}/?run={encoded}&amp;alert={alert["id"]}"' in began["text"]
