@@ -76,7 +76,8 @@ def test_kills_lose_nothing_acknowledged_and_count_nothing_twice(new_sidecar):
                 except urllib3.exceptions.HTTPError:
                     time.sleep(0.02)
             if done.is_set():
-                return step
+                break
+        return step
 
     with ThreadPoolExecutor(ranks) as pool:
         senders = [pool.submit(send, rank) for rank in range(ranks)]
