@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rlvitals.integrations.trl import attach
     from rlvitals.reporting.reporter import Reporter
     from rlvitals.rules import Correction, Reject, Weights
     from rlvitals.stats import Stats
@@ -29,6 +30,7 @@ __all__ = [
     "Summary",
     "Weights",
     "aggregate_loss",
+    "attach",
     "correct",
     "exact_kl",
     "group_advantages",
@@ -48,6 +50,7 @@ _MODULES = {
     "Summary": "summary",
     "Weights": "rules",
     "aggregate_loss": "tensors.loss",
+    "attach": "integrations.trl",
     "correct": "tensors.correction",
     "exact_kl": "tensors.kl",
     "group_advantages": "tensors.advantages",

@@ -73,7 +73,11 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class Push(msgspec.Struct, omit_defaults=True):
-    """Records from one process. Without records it is a heartbeat."""
+    """Records from one process. Without records it is a heartbeat.
+
+    Attributes:
+        unpooled: Metrics whose values are someone else's averages, which came without counts.
+    """
 
     run: Name
     records: Annotated[list[Record], Meta(max_length=MAX_RECORDS)]
@@ -83,6 +87,7 @@ class Push(msgspec.Struct, omit_defaults=True):
     attempt: Natural = 0
     started: UnixTime | None = None
     closed: bool = False
+    unpooled: list[Name] = []
 
 
 class Reply(msgspec.Struct, omit_defaults=True):

@@ -20,7 +20,10 @@ class RunList(msgspec.Struct):
 
 
 class SeriesList(msgspec.Struct):
+    """`pooled` is false if the metric came as someone else's averages, without counts."""
+
     series: list[points.Series]
+    pooled: bool
 
 
 class Described(msgspec.Struct):
@@ -68,7 +71,10 @@ def read_series(
     attempt, superseded or not.
     """
     with sidecar.database.read() as tx:
-        return reply(SeriesList(points.read(tx, steps.window(tx), metric, by, limit)))
+        window = steps.window(tx)
+        stream = streams.get(tx, window.stream)
+        pooled = stream is None or metric not in stream.contents.unpooled
+        return reply(SeriesList(points.read(tx, window, metric, by, limit), pooled))
 
 
 @router.get("/v1/detail", responses=returns(detail.Detail))

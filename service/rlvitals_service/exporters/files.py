@@ -91,6 +91,7 @@ def _push(stream: streams.Stream, sender: Sender, sent: list[records.Record]) ->
         sender.attempt,
         sender.started,
         closed=not sent,
+        unpooled=sorted(stream.contents.unpooled) if sent else [],
     )
     return msgspec.json.encode(push) + b"\n"
 

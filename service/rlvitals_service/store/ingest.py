@@ -127,6 +127,7 @@ def _accept(tx: Transaction, update: StepUpdate, prepared: Prepared) -> list[Rec
         where = (stream.id, record.step, push.attempt, sender.number)
         records.append(Record(tx.new_id(), *where, seq, record.last, time, data, readings))
 
+    stream.contents.unpooled |= prepared.metrics.intersection(push.unpooled)
     sender.heard_at = now
     sender.heartbeats = bool(sender.heartbeats) or not (push.records or push.closed)
     # Without `started`, records after the closing push can only be from a new process.

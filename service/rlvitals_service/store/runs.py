@@ -29,6 +29,7 @@ class Role(msgspec.Struct):
     Attributes:
         ranks: How many were heard from within the step timeout.
         resumed_at: The steps from which later attempts took over.
+        unpooled: The metrics that came as averages without counts.
     """
 
     role: str
@@ -40,6 +41,7 @@ class Role(msgspec.Struct):
     metrics: list[str]
     labels: list[str]
     resumed_at: list[int]
+    unpooled: list[str]
 
 
 class Run(msgspec.Struct):
@@ -94,4 +96,5 @@ def _role(tx: Transaction, stream: streams.Stream, silent_before: float) -> Role
         sorted(metrics | {each.name for each in catalog.DERIVED if each.source in metrics}),
         sorted(stream.contents.labels),
         [] if stream.role == EVAL_ROLE else [step for _, step in resumes[1:] if step is not None],
+        sorted(stream.contents.unpooled),
     )

@@ -18,6 +18,7 @@ class Contents(msgspec.Struct):
 
     resumes: dict[int, int | None] = {}
     metrics: set[str] = set()
+    unpooled: set[str] = set()
     labels: set[str] = set()
 
 

@@ -1,0 +1,1 @@
+"""Hooks into trainers. Each fails clearly at set-up, and after that only warns."""
