@@ -29,6 +29,10 @@ CLICK = f"""async () => {{
     {DRAWN}
     return performance.now() - start;
 }}"""
+SHOWS = f"""async (step) => {{
+    const shown = (where) => where.textContent.endsWith(step.toLocaleString("en-US"));
+    while (![...document.querySelectorAll(".lead .where")].every(shown)) {{ {FRAME} }}
+}}"""
 WHOLE = f"""async (metrics) => {{
     await Promise.all(metrics.map(async (metric) => {{
         const {{series}} = await (await fetch(`v1/series?run=long&metric=${{metric}}`)).json();
@@ -78,6 +82,19 @@ def measure(browser, url, repeats):
     return times
 
 
+def push_delays(browser, sidecar, steps):
+    """From sending a step until the four charts show it."""
+    page = browser.new_page(viewport=VIEWPORT)
+    page.goto(f"{sidecar.url}/?run=long")
+    page.evaluate(LOAD)
+    for step in steps:
+        time.sleep(1)
+        start = time.monotonic()
+        sidecar.step("long", step, {name: {"mean": 0.01, "count": 4096} for name in METRICS})
+        page.evaluate(SHOWS, step)
+        yield 1000 * (time.monotonic() - start)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=100_000)
@@ -89,12 +106,15 @@ def main():
             fill(sidecar, options.steps)
             with chromium() as browser:
                 times = measure(browser, sidecar.url, options.repeats)
+                new_steps = range(options.steps, options.steps + options.repeats)
+                delays = list(push_delays(browser, sidecar, new_steps))
         finally:
             sidecar.stop()
     peer = median(times["every point"])
     for name, each in times.items():
         spread = f"{min(each):.0f}-{max(each):.0f}"
         print(f"{name:14} {median(each):6.0f} ms ({spread}), {peer / median(each):.1f}x")
+    print(f"{'a new step':14} {median(delays):6.0f} ms ({min(delays):.0f}-{max(delays):.0f})")
 
 
 if __name__ == "__main__":

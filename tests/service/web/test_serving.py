@@ -50,7 +50,7 @@ def test_it_works_behind_a_path_prefix_even_without_the_slash(tab, sidecar, prox
     assert tab.page.url == f"{proxy}/"
 
 
-def test_it_welcomes_then_follows_a_run_through_a_restart(tab, new_sidecar):
+def test_it_welcomes_then_follows_a_run_through_a_restart(new_sidecar, tab):
     sidecar = new_sidecar().start()
     page = tab.open(sidecar)
     expect(page.locator("pre")).to_contain_text(f'rv.Reporter("my-run", "{sidecar.url}")')

@@ -3,7 +3,7 @@
 
 import { color } from "../theme.js";
 
-export const MARGIN = { l: 54, r: 14, t: 8, b: 24 };
+export const MARGIN = { l: 62, r: 14, t: 8, b: 24 };
 
 const CONFIG = { displayModeBar: false, doubleClick: "autosize", showTips: false };
 const drawn = new Map();

@@ -48,7 +48,8 @@ function row(name, onChoose) {
   step.dataset.label = "Step";
   reporting.dataset.label = "Ranks";
   const trends = HEADLINE.map((metric) => h("div.trend", { "data-label": titleOf(metric) }));
-  const element = h("li.run", box, health, about, step, reporting, trends);
+  const why = h("div.why");
+  const element = h("li.run", box, health, about, step, reporting, trends, why);
   let metrics;
 
   const refresh = whenVisible(element, async () => {
@@ -59,14 +60,15 @@ function row(name, onChoose) {
 
   function render(run) {
     const [{ tone, word }, [alert, ...others]] = [verdict(run), firing(run)];
-    const more = others.length ? `(+${others.length}) ` : "";
+    const more = others.length > 0 && h("small", ` and ${plural(others.length, "more alert")}`);
     fill(health, pill(tone, word));
     fill(
       about,
       h("a.name", { href: freshLink({ run: name }) }, name),
       h("small", `${run.state} · heard ${ago(run.heard_at)}`),
-      alert && h("a.why", { href: freshLink({ run: name, alert: alert.id }) }, more, alert.message),
     );
+    const href = alert && freshLink({ run: name, alert: alert.id });
+    fill(why, alert && [h("a", { href }, alert.message), more]);
     fill(step, integer(run.step));
     fill(reporting, ranks(run.roles[0]));
     const had = metrics;

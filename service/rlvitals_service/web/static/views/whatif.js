@@ -62,7 +62,8 @@ export function whatIfCard() {
       return { x, y: curve.map((each) => each[unit]), mode: "lines", line };
     });
     const shapes = [verticalLine(point.threshold, "text")];
-    if (current != null) shapes.push(verticalLine(current, "muted", "dash"));
+    if (current != null && current !== point.threshold)
+      shapes.push(verticalLine(current, "muted", "dash"));
     const xaxis = axis({ type: "log", showgrid: false, nticks: 6, tickformat: ".4~g" });
     const yaxis = axis({ tickformat: ".0%", range: [-0.03, 1.05], dtick: 0.5 });
     return draw(plot, traces, { xaxis, yaxis, shapes });
