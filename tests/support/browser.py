@@ -24,9 +24,14 @@ class Tab:
 
     def __init__(self, page):
         self.page, self.errors, self.requests = page, [], []
+        self.expected = []  # Parts of the errors that a test causes on purpose.
         page.on("pageerror", lambda error: self.errors.append(error.stack))
-        page.on("console", lambda line: line.type == "error" and self.errors.append(line.text))
+        page.on("console", self._hear)
         page.on("request", lambda request: self.requests.append(request.url))
+
+    def _hear(self, line):
+        if line.type == "error":
+            self.errors.append(f"{line.text} at {line.location['url']}")
 
     def open(self, sidecar, **view):
         self.page.goto(f"{sidecar.url}/?{urlencode(view, doseq=True)}")

@@ -18,5 +18,5 @@ def tab(browser):
     yield opened
     origin = opened.page.evaluate("location.origin")
     context.close()
-    assert opened.errors == []
+    assert [e for e in opened.errors if not any(part in e for part in opened.expected)] == []
     assert [url for url in opened.requests if not url.startswith((f"{origin}/", "data:"))] == []

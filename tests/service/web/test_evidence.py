@@ -80,7 +80,7 @@ def test_names_with_html_stay_text(tab, sidecar, run):
         return tab.page.locator('[src="nowhere"], [href="nowhere"], b:text-is("x")').count()
 
     page = tab.open(sidecar, search=run)
-    expect(page.locator(".why")).to_be_visible()
+    expect(page.locator(".why a")).to_be_visible()
     assert markup() == 0
     page.get_by_role("link", name=name, exact=True).click()
     expect(page.locator("h1")).to_have_text(name)

@@ -40,8 +40,7 @@ def test_it_works_behind_a_path_prefix_even_without_the_slash(tab, sidecar, prox
     sidecar.step(run, 0, {"a": 1})
     tab.page.goto(f"{proxy}?run={run}", wait_until="commit")
     tab.page.wait_for_url(f"{proxy}/?run={run}")
-    tab.errors.clear()  # The browser looks ahead for files before the page adds the slash.
-    tab.page.reload()
+    tab.expected.append("/proxy/static/")  # It looks ahead for files before the slash is added.
     tab.wait_for_lines("a", [1])
     sidecar.step(run, 1, {"a": 2})
     tab.wait_for_lines("a", [1, 2])
@@ -66,7 +65,7 @@ def test_it_welcomes_then_follows_a_run_through_a_restart(new_sidecar, tab):
     tab.wait_for_lines("a", [1, 2])
     expect(page.locator(".verdict strong")).to_have_text("Healthy")
     expect(page.locator("#problem")).to_be_hidden()
-    tab.errors[:] = [error for error in tab.errors if "net::ERR_" not in error]
+    tab.expected.append("net::ERR_")
 
 
 def test_a_run_that_has_not_started_shows_the_error_and_then_appears(tab, sidecar, run):
@@ -74,7 +73,7 @@ def test_a_run_that_has_not_started_shows_the_error_and_then_appears(tab, sideca
     expect(page.get_by_role("alert")).to_contain_text(f"there is no run named '{run}'")
     sidecar.step(run, 0, {"a": 1})
     tab.wait_for_lines("a", [1])
-    tab.errors[:] = [error for error in tab.errors if "status of 404" not in error]
+    tab.expected.append("status of 404")
 
 
 @pytest.mark.parametrize("name", ["app.js", "plotly.min.js"])
