@@ -1,0 +1,46 @@
+"""What the driver and the workers must share: the settings, and each update's identity."""
+
+import json
+import os
+from types import ModuleType
+from typing import Any, TypedDict
+
+from rlvitals.integrations.verl.hooks import Call, around
+from rlvitals.reporting.identity import setting
+
+TICKET = "rlvitals"
+"""The key under which a batch carries its `Ticket`."""
+
+_FORWARDED = ("URL", "TOKEN", "RUN", "ATTEMPT", "ENABLED", "SPOOL_DIR")
+
+
+class Ticket(TypedDict):
+    """Sent with each batch for the actor, since workers know neither the run nor the step."""
+
+    run: str
+    attempt: int
+    step: int
+    ends_step: bool
+    ends_run: bool
+
+
+def hook(ray: ModuleType) -> None:
+    # Not verl's own `get_ppo_ray_runtime_env`: verl prints that, and so would print the token.
+    around(ray, "init", "runtime_env", "job_config", hook=_init)
+
+
+def _init(call: Call) -> Any:
+    if call["job_config"] is not None and not call["runtime_env"]:
+        return call()  # A `runtime_env` would replace the one in the job's config.
+    environment = dict(call["runtime_env"] or {})
+    environment["env_vars"] = _variables() | (environment.get("env_vars") or {})
+    call["runtime_env"] = environment
+    return call()
+
+
+def _variables() -> dict[str, str]:
+    # Under `ray job submit`, workers inherit the job's variables, and Ray refuses a repeat.
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}")
+    inherited = (job.get("runtime_env") or {}).get("env_vars") or {}
+    values = {f"RLVITALS_{name}": setting(name) for name in _FORWARDED}
+    return {name: value for name, value in values.items() if value and name not in inherited}

@@ -1,0 +1,92 @@
+"""A batch's rollouts: what is reported of them, and the estimators that leave out invalid ones."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlvitals.integrations.seams import Notes
+from rlvitals.integrations.verl.hooks import Call
+from rlvitals.stats import Stats
+from rlvitals.tensors.advantages import group_advantages
+from rlvitals.tensors.measure import measure
+
+FLAG = "invalid"
+"""The key that a reward function or an agent loop sets on a rollout that failed."""
+
+ESTIMATORS = ("rlvitals_grpo", "rlvitals_rloo")
+_GROUP_BASELINES = (*ESTIMATORS, "grpo", "grpo_vectorized", "rloo", "rloo_vectorized")
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """What verl knows of a batch apart from its tensors. Each field has a value per row.
+
+    Attributes:
+        flags: Each row's `FLAG`, or None.
+        scored_by: The row that stands for this row's rollout, since an agent loop may give
+            several. None for padding.
+    """
+
+    groups: Sequence[Any]
+    sources: Sequence[Any]
+    lengths: Sequence[int]
+    flags: Sequence[Any]
+    scored_by: Sequence[int | None]
+
+    @property
+    def finals(self) -> list[int]:
+        """One row for each rollout."""
+        return [row for row, final in enumerate(self.scored_by) if row == final]
+
+    def valid(self, rows: list[int]) -> Tensor:
+        # A column that some rows lack holds None or NaN there.
+        flags = [self.flags[row] for row in rows]
+        return torch.tensor([not flag or flag != flag for flag in flags], dtype=torch.bool)
+
+
+def estimate(call: Call, rollouts: Rollouts, notes: Notes) -> Any:
+    """Take the place of a call of verl's `compute_advantage`, for one of `ESTIMATORS`."""
+    if all(flag is None for flag in rollouts.flags):
+        notes.warn(
+            "no flag",
+            f"no rollout has the key {FLAG!r}, so only those with a NaN reward are left out. "
+            f'Return {{"score": ..., "{FLAG}": True or False}} from the reward function.',
+        )
+    name = call["adv_estimator"].removeprefix("rlvitals_")
+    if name == "grpo" and not call["norm_adv_by_std_in_grpo"]:
+        name = "dr_grpo"
+    batch, finals = call["data"].batch, rollouts.finals
+    rewards = batch["token_level_rewards"].sum(-1)
+    groups = [rollouts.groups[row] for row in finals]
+    scored = group_advantages(rewards[finals], groups, valid=rollouts.valid(finals), estimator=name)
+    by_final = dict(zip(finals, scored.advantages.tolist(), strict=True))
+    by_row = [0.0 if final is None else by_final[final] for final in rollouts.scored_by]
+    advantages = scored.advantages.new_tensor(by_row)[:, None] * batch["response_mask"]
+    batch["advantages"] = batch["returns"] = advantages
+    return call["data"]
+
+
+def reward_stats(scores: Tensor, rollouts: Rollouts, algorithm: Any, notes: Notes) -> Stats:
+    """Measure `scores`, which are per token and from before any KL penalty, once per rollout."""
+    finals = rollouts.finals
+    rewards, valid = scores.sum(-1)[finals], rollouts.valid(finals)
+    if algorithm.adv_estimator in _GROUP_BASELINES and not algorithm.use_kl_in_reward:
+        groups = [rollouts.groups[row] for row in finals]
+        stats = group_advantages(rewards, groups, valid=valid).stats
+    else:
+        notes.absent("zero_advantage_fraction", "with this estimator, equal rewards may teach.")
+        valid &= rewards.abs() < math.inf
+        stats = measure({"reward": rewards}, valid[:, None])
+        stats += measure({"invalid_fraction": ~valid}, torch.ones_like(valid)[:, None])
+    return stats.label({"data_source": [rollouts.sources[row] for row in finals]})
+
+
+def length_stats(rollouts: Rollouts, limit: int) -> Stats:
+    lengths = torch.tensor(rollouts.lengths)
+    real = torch.tensor([final is not None for final in rollouts.scored_by])
+    values = {"response_length": lengths, "truncated_fraction": lengths >= limit}
+    return measure(values, real[:, None]).label({"data_source": rollouts.sources})
