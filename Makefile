@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/.demo
 	$(BIN)/rlvitals demo $(ARGS)
 
-test: .venv/.test
+test: .venv/.test .venv/trl-ppo
 	$(BIN)/pytest -n 2 $(ARGS)
 
 lint: .venv/.test
@@ -26,3 +26,7 @@ lint: .venv/.test
 .venv/.test: .venv/.torch pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[test]'
 	touch $@
+
+# The last release of TRL that has PPOTrainer. It borrows the test environment's other packages.
+.venv/trl-ppo: | .venv/.test
+	$(BIN)/pip install --quiet --no-deps --target $@ 'trl==1.12.*'
