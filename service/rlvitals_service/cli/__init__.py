@@ -10,6 +10,7 @@ from rlvitals_service.cli import alerts, grafana
 from rlvitals_service.cli.backtest import backtest
 from rlvitals_service.cli.demo import demo
 from rlvitals_service.cli.doctor import doctor
+from rlvitals_service.cli.importing import import_file
 from rlvitals_service.cli.runs import delete, export, runs
 from rlvitals_service.cli.serve import serve
 from rlvitals_service.cli.show import show
@@ -25,6 +26,7 @@ app.add_typer(alerts.app, name="alerts")
 app.add_typer(grafana.app, name="grafana")
 app.command()(backtest)
 app.command()(whatif)
+app.command("import")(import_file)
 app.command()(export)
 app.command()(delete)
 app.command()(doctor)

@@ -26,7 +26,10 @@ class FailOn(str, Enum):
 
 def backtest(
     source: Annotated[
-        str, typer.Argument(metavar="RUN_OR_FILE", help="A stored run, or a file of pushes.")
+        str,
+        typer.Argument(
+            metavar="RUN_OR_FILE", help="A stored run, or any file that `import` reads."
+        ),
     ],
     config: Config = None,
     fail_on: Annotated[
@@ -43,7 +46,7 @@ def backtest(
     from rlvitals_service import settings
 
     rules = settings.load(config).alerts
-    if Path(source).is_file():
+    if _is_file(Path(source)):
         results = _over_file(Path(source), rules)
     else:
         body = {"run": source, "alerts": rules.model_dump(exclude_unset=True) if config else None}
@@ -63,6 +66,11 @@ def backtest(
     failing = list(FailOn)[list(FailOn).index(fail_on) :]
     if any(alert["severity"] in failing for result in results for alert in result["alerts"]):
         raise typer.Exit(1)
+
+
+def _is_file(path: Path) -> bool:
+    """A run is often named after its output folder, so only a folder of event files counts."""
+    return path.is_file() or (path.is_dir() and any(path.glob("*tfevents*")))
 
 
 def _over_file(path: Path, rules: "AlertConfig") -> list[dict[str, Any]]:

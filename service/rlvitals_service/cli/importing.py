@@ -1,0 +1,78 @@
+"""`rlvitals import`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from rlvitals_service.cli.options import AsJson, Token, Url, plain, print_json
+from rlvitals_service.client import Client
+from rlvitals_service.errors import SetupError
+
+
+def import_file(
+    file: Annotated[
+        Path,
+        typer.Argument(
+            help="A verl log, a trainer_state.json, TensorBoard events, CSV or JSON Lines."
+        ),
+    ],
+    run: Annotated[
+        str | None, typer.Option(help="The run's name, or which of the file's runs to take.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only say what the file holds. Needs no sidecar.")
+    ] = False,
+    as_json: AsJson = False,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Load a past run into the sidecar. Repeating it adds only what is new."""
+    from rlvitals_service.importers import plan, upload
+
+    client = None if dry_run else Client(url, token)
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Reading", total=None)
+        runs = plan.read(file, run)
+        results = [each.describe() for each in runs]
+        if client:
+            # Every run is compared before any is sent, so that a refusal stores nothing.
+            wanted = [plan.missing(each, upload.stored(client, each.name)) for each in runs]
+            total, sent = sum(map(len, wanted)), 0
+            for each, entries, result in zip(runs, wanted, results, strict=True):
+                result["added"] = 0
+                for push in upload.batches(each, entries):
+                    try:
+                        result["added"] += upload.send(client, push)
+                    except SetupError as error:
+                        raise SetupError(
+                            f"{error} {sent:,} of {total:,} records were sent. Repeat the command "
+                            "to send the rest."
+                        ) from None
+                    before, sent = sent, sent + len(push.records)
+                    progress.update(task, description="Sending", total=total, completed=sent)
+                    if progress.disable and before * 10 // total < sent * 10 // total < 10:
+                        console.print(f"Sent {sent:,} of {total:,} records.")
+    if as_json:
+        return print_json({"runs": results})
+    for result in results:
+        _print(result)
+    return None
+
+
+def _print(result: dict[str, Any]) -> None:
+    from rlvitals import catalog
+
+    added = f"{result['added']:,} new" if "added" in result else "none sent"
+    print(f"{plain(result['run'])}: {result['records']:,} records, {added}")
+    for role in result["roles"]:
+        parts = [f"steps {role['first_step']} to {role['last_step']}"]
+        if resumes := role["resumed_at"]:
+            parts.append(f"resumed at {', '.join(map(str, resumes))}")
+        parts.append(f"{len(role['metrics']):,} metrics, {len(role['unpooled']):,} not pooled")
+        if known := [name for name in role["metrics"] if catalog.describe(name)]:
+            parts.append(f"in the catalog: {', '.join(known)}")
+        print(plain(f"  {role['role']}: {'; '.join(parts)}"))

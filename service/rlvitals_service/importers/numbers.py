@@ -1,0 +1,71 @@
+"""Numbers as spreadsheets write them. A file's plain cases settle what `1,234` means in it."""
+
+import re
+from collections.abc import Iterable
+
+_EMPTY = {"", "-", "–", "—", "na", "n/a", "#n/a", "<na>", "null", "none", "undefined"}
+_NONFINITE = re.compile(r"[+-]?(nan|inf|infinity)")
+_SPACED_THOUSANDS = re.compile(r"(?<=\d)[ '’\u00a0\u202f\u2009](?=\d{3}(?!\d))")
+_EITHER = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
+_WITH_DECIMAL = {
+    mark: re.compile(
+        rf"[+-]?(([1-9]\d{{0,2}}(\{group}\d{{3}})+|\d+)(\{mark}\d*)?|\{mark}\d+)(e[+-]?\d+)?"
+    )
+    for mark, group in (".,", ",.")
+}
+
+
+class AmbiguousError(ValueError):
+    """The text could be either of two numbers."""
+
+
+def is_empty(cell: object) -> bool:
+    return cell is None or (isinstance(cell, str) and cell.strip().lower() in _EMPTY)
+
+
+class Numbers:
+    """Reads the numbers of one file, whose `cells` show its decimal mark."""
+
+    def __init__(self, cells: Iterable[object], delimiter: str = ",") -> None:
+        shown = set()
+        for cell in cells:
+            if isinstance(cell, str) and ("," in cell or ("." in cell and "." not in shown)):
+                marks = _possible_marks(_tidy(cell).removesuffix("%").rstrip())
+                if len(marks) == 1:
+                    shown.add(marks[0])
+        self._settled: dict[str, str] = {}  # From the mark in `1,234` to the decimal mark.
+        if shown == {"."}:
+            self._settled = {".": ".", ",": "."}
+        elif shown == {","}:
+            self._settled = {",": ","} if delimiter == "," else {".": ",", ",": ","}
+        elif not shown and delimiter != ";":
+            self._settled = {".": "."}
+
+    def read(self, cell: object) -> float | None:
+        """The cell's number, or None if it holds something else."""
+        if isinstance(cell, bool) or not isinstance(cell, str | int | float):
+            return None
+        if not isinstance(cell, str):
+            return float(str(cell))  # An integer too large for a float becomes infinite.
+        text = _tidy(cell)
+        if _NONFINITE.fullmatch(text):
+            return float(text)
+        scale = 100 if text.endswith("%") else 1
+        text = text.removesuffix("%").rstrip()
+        if either := _EITHER.fullmatch(text):
+            if not (mark := self._settled.get(either[1])):
+                raise AmbiguousError(
+                    f"{cell.strip()!r} could be a decimal or have a thousands separator. "
+                    "Save the file with decimal points, commas between cells, and no separators."
+                )
+        elif not (mark := next((m for m, p in _WITH_DECIMAL.items() if p.fullmatch(text)), None)):
+            return None
+        return float(text.replace("," if mark == "." else ".", "").replace(",", ".")) / scale
+
+
+def _tidy(cell: str) -> str:
+    return _SPACED_THOUSANDS.sub("", cell.strip().lower().replace("−", "-"))
+
+
+def _possible_marks(text: str) -> list[str]:
+    return [mark for mark, pattern in _WITH_DECIMAL.items() if pattern.fullmatch(text)]

@@ -1,0 +1,89 @@
+"""TensorBoard's event files. As in TensorBoard, each folder that holds some is a run."""
+
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rlvitals_service.errors import SetupError
+from rlvitals_service.importers import text
+from rlvitals_service.importers.rows import Row
+from rlvitals_service.importers.tables import STEP_COLUMNS
+
+_FRAMING_BYTES = 16  # A length and two checksums around each event.
+
+
+def is_one(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(64)
+    return b"brain.Event:" in start and start[4:8] == bytes(4)
+
+
+def rows(path: Path) -> Iterator[Row]:
+    # A file's name starts with the time when it was opened.
+    files = sorted(path.rglob("*tfevents*")) if path.is_dir() else [path]
+    files = [file for file in files if file.is_file()]
+    if not files:
+        raise SetupError(f"{path} is a folder without TensorBoard event files. Name a file in it.")
+    several = len({file.parent for file in files}) > 1
+    for file in files:
+        nested = several and file.parent != path
+        run = file.parent.relative_to(path).as_posix() if nested else file.parent.resolve().name
+        yield from _rows(file, run)
+
+
+def _rows(file: Path, run: str) -> Iterator[Row]:
+    row = None
+    for number, event in enumerate(_events(file), 1):
+        for tag, value in _scalars(event):
+            if row is None or row.step != event.step or tag in row.values:
+                if row:
+                    yield row
+                row = Row(f"{file}, event {number}", run, event.step, {}, event.wall_time)
+            row.values[tag] = value
+    if row:
+        yield row
+
+
+def _events(file: Path) -> Iterator[Any]:
+    try:
+        from google.protobuf.message import DecodeError
+        from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+        from tensorboard.compat.proto.event_pb2 import Event
+    except ImportError:
+        raise SetupError(
+            "Reading event files needs TensorBoard. Run `pip install 'rlvitals[tensorboard]'`."
+        ) from None
+    size = number = 0
+    try:
+        for data in RawEventFileLoader(str(file)).Load():
+            event = Event.FromString(data)
+            size, number = size + len(data) + _FRAMING_BYTES, number + 1
+            yield event
+    except DecodeError:
+        pass
+    # The loader stops without a word at an event that is incomplete or fails its checksum.
+    with file.open("rb") as source:
+        source.seek(size)
+        length = source.read(8)
+    if length:
+        where = f"{file}, event {number + 1}"
+        left = file.stat().st_size - size - _FRAMING_BYTES
+        if len(length) == 8 and not left < struct.unpack("<Q", length)[0] < 2**31:
+            raise text.fault(where, "it is damaged. Copy the file again.")
+        text.report_cut(where)
+
+
+def _scalars(event: Any) -> Iterator[tuple[str, float]]:
+    for value in event.summary.value:
+        if value.tag in STEP_COLUMNS:
+            continue
+        if value.HasField("simple_value"):
+            yield value.tag, value.simple_value
+        elif value.HasField("tensor") and not value.tensor.tensor_shape.dim:
+            from tensorboard.util.tensor_util import make_ndarray
+
+            # Plugins such as hparams write a placeholder of this shape.
+            is_scalar = value.metadata.plugin_data.plugin_name in ("", "scalars")
+            if is_scalar and (array := make_ndarray(value.tensor)).dtype.kind in "fiu":
+                yield value.tag, float(array)
