@@ -1,0 +1,57 @@
+"""Watch a TRL trainer. Neither TRL nor transformers is imported until there is one to watch."""
+
+from typing import Any
+
+from rlvitals.integrations.trl import grpo, ppo
+from rlvitals.integrations.trl.frames import unsupported
+from rlvitals.reporting.reporter import Reporter
+
+_HOOKS: dict[str, type[grpo.Grpo | grpo.Rloo | ppo.Ppo]] = {
+    "GRPOTrainer": grpo.Grpo,
+    "RLOOTrainer": grpo.Rloo,
+    "PPOTrainer": ppo.Ppo,
+}
+
+
+def attach(trainer: Any, run: str, url: str | None = None) -> Reporter:
+    """Report a TRL trainer's run. Call it on every rank, before `trainer.train()`.
+
+    It raises if this trainer can't be watched, and then leaves it as it was. Afterwards it only
+    warns. A second call returns the same reporter, and moves it if `run` or `url` differs.
+
+    Args:
+        trainer: A `GRPOTrainer`, `RLOOTrainer` or `PPOTrainer`.
+        run: The run's name, the same on every rank and after a restart.
+        url: The sidecar. By default `RLVITALS_URL`, or the one on this machine.
+    """
+    base = _trl_class(trainer)
+    from rlvitals.integrations.trl.steps import Steps
+
+    steps: Steps | None = getattr(trainer, "_rlvitals", None)
+    if steps:
+        steps.reporter.point_at(run, url)
+        return steps.reporter
+    _check_ranks_have_their_own_data(trainer)
+    hooks = _HOOKS[base.__name__](trainer, base)
+    trainer._rlvitals = steps = Steps(trainer, run, url)
+    hooks.install(steps)
+    trainer.add_callback(steps)
+    return steps.reporter
+
+
+def _trl_class(trainer: Any) -> type:
+    for each in reversed(type(trainer).__mro__):
+        if each.__name__ in _HOOKS and each.__module__.startswith("trl."):
+            return each
+    raise TypeError(
+        f"attach takes an instance of one of TRL's {', '.join(_HOOKS)}, not a "
+        f"{type(trainer).__name__}. For another loop, use rlvitals.Reporter."
+    )
+
+
+def _check_ranks_have_their_own_data(trainer: Any) -> None:
+    """TRL takes every process for a data-parallel rank when it shares out rollouts, as we do."""
+    for short, kind in ("tp", "tensor"), ("cp", "context"), ("sp", "sequence"):
+        size = getattr(trainer, f"get_{short}_size", None)
+        if size and size() > 1:
+            raise unsupported(f"under {kind} parallelism, tokens would count more than once")

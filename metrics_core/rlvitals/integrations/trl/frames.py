@@ -1,0 +1,96 @@
+"""Read the tensors that TRL's methods keep in local variables.
+
+TRL returns only a loss. Its per-token loss, masks and weights are read from the method's own frame,
+so they are the ones that it trained with, whatever the loss type, and nothing is computed twice.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any
+
+from rlvitals.integrations import seams
+
+if TYPE_CHECKING:
+    from rlvitals.integrations.trl.steps import Steps
+
+TESTED = "1.20 (GRPO, RLOO) and 1.12 (PPO)"
+
+Locals = dict[str, Any]
+
+
+def unsupported(what: str) -> RuntimeError:
+    return seams.moved("trl", TESTED, what)
+
+
+def method_code(trainer: Any, base: type, name: str, *, uses: Iterable[str]) -> CodeType:
+    """The code of TRL's method `name`, if the trainer reaches it and it has these names in it."""
+    code: CodeType = inspect.unwrap(seams.require("trl", TESTED, base, name)).__code__
+    known = {*code.co_varnames, *code.co_cellvars, *code.co_names}
+    if gone := [each for each in uses if each not in known]:
+        raise unsupported(f"{base.__name__}.{name} does not use {', '.join(gone)}")
+    classes = type(trainer).__mro__
+    for subclass in classes[: classes.index(base)]:
+        override = getattr(inspect.unwrap(vars(subclass).get(name, code)), "__code__", None)
+        if override and name not in override.co_names:
+            raise unsupported(f"{subclass.__name__}.{name} does not call {base.__name__}'s")
+    return code
+
+
+def running(code: CodeType) -> FrameType | None:
+    """The nearest caller that runs `code`."""
+    frame = sys._getframe().f_back
+    while frame and frame.f_code is not code:
+        frame = frame.f_back
+    return frame
+
+
+def locals_of(frame: FrameType | None) -> Locals:
+    if frame is None:
+        raise LookupError("TRL's own method was bypassed")
+    view = frame.f_locals
+    copy = dict(view)
+    # Before Python 3.13 the frame keeps this snapshot, and so the logits that TRL deletes.
+    if isinstance(view, dict):
+        view.clear()
+    return copy
+
+
+def after_training_call(
+    steps: "Steps", name: str, code: CodeType, inner: str, read: Callable[[Locals], None]
+) -> None:
+    """When the trainer's method `name` returns in training, `read` the last locals of `code`.
+
+    Args:
+        inner: A method of the trainer that `code` calls, which is our chance to find its frame.
+    """
+    trainer = steps.trainer
+    outer_method, inner_method = getattr(trainer, name), getattr(trainer, inner)
+    frame: FrameType | None = None
+    waiting = False
+
+    @functools.wraps(inner_method)
+    def find_frame(*args: Any, **kwargs: Any) -> Any:
+        nonlocal frame
+        if waiting:
+            frame = running(code) or frame
+        return inner_method(*args, **kwargs)
+
+    @functools.wraps(outer_method)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        nonlocal frame, waiting
+        if not trainer.model.training:
+            return outer_method(*args, **kwargs)
+        waiting = True
+        try:
+            result = outer_method(*args, **kwargs)
+            with steps.reading(name):
+                read(locals_of(frame))
+            return result
+        finally:
+            frame, waiting = None, False
+
+    setattr(trainer, inner, find_frame)
+    setattr(trainer, name, watched)

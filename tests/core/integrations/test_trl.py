@@ -1,0 +1,262 @@
+"""Real TRL trains a tiny random model, watched through a real sidecar."""
+
+import json
+import logging
+import os
+import random
+import subprocess
+import sys
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import trl
+
+import rlvitals as rv
+from tests.support.needs import ROOT, free_port, missing
+from tests.support.trl import (
+    EOS,
+    LONGEST,
+    ExpectedOfGroups,
+    assert_reported,
+    group_trainer,
+    same_weights,
+    spy,
+)
+
+
+@pytest.fixture
+def train(sidecar, run):
+    """Train under watch, and return what should have been reported."""
+
+    def train(trainer, **options):
+        expected = ExpectedOfGroups(trainer)
+        with rv.attach(trainer, run, sidecar.url) as reporter:
+            trainer.train(**options)
+            assert reporter.flush(60)
+        return expected.values
+
+    return train
+
+
+@pytest.fixture
+def warnings(caplog):
+    caplog.set_level(logging.WARNING, "rlvitals")
+    return lambda: [each.getMessage() for each in caplog.records if each.name == "rlvitals"]
+
+
+def varies(values, metric):
+    return len({value for step in values[metric].values() for value in step}) > 1
+
+
+@pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
+def test_figures_are_pooled_and_training_is_unchanged(
+    kind, tmp_path, train, sidecar, run, warnings
+):
+    options = {"eval_strategy": "steps", "eval_steps": 1, "mask_truncated_completions": True}
+    unwatched = group_trainer(tmp_path, kind, **options)
+    unwatched.train()
+    watched = group_trainer(tmp_path, kind, **options)
+    expected = train(watched)
+
+    assert same_weights(watched, unwatched)
+    assert all(varies(expected, metric) for metric in expected)
+    assert list(expected["reward"]) == [1, 3]  # Steps 2 and 4 reuse those rollouts.
+    assert_reported(sidecar, run, expected)
+    for name in "entropy", "eval_reward":
+        logged = [(log["step"], 1, log[name]) for log in watched.state.log_history if name in log]
+        points = sidecar.points(run, f"trl/{name}")
+        assert [(each["step"], each["count"], each["mean"]) for each in points] == logged != []
+    for absent in "k3", "rejection_fraction":
+        assert sidecar.points(run, absent) == []
+        assert sum(absent in warning for warning in warnings()) == 1
+    assert all("not reporting" in warning for warning in warnings())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_iterations": 1, "logging_steps": 5},
+        {"importance_sampling_level": "sequence", "loss_type": "grpo"},
+        {"loss_type": "cispo", "epsilon_high": 1.05},
+        {"loss_type": "sapo"},
+        {"gradient_checkpointing": True, "steps_per_generation": 6},
+    ],
+    ids=["on-policy", "gspo", "cispo", "sapo", "recomputed"],
+)
+def test_other_losses_and_schedules(options, tmp_path, train, sidecar, run):
+    expected = train(group_trainer(tmp_path, max_steps=2, **options))
+    assert_reported(sidecar, run, expected)
+    assert bool(sidecar.points(run, "clipfrac")) == (options.get("loss_type") != "sapo")
+
+
+def inexact_sampler(prompts, trainer):
+    """Rollouts with a tool's token in them, and log-probs that are off or missing."""
+    rows = [[*random.choices(range(2, 10), k=random.randrange(3, LONGEST)), EOS] for _ in prompts]
+    return {
+        "prompt_ids": trainer.processing_class(prompts)["input_ids"],
+        "completion_ids": rows,
+        "logprobs": [[None] + [random.gauss(-2.25, 0.3) for _ in ids[1:]] for ids in rows],
+        "env_mask": [[int(place != 2) for place in range(len(ids))] for ids in rows],
+    }
+
+
+@pytest.mark.filterwarnings("ignore:.*rollout_func")
+@pytest.mark.parametrize("mode", ["token_mask", "sequence_mask", "token_truncate"])
+def test_mismatch_is_measured_before_trls_masks_reject(mode, tmp_path, train, sidecar, run):
+    trainer = group_trainer(
+        tmp_path,
+        rollout_func=inexact_sampler,
+        max_steps=2,
+        vllm_importance_sampling_mode=mode,
+        vllm_importance_sampling_clip_max=1.3,
+        off_policy_mask_threshold=0.0,
+    )
+    # vLLM needs a GPU, but TRL's correction for it is ordinary tensor code.
+    trainer.use_vllm, trainer._last_loaded_step = True, -1
+    trainer.vllm_generation = SimpleNamespace(sync_weights=lambda: None)
+    expected = train(trainer)
+    assert varies(expected, "k3") and varies(expected, "rejection_fraction")
+    assert_reported(sidecar, run, expected)
+    assert sidecar.points(run, "k3")[0]["nonfinite"] == 12  # Each rollout's unscored first token.
+
+
+@pytest.mark.parametrize("same_trainer", [False, True])
+def test_a_resume_replaces_the_steps_after_its_checkpoint(same_trainer, tmp_path, sidecar, run):
+    options = {"save_strategy": "steps", "save_steps": 2, "eval_on_start": True}
+    trainer = group_trainer(tmp_path, **options)
+    expected = ExpectedOfGroups(trainer)
+    reporter = rv.attach(trainer, run, sidecar.url)
+    trainer.train()
+    kept = {
+        metric: {step: values for step, values in steps.items() if step <= 2}
+        for metric, steps in expected.values.items()
+    }
+    expected.values.clear()
+    if not same_trainer:
+        reporter.close()
+        trainer = group_trainer(tmp_path, **options)
+        expected = ExpectedOfGroups(trainer)
+        reporter = rv.attach(trainer, run, sidecar.url)
+    trainer.args.max_steps = 3
+    with reporter:
+        trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+        assert reporter.flush(60)
+    assert list(expected.values["approxkl"]) == [3]
+    assert_reported(sidecar, run, kept, expected.values)
+
+
+def test_attaching_again_counts_nothing_twice(tmp_path, train, sidecar, run):
+    trainer = group_trainer(tmp_path, max_steps=1)
+    reporter = rv.attach(trainer, f"{run}-misnamed", sidecar.url)
+    assert rv.attach(trainer, run, sidecar.url) is reporter
+    assert_reported(sidecar, run, train(trainer))
+    assert sidecar.points(f"{run}-misnamed", "approxkl") == []
+
+
+def test_it_adds_no_forward_pass_or_collective_and_keeps_no_graph(tmp_path, sidecar, run):
+    def calls(trainer):
+        made, outputs = [], []
+        trainer.model.register_forward_hook(lambda *_: made.append("forward"))
+        spy(trainer.accelerator, "gather", lambda *_: made.append("gather"))
+        spy(trainer.accelerator, "reduce", lambda *_: made.append("reduce"))
+        forward = "_get_per_token_logps_and_entropies"
+        spy(trainer, forward, lambda out, *_: outputs.append(weakref.ref(out[0])))
+        spy(trainer, "training_step", lambda *_: made.append(outputs[-1]() is None))
+        trainer.train()
+        return made
+
+    unwatched = calls(group_trainer(tmp_path, max_steps=1))
+    watched = group_trainer(tmp_path, max_steps=1)
+    with rv.attach(watched, run, sidecar.url):
+        assert calls(watched) == unwatched
+    assert {"forward", "gather", "reduce", True} == set(unwatched)
+
+
+def test_a_subclass_that_calls_trls_loss_is_watched(tmp_path, train, sidecar, run):
+    class Scaled(trl.GRPOTrainer):
+        def _compute_loss(self, model, inputs):
+            return 2 * super()._compute_loss(model, inputs)
+
+    assert_reported(sidecar, run, train(group_trainer(tmp_path, subclass=Scaled, max_steps=1)))
+
+
+def test_a_subclass_with_its_own_loss_is_refused(tmp_path, sidecar, run):
+    class Own(trl.GRPOTrainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(inputs["prompt_ids"]).logits.mean()
+
+    with pytest.raises(RuntimeError, match=r"Own\.compute_loss does not call GRPOTrainer's"):
+        rv.attach(group_trainer(tmp_path, subclass=Own), run, sidecar.url)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("_compute_loss", None, r"_compute_loss\(\) is not there"),
+        ("_compute_loss", lambda self, model, inputs: 0, "does not use .*per_token_logps"),
+        ("_generate_and_score_completions", lambda self, inputs: 0, "does not use .*rewards"),
+        ("compute_liger_loss", lambda self: 0, "use_liger_kernel"),
+        ("get_tp_size", lambda self: 2, "tensor parallelism"),
+    ],
+)
+def test_a_moved_seam_fails_at_set_up(name, value, message, tmp_path, monkeypatch, sidecar, run):
+    trainer = group_trainer(tmp_path)
+    trainer.args.use_liger_kernel = True  # Harmless unless the release has a Liger loss.
+    monkeypatch.setattr(trl.GRPOTrainer, name, value, raising=False)
+    before = dict(vars(trainer))
+    with pytest.raises(RuntimeError, match=rf"can't watch trl 1\.\d+.*{message}.*tested with"):
+        rv.attach(trainer, run, sidecar.url)
+    assert vars(trainer) == before
+
+
+def test_another_object_is_refused(sidecar, run):
+    with pytest.raises(TypeError, match=r"GRPOTrainer.*not a dict"):
+        rv.attach({}, run, sidecar.url)
+
+
+def test_a_seam_bypassed_after_set_up_only_warns(tmp_path, sidecar, run, warnings):
+    trainer = group_trainer(tmp_path, max_steps=1)
+    with rv.attach(trainer, run, sidecar.url) as reporter:
+        trainer._compute_loss = lambda model, inputs: model(inputs["prompt_ids"]).logits.mean()
+        assert trainer.train().global_step == 1
+        assert reporter.flush(60)
+    assert ["bypassed" in warning for warning in warnings()] == [True]
+    assert sidecar.points(run, "approxkl") == []
+    assert sidecar.points(run, "response_length")[0]["count"] == 12
+
+
+def launch(kind, folder, run, sidecar, environments):
+    """Train in a process for each environment. Each checks its weights against an unwatched run."""
+    command = [sys.executable, "-m", "tests.support.trl", kind, str(folder), run, sidecar.url]
+    shared = os.environ | {"OMP_NUM_THREADS": "1"}
+    ranks = [subprocess.Popen(command, cwd=ROOT, env=shared | each) for each in environments]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0] * len(ranks)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(len(ranks))]
+
+
+def test_two_processes_pool_their_tokens(tmp_path, sidecar, run):
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    job["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    places = [job | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+    first, second = launch("GRPO", tmp_path, run, sidecar, places)
+    assert first["entropy"] != second["entropy"]
+    assert_reported(sidecar, run, first, second)
+    assert [point["count"] for point in sidecar.points(run, "trl/entropy")] == [1] * 4
+
+
+def test_ppo_reports_its_critic_too(tmp_path, sidecar, run):
+    release = ROOT / ".venv/trl-ppo"
+    if not release.exists():
+        missing("needs TRL 1.12 in .venv/trl-ppo, which `make test` installs")
+    (expected,) = launch("PPO", tmp_path, run, sidecar, [{"PYTHONPATH": str(release)}])
+    assert varies(expected, "clipfrac") and varies(expected, "value_clipfrac")
+    assert_reported(sidecar, run, expected)
+    assert [point["step"] for point in sidecar.points(run, "trl/policy/approxkl_avg")] == [1, 2]
+    passes = sidecar.get("/v1/series", run=run, metric="approxkl", by="update")["series"]
+    assert [each["labels"] for each in passes] == [{"update": "0"}, {"update": "1"}]
