@@ -1,6 +1,6 @@
 """A batch's rollouts: what is reported of them, and the estimators that leave out invalid ones."""
 
-import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ FLAG = "invalid"
 """The key that a reward function or an agent loop sets on a rollout that failed."""
 
 ESTIMATORS = ("rlvitals_grpo", "rlvitals_rloo")
-_GROUP_BASELINES = (*ESTIMATORS, "grpo", "grpo_vectorized", "rloo", "rloo_vectorized")
+_VERL_GROUP_BASELINES = ("grpo", "rloo")
 
 
 @dataclass(frozen=True)
@@ -74,15 +74,30 @@ def reward_stats(scores: Tensor, rollouts: Rollouts, algorithm: Any, notes: Note
     """Measure `scores`, which are per token and from before any KL penalty, once per rollout."""
     finals = rollouts.finals
     rewards, valid = scores.sum(-1)[finals], rollouts.valid(finals)
-    if algorithm.adv_estimator in _GROUP_BASELINES and not algorithm.use_kl_in_reward:
-        groups = [rollouts.groups[row] for row in finals]
+    groups = [rollouts.groups[row] for row in finals]
+    # A KL penalty makes equal rewards unequal.
+    estimator = None if algorithm.use_kl_in_reward else algorithm.adv_estimator
+    if estimator in ESTIMATORS:
         stats = group_advantages(rewards, groups, valid=valid).stats
     else:
-        notes.absent("zero_advantage_fraction", "with this estimator, equal rewards may teach.")
-        valid &= rewards.abs() < math.inf
+        valid &= rewards.isfinite()
+        shares = {"invalid_fraction": ~valid}
+        if estimator in _VERL_GROUP_BASELINES:
+            shares["zero_advantage_fraction"] = _teaches_nothing(rewards.tolist(), groups)
+        else:
+            notes.absent("zero_advantage_fraction", "with these settings, equal rewards may teach.")
         stats = measure({"reward": rewards}, valid[:, None])
-        stats += measure({"invalid_fraction": ~valid}, torch.ones_like(valid)[:, None])
+        stats += measure(shares, torch.ones_like(valid)[:, None])
     return stats.label({"data_source": [rollouts.sources[row] for row in finals]})
+
+
+def _teaches_nothing(rewards: list[float], groups: list[Any]) -> Tensor:
+    """verl's own estimators train on invalid rollouts, and give a lone one a baseline of 0."""
+    by_group = defaultdict(list)
+    for group, reward in zip(groups, rewards, strict=True):
+        by_group[group].append(reward)
+    flat = {g: len(set(peers)) == 1 if peers[1:] else peers == [0] for g, peers in by_group.items()}
+    return torch.tensor([flat[group] for group in groups])
 
 
 def length_stats(rollouts: Rollouts, limit: int) -> Stats:

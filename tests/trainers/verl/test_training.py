@@ -1,0 +1,237 @@
+"""What the sidecar holds after verl's trainers have run, against NumPy on the recorded batch."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.support.needs import ROOT
+
+both_trainers = pytest.mark.parametrize("kind", ["legacy", "v1"])
+
+
+def grpo(batch, rows, estimator="verl"):
+    advantages = {}
+    for row in rows:
+        group = [batch["reward"][r] for r in rows if batch["group_id"][r] == batch["group_id"][row]]
+        gap = batch["reward"][row] - np.mean(group)
+        if len(group) == 1:
+            advantages[row] = group[0] if estimator == "verl" else 0.0
+        elif estimator == "rloo":
+            advantages[row] = gap * len(group) / (len(group) - 1)
+        else:
+            advantages[row] = (
+                gap if estimator == "dr_grpo" else gap / (np.std(group, ddof=1) + 1e-6)
+            )
+    return advantages
+
+
+def observations(batch, rows, bypass=False):
+    """Every metric's values, by role."""
+    new, old, sampler, entropy = (
+        np.concatenate([batch[name][row] for row in rows])
+        for name in ("new_logprobs", "old_logprobs", "rollout_logprobs", "entropy")
+    )
+    lengths = np.array([batch["length"][row] for row in rows])
+    advantage = np.repeat(list(grpo(batch, rows).values()), lengths)
+    x, d = (new - sampler, new - sampler) if bypass else (old - sampler, new - old)
+    kept, weight, ratio = np.abs(x) <= np.log(1.25), np.minimum(np.exp(x), 1.1), np.exp(d)
+    loss = np.maximum(-advantage * ratio, -advantage * ratio.clip(0.9, 1.28))
+    loss = np.where(advantage < 0, np.minimum(loss, -3 * advantage), loss)
+    clipped = (advantage > 0) & (ratio > 1.28) | (advantage < 0) & (ratio < 0.9)
+    to_reference = 1.1 * old - new
+    trainer = {
+        "approxkl": d[kept] ** 2 / 2,
+        "clipfrac": clipped[kept],
+        "policy_loss": (loss if bypass else loss * weight)[kept],
+    }
+    driver = {
+        "reward": np.array([batch["reward"][row] for row in rows]),
+        "response_length": lengths,
+        "truncated_fraction": lengths == 128,
+    }
+    mismatch = {"k3": np.expm1(x) - x, "rejection_fraction": ~kept, "is_weight": weight}
+    (trainer if bypass else driver).update(mismatch)
+    driver |= {} if bypass else {"entropy": entropy}
+    regularised = {
+        "entropy": entropy[kept],
+        "ref_k3": (np.expm1(to_reference) - to_reference)[kept],
+    }
+    return {"trainer": trainer, "driver": driver}, regularised
+
+
+def assert_holds(point, values, name):
+    assert point["count"] == len(values), name
+    assert point["mean"] == pytest.approx(values.mean(), rel=1e-4, abs=1e-7), name
+
+
+def assert_reported(sidecar, run, expected, steps=(1, 2)):
+    for role, metrics in expected.items():
+        for name, values in metrics.items():
+            points = sidecar.points(f"tests/{run}", name, role=role)
+            assert [(p["step"], p["state"]) for p in points] == [(s, "complete") for s in steps]
+            for point in points:
+                assert_holds(point, values, name)
+
+
+def warnings(caplog, words):
+    return [record for record in caplog.records if words in record.getMessage()]
+
+
+@both_trainers
+def test_figures_are_pooled_over_tokens_ranks_and_sources(loop, sidecar, run, kind, caplog):
+    loop.train(kind, run)
+    assert not warnings(caplog, "rlvitals (run")
+    rows = loop.rows_of(kind)
+    expected, _ = observations(loop.BATCH, rows)
+    assert 0 < expected["driver"]["rejection_fraction"].mean() < 1
+    assert_reported(sidecar, run, expected)
+    assert_reported(sidecar, run, {"driver": {"verl/actor/grad_norm": np.array([2.5])}})
+    for source in ("math", "code"):
+        part, _ = observations(loop.BATCH, [row for row in rows if loop.source(row) == source])
+        for role, metrics in part.items():
+            for name, values in metrics.items():
+                query = {"run": f"tests/{run}", "metric": name, "role": role, "by": "data_source"}
+                series = sidecar.get("/v1/series", **query)["series"]
+                [mine] = [each for each in series if each["labels"] == {"data_source": source}]
+                assert_holds(mine["points"][0], values, name)
+
+
+@both_trainers
+def test_in_bypass_mode_the_workers_report_mismatch(loop, sidecar, run, kind):
+    loop.train(kind, run, loop.BYPASS)
+    assert_reported(sidecar, run, observations(loop.BATCH, loop.rows_of(kind), bypass=True)[0])
+    assert sidecar.points(f"tests/{run}", "k3", role="driver") == []
+
+
+def test_entropy_and_reference_come_from_the_loss_that_uses_them(loop, sidecar, run):
+    loop.train("legacy", run, loop.REGULARISED)
+    assert_reported(sidecar, run, {"trainer": observations(loop.BATCH, loop.rows_of("legacy"))[1]})
+    assert sidecar.points(f"tests/{run}", "entropy", role="driver") == []
+
+
+def test_what_verl_lacks_is_absent_and_explained_once(loop, sidecar, run, caplog):
+    settings = {
+        "actor_rollout_ref.rollout.calculate_log_probs": False,
+        "actor_rollout_ref.actor.policy_loss.loss_mode": "geo_mean",
+        "algorithm.adv_estimator": "reinforce_plus_plus",
+    }
+    loop.train("legacy", run, settings)
+    absent = {"driver": ["k3", "zero_advantage_fraction"], "trainer": ["clipfrac", "policy_loss"]}
+    for role, names in absent.items():
+        for name in names:
+            assert sidecar.points(f"tests/{run}", name, role=role) == []
+            reporters = loop.RANKS if role == "trainer" else 1
+            assert len(warnings(caplog, f"not reporting {name}")) == reporters
+    rewards = observations(loop.BATCH, loop.rows_of("legacy"))[0]["driver"]["reward"]
+    assert_reported(sidecar, run, {"driver": {"reward": rewards}})
+    assert len(sidecar.points(f"tests/{run}", "approxkl")) == 2
+
+
+def test_a_step_of_several_batches_ends_with_its_last(loop, sidecar, run):
+    loop.train("v1", run, prepare=lambda trainer: setattr(trainer, "parameter_sync_step", 2))
+    once, _ = observations(loop.BATCH, loop.rows_of("v1"))
+    twice = {role: {n: np.tile(v, 2) for n, v in each.items()} for role, each in once.items()}
+    assert_reported(sidecar, run, twice)
+    series = sidecar.get("/v1/series", run=f"tests/{run}", metric="approxkl", by="update")["series"]
+    assert sorted(int(each["labels"]["update"]) for each in series) == list(range(8))
+
+
+def test_a_resume_supersedes_only_the_steps_that_it_redoes(loop, sidecar, run, monkeypatch):
+    def resume(trainer):
+        trainer.global_steps = 1
+        trainer._validate = lambda: {"val-core/acc": 0.5}
+
+    monkeypatch.setenv("RLVITALS_RUN", f"tests/{run}")
+    monkeypatch.setenv("RLVITALS_ATTEMPT", "100")
+    loop.train("v1", "first", {"trainer.total_training_steps": 3})
+    monkeypatch.setenv("RLVITALS_ATTEMPT", "200")
+    loop.train("v1", "second", {"trainer.val_before_train": True}, prepare=resume)
+    assert_reported(sidecar, run, observations(loop.BATCH, loop.rows_of("v1"))[0])
+
+
+@both_trainers
+@pytest.mark.parametrize("estimator", ["grpo", "dr_grpo", "rloo"])
+def test_the_estimator_leaves_out_invalid_rollouts(loop, sidecar, run, kind, estimator):
+    settings = {
+        "algorithm.adv_estimator": "rlvitals_" + estimator.removeprefix("dr_"),
+        "algorithm.norm_adv_by_std_in_grpo": estimator != "dr_grpo",
+        "trainer.total_training_steps": 1,
+    }
+    rows, invalid = loop.rows_of(kind), {0, 6, 7, 8, 11}
+    first, second, _ = loop.train(kind, run, settings, invalid=invalid)
+    valid = [row for row in rows if row not in invalid]
+    given = first.advantages | second.advantages
+    assert given == pytest.approx(
+        dict.fromkeys(given, 0) | grpo(loop.BATCH, valid, estimator), 1e-4
+    )
+    expected = {
+        "reward": np.array([loop.BATCH["reward"][row] for row in valid]),
+        "invalid_fraction": np.isin(rows, list(invalid)),
+    }
+    assert_reported(sidecar, run, {"driver": expected}, steps=[1])
+
+
+def test_without_flags_the_estimator_is_verl_s_grpo_and_says_so(loop, sidecar, run, caplog):
+    # Row 3 is an earlier output of row 2's session, so together they are one rollout.
+    ours, theirs = (
+        loop.train("v1", run + name, {"algorithm.adv_estimator": name}, earlier_outputs={3: 2})
+        for name in ("rlvitals_grpo", "grpo")
+    )
+    ours, theirs = (engines[0].advantages | engines[1].advantages for engines in (ours, theirs))
+    assert ours == pytest.approx(theirs | {40: 0}, rel=1e-4)  # Row 40 is alone in its group.
+    assert len(warnings(caplog, "no rollout has the key 'invalid'")) == 1
+    assert sidecar.points(f"tests/{run}grpo", "reward", role="driver")[0]["count"] == 46
+
+
+@pytest.mark.parametrize(("estimator", "idle"), [("grpo", 4), ("rlvitals_grpo", 4 + 1 + 1)])
+def test_zero_advantage_fraction_follows_the_estimator(
+    loop, sidecar, run, monkeypatch, estimator, idle
+):
+    # Rows 6 to 9 are a group of equal rewards, 40 is alone, and 0 is invalid.
+    rewards = [-0.25 if row == 7 else reward for row, reward in enumerate(loop.BATCH["reward"])]
+    monkeypatch.setitem(loop.BATCH, "reward", rewards)
+    loop.train("v1", run, {"algorithm.adv_estimator": estimator}, invalid={0})
+    assert_reported(sidecar, run, {"driver": {"zero_advantage_fraction": np.arange(47) < idle}})
+
+
+def test_a_misspelt_estimator_is_refused_at_set_up(loop, run):
+    with pytest.raises(ValueError, match="Choose one of rlvitals_grpo, rlvitals_rloo"):
+        loop.train("v1", run, {"algorithm.adv_estimator": "rlvitals_gae"})
+
+
+def test_a_fault_in_the_plugin_only_warns(loop, run, monkeypatch, caplog):
+    healthy = loop.train("v1", run)
+    monkeypatch.setattr("rlvitals.Stats.label", None)
+    broken = loop.train("v1", run + "-broken")
+    assert broken[0].gradients == healthy[0].gradients
+    assert len(warnings(caplog, "failed while measuring")) == loop.RANKS + 1
+
+
+def test_loading_twice_counts_once(loop, sidecar, run, monkeypatch):
+    from rlvitals.integrations.verl import install
+
+    install.install()
+    for name, hook in install._HOOKS.items():
+        hook(sys.modules[name])
+    loop.train("v1", run)
+    assert_reported(sidecar, run, observations(loop.BATCH, loop.rows_of("v1"))[0])
+
+
+def test_switched_off_it_is_inert_and_the_gradients_are_the_same_bits(loop, run, tmp_path):
+    script = """
+import json, sys
+from tests.trainers.verl import loop
+gradients = loop.gradients("off")
+json.dump([gradients, sorted(m for m in sys.modules if "rlvitals" in m)], open(sys.argv[1], "w"))
+"""
+    command = [sys.executable, "-c", script, tmp_path / "off.json"]
+    subprocess.run(command, env=os.environ | {"RLVITALS_URL": ""}, cwd=ROOT, check=True)
+    unwatched, modules = json.loads((tmp_path / "off.json").read_text())
+    assert loop.gradients(run) == unwatched
+    assert np.frombuffer(bytes.fromhex(unwatched[0][0][0]), np.float32).all()
+    package = "rlvitals.integrations.verl"
+    assert modules == ["rlvitals", "rlvitals.integrations", package, f"{package}.plugin"]
