@@ -1,5 +1,6 @@
 """Telling a file's format by its content, and reading it as pushes."""
 
+import json
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -20,7 +21,7 @@ from rlvitals_service.store import parse
 
 _HEAD_LINES = 100
 _JSON_START = re.compile(r'\s*(\[\s*)?(\{\s*("|$)|\[\s*$)')
-_PUSH = re.compile(r'"records"\s*:\s*\[')
+_PUSH = re.compile(r'\s*\{.*"records"\s*:\s*\[')
 
 
 def read(path: Path) -> Iterator[Located]:
@@ -42,7 +43,7 @@ def _read(path: Path) -> Iterator[Located]:
     run = _run_name(path)
     head = list(islice((line for line in text.lines(path) if line[1].strip()), _HEAD_LINES))
     start, first = next((line for line in head if _JSON_START.match(line[1])), (0, ""))
-    if _PUSH.search(first):
+    if _PUSH.match(first):
         return _pushes(path, start)
     if verl_log.is_one(path):
         return to_pushes(verl_log.rows(path, run), is_log=True, dialect=names.VERL)
@@ -63,6 +64,9 @@ def _json(path: Path, start: int, run: str) -> Iterator[Located]:
     if isinstance(whole, dict) and "log_history" in whole:
         table = list(json_rows.of_list(path, whole["log_history"]))
         return to_pushes(tables.rows(table, run), is_log=True, dialect=names.TRL)
+    entries = whole if isinstance(whole, list) else [whole]
+    if any(isinstance(entry, dict) and isinstance(entry.get("records"), list) for entry in entries):
+        return _listed_pushes(path, entries)
     cells = json_rows.of_lines(path, start) if whole is None else json_rows.of_list(path, whole)
     return to_pushes(tables.rows(list(cells), run), is_log=False)
 
@@ -79,6 +83,15 @@ def _pushes(path: Path, start: int) -> Iterator[Located]:
             if line.endswith("\n") or error.status != 400:
                 raise text.fault(where, str(error)) from None
             text.report_cut(where)
+
+
+def _listed_pushes(path: Path, entries: list[object]) -> Iterator[Located]:
+    for number, entry in enumerate(entries, 1):
+        where = f"{path}, entry {number}"
+        try:
+            yield where, parse.prepare(json.dumps(entry).encode())
+        except (RequestError, RecursionError) as error:
+            raise text.fault(where, str(error)) from None
 
 
 def _run_name(path: Path) -> str:

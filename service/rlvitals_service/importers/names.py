@@ -27,6 +27,8 @@ class Dialect:
 
     def place(self, name: str) -> tuple[str, str]:
         """A name's role, and its name here."""
+        # A spreadsheet may change a header's case. A trainer's names hold those of data sets.
+        name = name.lower() if name.isupper() or not self.prefix else name
         role, short = TRAINER_ROLE, re.sub(r"(?i)^train(er)?/(?=.)", "", name)
         if start := re.match(f"(?i)(?:{self.evaluation})(?=.)", name):
             role, short = EVAL_ROLE, name[start.end() :]

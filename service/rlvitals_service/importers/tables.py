@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from rlvitals import catalog, wire
+from rlvitals_service.importers.names import TRAINER_ROLE
 from rlvitals_service.importers.numbers import AmbiguousError, Numbers, is_empty
 from rlvitals_service.importers.rows import Row, Value
 from rlvitals_service.importers.text import fault
@@ -21,7 +22,8 @@ STEP_COLUMNS = (
 _TIME_COLUMNS = ("_timestamp", "timestamp", "wall_time")
 _RUN_COLUMNS = ("run", "run_name")
 _NAME_COLUMNS = ("metric", "tag", "key", "name")
-_EXPORT_COLUMNS = ("role", "metric", "count", "sum")
+_EXPORT_COLUMNS = ("metric", "count", "sum")
+_WANDB_RANGE = re.compile("__(min|max)$", re.IGNORECASE)
 _NOT_METRICS = {*STEP_COLUMNS, *_TIME_COLUMNS, *_RUN_COLUMNS, "_runtime", ""}
 
 logger = logging.getLogger(__name__)
@@ -83,8 +85,9 @@ class _Table:
         for (where, cells), metric in zip(self.table, metrics, strict=True):
             if metric not in derived:
                 row = self._row(where, cells, {metric: self._statistic(where, cells)})
-                row.run, row.role = _unguard(row.run), _unguard(cells.get(self.keys["role"]))
-                if _text(cells.get(self.keys.get("state", ""))).lower() in ("open", "partial"):
+                row.run = _unguard(row.run)
+                row.role = _unguard(cells.get(self.keys.get("role", "role"))) or TRAINER_ROLE
+                if _text(cells.get(self.keys.get("state", "state"))).lower() in ("open", "partial"):
                     partial.append(where)
                 yield row
         if partial:
@@ -99,8 +102,10 @@ class _Table:
             for name in ("sum", "variance", "min", "max", "mean_of_means")
         )
         count = self._whole(where, cells, self.keys["count"])
-        spoilt = self.keys.get("nonfinite", "")
+        spoilt = self.keys.get("nonfinite", "nonfinite")
         nonfinite = 0 if is_empty(cells.get(spoilt)) else self._whole(where, cells, spoilt)
+        if count and total is None:
+            raise fault(where, "`sum` is empty. Give it beside `count`.")
         if (count, nonfinite, low) == (1, 0, None) and total is not None:
             return total
         m2 = None if variance is None else variance * count
@@ -110,11 +115,11 @@ class _Table:
     def _metric_columns(self) -> dict[str, tuple[str | None, str]]:
         """The run, if it names one, and the metric of each column that holds numbers."""
         columns = [column for column in self.columns if key(column) not in _NOT_METRICS]
-        of_runs = all(" - " in column for column in columns)
+        of_runs = any(map(_WANDB_RANGE.search, columns)) or all(" - " in c for c in columns)
         found, textual = {}, []
         for column in columns:
             run, _, name = column.rpartition(" - ") if of_runs else ("", "", column)
-            if key(name) in _NOT_METRICS or re.search("__(min|max)$", name.lower()):
+            if key(name) in _NOT_METRICS or _WANDB_RANGE.search(name):
                 continue
             filled = [cells[column] for _, cells in self.table if not is_empty(cells.get(column))]
             if any(map(self._is_number, filled)):

@@ -37,7 +37,7 @@ def report_unended(where: str) -> None:
 
 
 def lines(path: Path) -> Iterator[Line]:
-    """Numbered lines without colour codes. Each ends in a line feed, unless the file does not."""
+    """Numbered lines without colour codes or Markdown fences. Only the last may lack its end."""
     with path.open("rb") as file:
         opener = gzip.open if file.read(2) == b"\x1f\x8b" else open
     try:
@@ -51,6 +51,8 @@ def lines(path: Path) -> Iterator[Line]:
             for number, line in enumerate(io.TextIOWrapper(file, encoding, errors), 1):
                 if not line.isascii():
                     line = _UNDECODED.sub(_as_windows_text, line).lstrip("\ufeff")
+                if line.startswith("```"):
+                    line = "\n"
                 yield number, _TERMINAL_CODES.sub("", line) if "\x1b" in line else line
     except (EOFError, zlib.error) as error:
         raise SetupError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None

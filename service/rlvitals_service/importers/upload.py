@@ -1,8 +1,8 @@
 """Sending a past run to the sidecar."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterator
+from time import monotonic, sleep
 
 import msgspec
 
@@ -13,6 +13,7 @@ from rlvitals_service.importers.plan import Entry, Run, Source
 # A statistic takes over 20 bytes, so this also keeps a push under 30,000 values.
 _BATCH_BYTES = 512 * 1024
 _BATCH_RECORDS = 2000
+_RETRY_AFTER_SECONDS = 2  # What the sidecar asks for.
 _PATIENCE_SECONDS = 300
 
 
@@ -46,12 +47,12 @@ def batches(run: Run, entries: list[Entry]) -> Iterator[wire.Push]:
 def send(client: Client, push: wire.Push) -> int:
     """Push, waiting while the sidecar is busy. Return how many records were new to it."""
     body = msgspec.json.encode(push)
-    deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 1.0
+    deadline, pause = monotonic() + _PATIENCE_SECONDS, _RETRY_AFTER_SECONDS
     while True:
         try:
             return int(client.call("POST", "/v1/push", body)["accepted"])
         except RefusedError as error:
-            if error.status != 503 or time.monotonic() > deadline:
+            if error.status != 503 or monotonic() > deadline:
                 raise
-        time.sleep(pause)
+        sleep(pause)
         pause = min(2 * pause, 30)
