@@ -256,7 +256,7 @@ def _v1(config, invalid, queue, earlier_outputs):
         keys, fields, tags = [], [], []
         outputs = [(row, row, 1) for row in rows_of("v1") if row not in earlier_outputs]
         for row, session, index in outputs + [(r, s, 0) for r, s in earlier_outputs.items()]:
-            uid = f"{global_steps}-{BATCH['group_id'][session]}"
+            uid = f"{global_steps}-{trainer.local_trigger_step}-{BATCH['group_id'][session]}"
             info = {} if invalid is None else {"invalid": session in invalid}
             field = _rollout(row, config.actor_rollout_ref.rollout.calculate_log_probs)
             field |= {"uid": uid, "data_source": source(session), "num_turns": 2}

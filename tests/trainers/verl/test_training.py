@@ -223,7 +223,8 @@ def test_loading_twice_counts_once(loop, sidecar, run, monkeypatch):
 
 def test_switched_off_it_is_inert_and_the_gradients_are_the_same_bits(loop, run, tmp_path):
     script = """
-import json, sys
+import json, sys, tests
+tests.__path__ = ["tests"]  # verl installs a package of that name.
 from tests.trainers.verl import loop
 gradients = loop.gradients("off")
 json.dump([gradients, sorted(m for m in sys.modules if "rlvitals" in m)], open(sys.argv[1], "w"))
