@@ -1,0 +1,185 @@
+"""slime's real loop and loss, against a real sidecar and a calculation in float64."""
+
+import logging
+import logging.handlers
+import math
+from importlib import import_module
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from rlvitals.integrations import packed
+from tests.support.ranks import assert_pooled, on_ranks
+
+if not find_spec("slime"):
+    pytest.skip("needs slime on PYTHONPATH; see docs/slime.md", allow_module_level=True)
+
+job = import_module("tests.trainers.slime.slime_job")
+REJECT = {"use_tis": True, "custom_tis_function_path": f"{job.__name__}.reject"}
+
+
+def init(args):
+    job.loss.load_function("rlvitals.integrations.slime.init")(args)
+
+
+@pytest.fixture
+def launch(sidecar, run, tmp_path):
+    def launch(layout=(), *, inits=1, rollouts=(0, 1), without=(), env=(), sabotage=None, **flags):
+        def work():
+            heard = logging.handlers.BufferingHandler(100)
+            logging.getLogger("rlvitals").addHandler(heard)
+            args = job.Args(**job.DEFAULTS | {"wandb_group": run} | flags)
+            job.lay_out(**dict(layout))
+            for _ in range(inits):
+                init(args)
+            if sabotage:
+                sabotage()
+            return job.train(args, rollouts, without), [r.getMessage() for r in heard.buffer]
+
+        size = math.prod(dict(layout).values())
+        ranks = on_ranks(tmp_path, size, work, {"RLVITALS_URL": sidecar.url, **dict(env)})
+        return [trained for trained, _ in ranks], ranks[-1][1]
+
+    return launch
+
+
+class Tokens:
+    """A rollout's tokens, all in one row."""
+
+    def __init__(self, rollout_id):
+        self.samples = job.samples(rollout_id)
+        for name in ("logp", "old", "sampled", "ref", "entropy", "advantages"):
+            setattr(self, name, torch.cat([getattr(s, name) for s in self.samples]).double())
+        self.mask = torch.cat([s.mask for s in self.samples]) == 1
+        self.rho = (self.old - self.sampled).exp()
+
+    def each(self, value):
+        return torch.cat([value(s).expand(len(s.mask)) for s in self.samples])
+
+    def surrogate(self, ratio):
+        plain, clipped = -self.advantages * ratio, -self.advantages * ratio.clamp(0.9, 1.28)
+        return torch.maximum(plain, clipped), clipped > plain
+
+    def expected(self, kept=None, weights=1.0):
+        on = self.mask if kept is None else self.mask & kept
+        drift, gap = self.logp - self.old, self.ref - self.logp
+        loss, clipped = self.surrogate(drift.exp())
+        assert 0 < clipped[on].sum() < on.sum()
+        return {
+            "approxkl": (drift**2 / 2)[on],
+            "clipfrac": clipped[on],
+            "policy_loss": (loss * weights)[on],
+            "entropy": self.entropy[on],
+            "ref_k3": (gap.exp() - 1 - gap)[on],
+            "k3": (self.rho - 1 - self.rho.log())[self.mask],
+            "rejection_fraction": None if kept is None else ~kept[self.mask],
+            "reward": [s.reward for s in self.samples],
+            "response_length": [len(s.mask) for s in self.samples],
+            "truncated_fraction": [s.truncated for s in self.samples],
+        }
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ({}, {"inits": 2}),
+        ({}, {"env": {"TMS_INIT_ENABLE": "1"}}),
+        ({"dp": 2, "tp": 2}, {"recompute_loss_function": True}),
+        ({"cp": 2, "pp": 2}, {"recompute_loss_function": True}),
+        ({"dp": 2, "cp": 2}, {"calculate_per_token_loss": True}),
+    ],
+    ids=str,
+)
+def test_each_token_counts_once_and_training_is_unchanged(launch, sidecar, run, layout, options):
+    watched, warnings = launch(layout, **REJECT | options)
+    assert watched == launch(layout, **REJECT | options | {"inits": 0})[0]
+    assert not [warning for warning in warnings if "failed" in warning]
+    for step in (0, 1):
+        tokens = Tokens(step)
+        expected = tokens.expected(tokens.each(lambda s: torch.arange(len(s.mask)) % 3 != 1), 0.5)
+        touched = [len(s.mask) > 1 for s in tokens.samples]
+        expected["seq_rejection_fraction"] = None if "cp" in layout else touched
+        expected |= {"slime/train/grad_norm": [1.5, 1.5], "slime/perf/train_time": [2.0]}
+        assert_pooled(sidecar, run, step, expected | {"slime/train/step": None})
+    updates = sidecar.get("/v1/series", run=run, metric="approxkl", by="update")["series"]
+    assert [series["labels"] for series in updates] == [{"update": "0"}, {"update": "1"}]
+    lengths = sidecar.get("/v1/series", run=run, metric="rejection_fraction", by="response_length")
+    assert any(series["labels"] for series in lengths["series"]) == ("cp" not in layout)
+
+
+@pytest.mark.parametrize("icepop", [False, True])
+def test_built_in_corrections_give_weights_and_reject_nothing(launch, sidecar, run, icepop):
+    path = f"{job.loss.__name__}.icepop_function" if icepop else None
+    launch(use_tis=True, custom_tis_function_path=path)
+    tokens = Tokens(0)
+    weights = tokens.rho.clamp(0.8, 1.3)
+    if icepop:
+        weights = weights * (weights == tokens.rho)
+    expected = tokens.expected(tokens.mask, weights)
+    on = weights[tokens.mask]
+    assert_pooled(sidecar, run, 0, expected | {"is_weight": on, "zero_weight_fraction": on == 0})
+
+
+def sequence_drift(sample):
+    return (sample.logp - sample.old)[sample.mask == 1].mean()
+
+
+def test_opsm_is_rejection(launch, sidecar, run):
+    launch({"cp": 2}, use_opsm=True, opsm_delta=0.0)
+    tokens = Tokens(0)
+    dropped = (tokens.advantages < 0) & (tokens.each(sequence_drift) < 0)
+    assert dropped.any()
+    assert_pooled(sidecar, run, 0, tokens.expected(~dropped))
+
+
+def test_gspo_clips_whole_sequences(launch, sidecar, run):
+    launch({"cp": 2}, advantage_estimator="gspo", eps_clip=0.001, eps_clip_high=0.001)
+    tokens = Tokens(0)
+    ratio, on = tokens.each(sequence_drift).exp(), tokens.mask
+    clipped = torch.where(tokens.advantages > 0, ratio > 1.001, ratio < 0.999)
+    assert_pooled(sidecar, run, 0, {"clipfrac": clipped[on], "clipfrac_high": None})
+
+
+def test_the_samplers_log_probs_may_be_the_old_policys(launch, sidecar, run):
+    launch(use_rollout_logprobs=True, without=["log_probs"])
+    tokens = Tokens(0)
+    gap = (tokens.logp - tokens.sampled)[tokens.mask]
+    assert_pooled(sidecar, run, 0, {"approxkl": gap**2 / 2, "k3": gap.exp() - 1 - gap})
+
+
+def test_what_is_missing_is_absent_and_explained_once(launch, sidecar, run):
+    _, warnings = launch(without=["rollout_log_probs"])
+    assert_pooled(sidecar, run, 1, Tokens(1).expected() | {"k3": None})
+    assert [text.split("not reporting ")[1].split(":")[0] for text in warnings] == [
+        "k3",
+        "rejection_fraction",
+    ]
+
+
+def test_a_resumed_run_replaces_the_steps_that_it_redoes(launch, sidecar, run):
+    launch({"dp": 2}, rollouts=(0, 1, 2), num_rollout=9)
+    launch(rollouts=(1,), num_rollout=9)
+    assert [point["step"] for point in sidecar.points(run, "k3")] == [0, 1]
+    assert_pooled(sidecar, run, 1, Tokens(1).expected())
+
+
+def test_a_fault_of_ours_only_warns(launch):
+    def sabotage():
+        packed.policy_stats = None
+
+    trained, warnings = launch(sabotage=sabotage, **REJECT)
+    assert trained == launch(inits=0, **REJECT)[0]
+    assert sum("failed while measuring a micro-batch" in text for text in warnings) == 1
+
+
+@pytest.mark.parametrize("name", ["compute_policy_loss", "policy_loss_function"])
+def test_a_moved_seam_fails_at_set_up(monkeypatch, name):
+    monkeypatch.setattr(job.loss, name, lambda: None)
+    with pytest.raises(RuntimeError, match=f"can't watch .*{name}.*624b824"):
+        init(job.Args(wandb_group="a"))
+
+
+def test_a_run_needs_a_name():
+    with pytest.raises(ValueError, match="RLVITALS_RUN"):
+        init(job.Args())
