@@ -27,7 +27,10 @@ class SeriesList(msgspec.Struct):
 
 
 class Described(msgspec.Struct):
-    """A built-in metric. `fraction` says that its mean is a share of what it is `over`."""
+    """A built-in metric. `fraction` says that its mean is a share of what it is `over`.
+
+    A `derived` one is worked out after pooling, so an average of its values is another number.
+    """
 
     name: str
     group: str
@@ -35,6 +38,7 @@ class Described(msgspec.Struct):
     formula: str
     meaning: str
     fraction: bool
+    derived: bool
 
 
 class Catalog(msgspec.Struct):
@@ -45,8 +49,9 @@ class Catalog(msgspec.Struct):
 def read_catalog() -> Response:
     """What each built-in metric means, including each criterion's rate."""
     names = [*catalog.METRICS, *(catalog.CRITERION_PREFIX + name for name in CRITERIA)]
-    metrics = [catalog.describe(name) for name in names]
-    return reply(Catalog(msgspec.convert(metrics, list[Described], from_attributes=True)))
+    found = filter(None, map(catalog.describe, names))
+    metrics = [vars(each) | {"derived": each in catalog.DERIVED} for each in found]
+    return reply(Catalog(msgspec.convert(metrics, list[Described])))
 
 
 @router.get("/v1/runs", responses=returns(RunList))

@@ -11,10 +11,10 @@ import { axis } from "./plot.js";
 import * as maths from "./points.js";
 
 const POINTS = 600;
-// These come from pooled moments, so an average over steps would be another number.
-const DERIVED = ["effective_sample_size", "is_weight_chi2"];
 
-const windowOf = (metric) => (DERIVED.includes(metric) ? 0 : view().smooth);
+// These come from pooled moments, so an average over steps would be another number.
+const isDerived = (metric) => describe(metric)?.derived;
+const windowOf = (metric) => (isDerived(metric) ? 0 : view().smooth);
 
 /** A source's series, with the steps before `from` that smoothing needs. */
 export function fetchSeries({ run, role, metric, attempt }, { from, to }, by) {
@@ -26,7 +26,7 @@ export function fetchSeries({ run, role, metric, attempt }, { from, to }, by) {
 function prepared(line, from) {
   const window = windowOf(line.metric);
   const smooth = window > 1 ? maths.smoothed(line.points, window) : null;
-  const undefinedFields = DERIVED.includes(line.metric) && { mean_of_means: null };
+  const undefinedFields = isDerived(line.metric) && { mean_of_means: null };
   const points = line.points.map((point, i) => ({
     ...point,
     ...undefinedFields,
@@ -144,7 +144,8 @@ export function lineFigure(given, window, notes = []) {
   const floor = log ? Math.min(...positive) : 0;
   const { metric } = lines[0];
   const isShare = describe(metric)?.fraction;
-  const ticks = { nticks: 5, tickformat: isShare ? ".3~p" : log ? ".3~g" : "" };
+  const logFormat = floor < 1e-4 ? ".3~e" : ".3~g"; // More zeros would not fit in the margin.
+  const ticks = { nticks: 5, tickformat: isShare ? ".3~p" : log ? logFormat : "" };
   // Plotly would label every digit of a short log axis, and they overlap.
   const ratio = Math.max(...positive) / floor;
   if (log && ratio > 3 && ratio < 300) ticks.dtick = "D2";
