@@ -28,9 +28,28 @@ def test_runs_and_show_keep_a_name_as_text_and_a_spike_in_sight(sidecar, run):
     assert run[:17] in sidecar.command("runs").stdout
     assert (run[:17] in shown, "\x1b" in shown) == (True, False)
     [row] = [line.split() for line in shown.splitlines() if line.startswith("rejection_fraction")]
-    assert (row[1], row[2].count("█"), row[3:]) == ("2%", 1, ["2%", "to", "90%"])
+    assert (row[1:3], row[3].count("█"), row[4:]) == (["2%", "999"], 1, ["2%", "to", "90%"])
     assert "Mask rate 90% at step 500" in shown
     assert "It has lr, rejection_fraction" in sidecar.command("show", run, "-m", "k3").stderr
+
+
+def test_show_keeps_the_newest_spike_in_a_narrow_column_and_marks_doubtful_values(sidecar, run):
+    name = "a_name_that_leaves_little_room_for_bars"
+    records = [
+        {"step": step, "last": True, "stats": {name: 9 if step == 63 else 1}} for step in range(64)
+    ]
+    records[-1]["stats"] |= {"b": "NaN", "c": 1}
+    sidecar.push(run, *records, unpooled=["c"])
+    shown = sidecar.command("show", run).stdout
+    assert ("▁█ " in shown, "…" in shown) == (True, False)
+    assert "c (not pooled)" in shown
+    assert "none (1 non-finite)" in shown
+
+
+def test_alerts_refuses_a_mistyped_run_and_options_that_it_would_ignore(sidecar, run):
+    assert "no run named" in sidecar.command("alerts", "--run", run).stderr
+    done = sidecar.command("alerts", "--url", sidecar.url, "ack", 1)
+    assert (done.returncode, "after `alerts ack`" in done.stderr) == (2, True)
 
 
 def test_follow_prints_each_change_and_ends_with_the_run(sidecar, run):

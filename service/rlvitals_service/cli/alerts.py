@@ -15,6 +15,7 @@ from rlvitals_service.errors import SetupError
 app = typer.Typer()
 
 _COLOURS = {"info": "blue", "warning": "yellow", "critical": "red"}
+_ENDINGS = {"rollback": "undone by a rollback", "disabled": "its rule was disabled"}
 AlertId = Annotated[int, typer.Argument(metavar="ID", help="From `rlvitals alerts`.")]
 
 
@@ -28,9 +29,16 @@ def list_alerts(
     token: Token = None,
 ) -> None:
     """List alerts, or acknowledge, mute or test them."""
-    if context.invoked_subcommand:
+    if command := context.invoked_subcommand:
+        # Ignoring a --url here would act on another sidecar's alert.
+        sources = filter(None, map(context.get_parameter_source, context.params))
+        if any(source.name == "COMMANDLINE" for source in sources):
+            raise SetupError(f"Put the options after `alerts {command}`.")
         return
-    alerts = Client(url, token).get("/v1/alerts", run=run)["alerts"]
+    client = Client(url, token)
+    if run is not None:
+        client.get("/v1/runs", run=run)  # A mistyped name must not pass for a run without alerts.
+    alerts = client.get("/v1/alerts", run=run)["alerts"]
     alerts = [alert for alert in alerts if alert["state"] == "firing" or not firing]
     if as_json:
         print_json({"alerts": alerts})
@@ -93,7 +101,9 @@ def describe_alerts(alerts: list[dict[str, Any]]) -> list[Text]:
     lines = []
     for alert in alerts:
         notes = [alert["state"]]
-        if alert["resolved_step"] is not None:
+        if alert["resolution"] in _ENDINGS:
+            notes = [_ENDINGS[alert["resolution"]]]
+        elif alert["resolved_step"] is not None:
             notes = [f"resolved at step {alert['resolved_step']}"]
         notes += ["acknowledged"] * alert["acknowledged"] + ["muted"] * bool(alert["muted_until"])
         colour = _COLOURS[alert["severity"]] if alert["state"] == "firing" else "dim"

@@ -3,11 +3,14 @@
 import json
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import median
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.live import Live
+from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
@@ -22,6 +25,7 @@ from rlvitals_service.errors import SetupError
 _USUAL = (*catalog.HEADLINE, "reward", "entropy", "response_length", "effective_sample_size")
 _BARS = "▁▂▃▄▅▆▇█"
 _POINTS, _MOST_METRICS, _MOST_RESOLVED = 32, 12, 3
+_SHORT_NAME = 22
 _POLL_SECONDS = 2.0
 
 Json = dict[str, Any]
@@ -79,12 +83,14 @@ def _summarise(client: Client, run: str, wanted: list[str] | None) -> Json:
         raise SetupError(f"{run!r} has no metric {unknown[0]!r}. It has {', '.join(names[:40])}.")
     order = wanted or [name for name in _USUAL if name in names] or names[:_MOST_METRICS]
     chosen = sorted((pair for pair in present if pair[0] in order), key=lambda p: order.index(p[0]))
+    unpooled = {(name, role["role"]) for role in found["roles"] for name in role["unpooled"]}
+    rows = [(pair, _metric(client, run, *pair)) for pair in chosen]
     return {
         "run": run,
         "state": found["state"],
         "step": found["step"],
         "ranks": ranks(found),
-        "metrics": [row for pair in chosen if (row := _metric(client, run, *pair))],
+        "metrics": [row | {"pooled": pair not in unpooled} for pair, row in rows if row],
         "alerts": client.get("/v1/alerts", run=run)["alerts"],
     }
 
@@ -106,32 +112,76 @@ def _render(summary: Json) -> RenderableType:
     state = (summary["state"], STATE_COLOURS[summary["state"]])
     title = Text.assemble((plain(summary["run"]), "bold"), ": ", state, step)
     title.append(f", ranks: {summary['ranks']}")
-    table = Table("Metric", "Latest", "Whole run", "Range", box=None, pad_edge=False)
-    for row in summary["metrics"]:
-        name, latest = row["metric"], row["latest"]
-        label = name if row["role"] == "trainer" else f"{name} ({row['role']})"
-        value = "none" if latest["mean"] is None else phrases.value(name, latest["mean"])
-        note = "" if latest["state"] == "complete" else f" ({latest['state']})"
-        table.add_row(Text(plain(label)), value + note, *_sparkline(name, row["history"]))
     resolved = [alert for alert in summary["alerts"] if alert["state"] != "firing"]
     firing = [alert for alert in summary["alerts"] if alert["state"] == "firing"]
     alerts = describe_alerts(resolved[-_MOST_RESOLVED:] + firing) or [Text("No alerts.", "dim")]
     error = [Text(f"Out of date: {plain(summary['error'])}", "red")] if "error" in summary else []
-    return Group(title, *error, "", table, "", *alerts)
+    return Group(title, *error, "", _table(summary["metrics"]), "", *alerts)
 
 
-def _sparkline(metric: str, history: list[Json]) -> tuple[Text, str]:
-    """Each bar is its stretch's most extreme step, so that no spike is averaged away."""
+def _table(rows: list[Json]) -> RenderableType:
+    if not rows:
+        return Text("No metrics yet.", "dim")
+    table = Table("Metric", "Latest", "Step", "Whole run", "Range", box=None, pad_edge=False)
+    table.columns[0].overflow = "fold"
+    # The bars give up their room first, unless a long name would leave them none.
+    table.columns[0].no_wrap = all(len(row["metric"]) <= _SHORT_NAME for row in rows)
+    for index in (1, 2, 4):
+        table.columns[index].no_wrap = True
+    for row in rows:
+        name, latest = row["metric"], row["latest"]
+        label = _noted(
+            name, row["role"] != "trainer" and row["role"], not row["pooled"] and "not pooled"
+        )
+        value = _noted(
+            "none" if latest["mean"] is None else phrases.value(name, latest["mean"]),
+            latest["state"] != "complete" and latest["state"],
+            latest["nonfinite"] and f"{latest['nonfinite']} non-finite",
+        )
+        table.add_row(label, value, str(latest["step"]), *_trend(name, row["history"]))
+    return table
+
+
+def _noted(text: str, *notes: object) -> Text:
+    remarks = ", ".join(str(note) for note in notes if note)
+    return Text(plain(f"{text} ({remarks})" if remarks else text))
+
+
+def _trend(metric: str, history: list[Json]) -> tuple[RenderableType, str]:
     known = [point for point in history if point["mean"] is not None]
     if not known:
-        return Text(), ""
+        return "", ""
     low = min(point["lowest_mean"] for point in known)
     high = max(point["highest_mean"] for point in known)
-    bars = ""
-    for point in history:
-        if (mean := point["mean"]) is None:
-            bars += " "
-            continue
-        value = max(point["lowest_mean"], point["highest_mean"], key=lambda v: abs(v - mean))
-        bars += _BARS[round((len(_BARS) - 1) * (value - low) / ((high - low) or 1))]
-    return Text(bars, "cyan"), f"{phrases.value(metric, low)} to {phrases.value(metric, high)}"
+    span = f"{phrases.value(metric, low)} to {phrases.value(metric, high)}"
+    return _Sparkline(history, low, high), span
+
+
+@dataclass
+class _Sparkline:
+    """It shrinks to its column, because cropping would cut off the newest steps."""
+
+    history: list[Json]
+    low: float
+    high: float
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement(1, len(self.history))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        size = len(self.history)
+        width = min(size, options.max_width)
+        stretches = (
+            self.history[i * size // width : (i + 1) * size // width] for i in range(width)
+        )
+        yield Text("".join(map(self._bar, stretches)), "cyan")
+
+    def _bar(self, stretch: list[Json]) -> str:
+        """The stretch's most extreme step, so that no spike is averaged away."""
+        if not (known := [point for point in stretch if point["mean"] is not None]):
+            return " "
+        # Measured from the run's usual level: two steps are equally far from their own mean.
+        usual = median(point["mean"] for point in self.history if point["mean"] is not None)
+        ends = [point[end] for point in known for end in ("highest_mean", "lowest_mean")]
+        value: float = max(ends, key=lambda end: abs(end - usual))
+        return _BARS[round((len(_BARS) - 1) * (value - self.low) / ((self.high - self.low) or 1))]
