@@ -77,6 +77,7 @@ class Push(msgspec.Struct, omit_defaults=True):
 
     Attributes:
         unpooled: Metrics whose values are someone else's averages, which came without counts.
+        imported: These records are history, so their alerts notify nobody.
     """
 
     run: Name
@@ -88,6 +89,7 @@ class Push(msgspec.Struct, omit_defaults=True):
     started: UnixTime | None = None
     closed: bool = False
     unpooled: list[Name] = []
+    imported: bool = False
 
 
 class Reply(msgspec.Struct, omit_defaults=True):

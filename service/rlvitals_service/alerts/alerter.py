@@ -143,7 +143,9 @@ class Alerter:
         for alert in monitor.changed.values():
             model.save(tx, alert)
         for notification in monitor.notifications:
-            self._enqueue(tx, notification)
+            stream = streams.find(tx, run, notification.alerts[0].role)
+            if notification.state == "resolved" or not (stream and stream.contents.imported):
+                self._enqueue(tx, notification)
 
 
 def _announce(monitors: Sequence[Monitor]) -> None:

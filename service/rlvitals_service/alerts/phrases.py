@@ -10,7 +10,9 @@ _LISTED = 4
 
 def value(metric: str, number: float) -> str:
     known = catalog.describe(metric)
-    return percent(number) if known and known.fraction else f"{number:.3g}"
+    if known and known.fraction:
+        return percent(number)
+    return f"{number:,.0f}" if 999 < abs(number) < 1e9 else f"{number:.3g}"
 
 
 def percent(share: float) -> str:

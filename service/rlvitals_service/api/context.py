@@ -32,7 +32,8 @@ OptionalNatural = Annotated[int | None, Query(ge=0, le=wire.MAX_INTEGER)]
 def streams_of(tx: Transaction, run: str) -> list[streams.Stream]:
     if found := streams.of_run(tx, run):
         return found
-    raise RequestError(404, "run", f"there is no run named {run!r}. /v1/runs lists the runs.")
+    cure = "`rlvitals runs` and /v1/runs list them."
+    raise RequestError(404, "run", f"there is no run named {run!r}. {cure}")
 
 
 @dataclass

@@ -10,6 +10,7 @@ from fastapi.responses import StreamingResponse
 
 from rlvitals_service.api.context import Current, Name, OptionalName, Steps, streams_of
 from rlvitals_service.api.replies import reply, returns
+from rlvitals_service.errors import RequestError
 from rlvitals_service.exporters import files
 from rlvitals_service.store import deleting
 
@@ -37,6 +38,8 @@ def export(
     """`csv` has a row per step and metric, pooled. `jsonl` has every record, as pushes."""
     with sidecar.database.read() as tx:
         chosen = [stream for stream in streams_of(tx, run) if role in (None, stream.role)]
+    if not chosen:
+        raise RequestError(404, "role", f"{run!r} has no role {role!r}. Leave it out to get all.")
 
     def pages() -> Iterator[bytes]:
         if format == "csv":

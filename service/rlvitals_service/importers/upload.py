@@ -39,7 +39,7 @@ def batches(run: Run, entries: list[Entry]) -> Iterator[wire.Push]:
             for sender, records in waiting.items():
                 names = {name for record in records for name in record.stats}
                 unpooled = sorted(names & run.roles[sender.role].unpooled)
-                yield wire.Push(run.name, records, *sender, ends[sender] <= index, unpooled)
+                yield wire.Push(run.name, records, *sender, ends[sender] <= index, unpooled, True)
             waiting.clear()
             size = count = 0
 

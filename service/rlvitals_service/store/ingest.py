@@ -128,6 +128,7 @@ def _accept(tx: Transaction, update: StepUpdate, prepared: Prepared) -> list[Rec
         records.append(Record(tx.new_id(), *where, seq, record.last, time, data, readings))
 
     stream.contents.unpooled |= prepared.metrics.intersection(push.unpooled)
+    stream.contents.imported = push.imported
     sender.heard_at = now
     sender.heartbeats = bool(sender.heartbeats) or not (push.records or push.closed)
     # Without `started`, records after the closing push can only be from a new process.

@@ -19,6 +19,7 @@ class Contents(msgspec.Struct):
     resumes: dict[int, int | None] = {}
     metrics: set[str] = set()
     unpooled: set[str] = set()
+    imported: bool = False
     labels: set[str] = set()
 
 

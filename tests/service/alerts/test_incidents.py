@@ -120,3 +120,8 @@ def test_a_limit_holds_for_as_long_as_it_is_passed_and_follows_the_config(store)
     watched.step = 100
     watched.around(5, seconds=600)
     assert [alert.state for alert in watched.alerts()] == ["resolved"]
+
+
+def test_an_imported_run_has_alerts_but_notifies_nobody(watched):
+    watched.steps(5, lambda _: watched.masked(0.9), imported=True)
+    assert (len(watched.alerts()), watched.notifications) == (1, [])
