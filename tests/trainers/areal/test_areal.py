@@ -1,0 +1,180 @@
+"""AReaL's real actor and loss, against a real sidecar and a calculation in float64."""
+
+import logging
+import logging.handlers
+from importlib import import_module
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from rlvitals.integrations import areal_worker
+from rlvitals.integrations.areal import watch
+from rlvitals.reporting.reporter import _close_all
+from tests.support.needs import eventually
+from tests.support.ranks import assert_pooled, on_ranks
+
+config = pytest.importorskip("areal.api.cli_args", reason="needs AReaL; see docs/areal.md")
+job = import_module("tests.trainers.areal.areal_job")
+REJECT = {"rejection_sampling": config.RejectionSamplingConfig(upper=1.3, lower=0.8)}
+
+
+@pytest.fixture
+def launch(sidecar, run, tmp_path):
+    def launch(backend="fsdp:d1", *, watches=1, steps=(0, 1), sabotage=None, env=(), **options):
+        def work():
+            heard = logging.handlers.BufferingHandler(100)
+            logging.getLogger("rlvitals").addHandler(heard)
+            for _ in range(watches):
+                watch(run, sidecar.url)
+            if sabotage:
+                sabotage()
+            gradients = job.train(job.create(job.actor_config(backend, **options)), steps)
+            _close_all()
+            return gradients, [record.getMessage() for record in heard.buffer]
+
+        size = job.ModelAllocation.from_str(backend).parallel.world_size
+        ranks = on_ranks(tmp_path, size, work, env)
+        return [gradients for gradients, _ in ranks], ranks[-1][1]
+
+    return launch
+
+
+def tokens(step):
+    """A step's generated tokens, all in one row."""
+    samples = job.samples(step)
+
+    def each(value):
+        return torch.cat([value(s).expand(len(s.mask))[s.mask == 1] for s in samples]).double()
+
+    row = {n: each(lambda s, n=n: getattr(s, n)) for n in ("logp", "old", "sampled", "entropy")}
+    advantages = each(lambda s: torch.tensor(2 * s.reward))
+    return SimpleNamespace(**row, advantages=advantages, each=each, samples=samples)
+
+
+def expected(step, rejecting=True):
+    t = tokens(step)
+    ratio, rho = (t.logp - t.old).exp(), (t.old - t.sampled).exp()
+    kept = (rho >= 0.8) & (rho <= 1.3) if rejecting else rho > 0
+    plain, clipped = -t.advantages * ratio, -t.advantages * ratio.clamp(0.9, 1.28)
+    assert (clipped > plain)[kept].any()
+    return {
+        "approxkl": (ratio.log() ** 2 / 2)[kept],
+        "clipfrac": (clipped > plain)[kept],
+        "policy_loss": (torch.maximum(plain, clipped) * (rho if rejecting else 1))[kept],
+        "entropy": t.entropy[kept],
+        "k3": rho - 1 - rho.log(),
+        "rejection_fraction": ~kept if rejecting else None,
+        "is_weight": rho[kept] if rejecting else None,
+        "reward": [s.reward for s in t.samples],
+        "response_length": [int(s.mask.sum()) for s in t.samples],
+        "truncated_fraction": [s.truncated for s in t.samples],
+    }
+
+
+@pytest.mark.parametrize(
+    ("backend", "options"),
+    [
+        ("fsdp:d1", {"watches": 2}),
+        ("fsdp:d2t2", {}),
+        ("fsdp:d1c2", {"env": {"TMS_INIT_ENABLE": "1"}}),
+    ],
+    ids=str,
+)
+def test_each_token_counts_once_and_training_is_unchanged(launch, sidecar, run, backend, options):
+    watched, warnings = launch(backend, **REJECT | options)
+    assert (watched, warnings) == (launch(backend, watches=0, **REJECT)[0], [])
+    for step in (0, 1):
+        assert_pooled(sidecar, run, step, expected(step))
+    updates = sidecar.get("/v1/series", run=run, metric="approxkl", by="update")["series"]
+    assert [series["labels"] for series in updates] == [{"update": "0"}, {"update": "1"}]
+    own = sidecar.points(run, "areal/ppo_actor/update/grad_norm", role="driver")
+    assert [(p["step"], p["count"], p["mean"]) for p in own] == [(0, 1, 1.5), (1, 1, 1.5)]
+    assert sidecar.points(run, "areal/eval-rollout/reward", role="driver") == []
+
+
+def test_a_controllers_workers_watch_themselves(sidecar, tmp_path):
+    actor = job.actor_config("fsdp:d2", **REJECT)
+
+    def control():
+        watch()
+        assert job.create(actor, controller=True, reference=True).train_engine is job.CpuActor
+        engine = job.create(actor, controller=True).train_engine
+        return f"{engine.__module__}.{engine.__name__}"
+
+    def work():
+        engine = import_module("areal.utils.dynamic_import").import_from_string(path)(config=actor)
+        engine.create_process_group()
+        job.train(engine)
+
+    [path] = on_ranks(tmp_path, 1, control, {"RLVITALS_URL": sidecar.url})
+    on_ranks(tmp_path, 2, work)
+    eventually(lambda: sidecar.points("experiment/trial", "k3"))
+    assert_pooled(sidecar, "experiment/trial", 1, expected(1))
+
+
+def test_mismatch_is_measured_before_areal_overwrites_it(launch, sidecar, run):
+    _, warnings = launch(use_decoupled_loss=False)
+    assert_pooled(sidecar, run, 1, expected(1, rejecting=False))
+    assert ["not reporting rejection_fraction" in text for text in warnings] == [True]
+
+
+def test_sapo_without_a_recomputed_policy(launch, sidecar, run):
+    launch(use_decoupled_loss=False, recompute_logprob=False, use_sapo_loss=True)
+    gap = tokens(0).logp - tokens(0).sampled
+    values = {"approxkl": gap**2 / 2, "k3": gap.exp() - 1 - gap, "clipfrac": None}
+    assert_pooled(sidecar, run, 0, values)
+
+
+def test_gspo_clips_whole_sequences(launch, sidecar, run):
+    launch(importance_sampling_level="sequence", eps_clip=0.001, eps_clip_higher=None)
+    t = tokens(0)
+    ratio = t.each(lambda s: (s.logp - s.old)[s.mask == 1].mean()).exp()
+    clipped = torch.where(t.advantages > 0, ratio > 1.001, ratio < 0.999)
+    assert_pooled(sidecar, run, 0, {"clipfrac": clipped, "clipfrac_high": None})
+
+
+def test_m2po_is_rejection(launch, sidecar, run):
+    launch(m2_threshold=0.02)
+    rejected, kept = (sidecar.points(run, name)[0] for name in ("rejection_fraction", "approxkl"))
+    assert rejected["count"] == len(tokens(0).logp) == rejected["sum"] + kept["count"]
+    assert rejected["sum"] > 0
+
+
+def test_a_recovered_run_replaces_the_steps_that_it_redoes(launch, sidecar, run):
+    launch(steps=(0, 1, 2))
+    launch(steps=(1,), **REJECT)
+    assert [point["step"] for point in sidecar.points(run, "k3")] == [0, 1]
+    assert_pooled(sidecar, run, 1, expected(1))
+
+
+def test_a_fault_of_ours_only_warns(launch):
+    def sabotage():
+        areal_worker.Packed = None
+
+    gradients, warnings = launch(sabotage=sabotage, **REJECT)
+    assert gradients == launch(watches=0, **REJECT)[0]
+    assert ["failed while measuring a micro-batch" in text for text in warnings] == [True]
+
+
+@pytest.mark.parametrize(
+    ("archon", "reporting"),
+    [(None, [3]), ({2, 3}, [2]), ({0, 1}, [0])],
+    ids=["megatron", "archon", "archon-v-schedule"],
+)
+def test_one_rank_of_the_last_pipeline_stage_reports(monkeypatch, archon, reporting):
+    def reports(rank):
+        engine = SimpleNamespace(context_and_model_parallel_group=[0, 1, 2, 3])
+        if archon:
+            engine.pp_has_last_stage, engine.parallel_dims = rank in archon, SimpleNamespace(pp=2)
+        dist = SimpleNamespace(get_process_group_ranks=list, get_rank=lambda: rank)
+        monkeypatch.setattr(areal_worker, "dist", dist)
+        return areal_worker._reports(engine)
+
+    assert list(filter(reports, range(4))) == reporting
+
+
+def test_a_moved_seam_fails_at_set_up(monkeypatch):
+    monkeypatch.setattr("areal.trainer.ppo.actor.ppo_actor_loss_fn", lambda logits: None)
+    with pytest.raises(RuntimeError, match=r"can't watch .*ppo_actor_loss_fn.*1\.0\.4"):
+        watch()
