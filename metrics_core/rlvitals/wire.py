@@ -17,7 +17,7 @@ from rlvitals.readings import Readings
 from rlvitals.summary import UNLABELLED, Summary, labelled
 
 DEFAULT_PORT = 9747
-MAX_BODY_BYTES = 16 * 2**20
+MAX_BODY_BYTES = 8 * 2**20
 MAX_RECORDS = 10_000
 MAX_NAME_LENGTH = 256
 MAX_WORLD_SIZE = 65_536
@@ -60,15 +60,16 @@ class Stat(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class Record(msgspec.Struct, omit_defaults=True, gc=False):
-    """Part or all of what one rank measured in one step."""
+    """Part or all of what one rank measured in one step, or several ranks if it is `merged`."""
 
     step: Natural
     seq: Natural | None = None
     last: bool = False
     time: UnixTime | None = None
+    merged: bool = False
     slice: dict[Name, LabelText | bool | int | float] = {}
     stats: dict[Name, Stat | Number] = {}
-    histograms: dict[Name, Histogram] = {}
+    histograms: Annotated[dict[Name, Histogram], Meta(max_length=32)] = {}
     worst: Annotated[list[Outlier], Meta(max_length=100)] = []
 
 
@@ -146,7 +147,10 @@ def to_summary(stat: Stat | Number) -> Summary:
         value = _number(stat)
         return Summary(1, value, 0.0, value, value) if math.isfinite(value) else _ONE_NONFINITE
 
-    count = stat.count
+    count, given = stat.count, stat.sum
+    # A plain sum and count is the commonest form, and comparing structs runs in C.
+    if type(given) is float and count and given - given == 0 and stat == Stat(count, given):
+        return Summary(count, given)
     if stat.sum is not None:
         total = _number(stat.sum)
         if stat.mean is not None and count:

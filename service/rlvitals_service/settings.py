@@ -8,15 +8,16 @@ from typing import Annotated, Any
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     SecretStr,
     ValidationError,
     field_validator,
     model_validator,
 )
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
-from rlvitals.wire import DEFAULT_PORT
+from rlvitals.wire import DEFAULT_PORT, MAX_INTEGER
 from rlvitals_service.alerts.config import AlertConfig, suggest
 from rlvitals_service.alerts.delivery import config as delivery
 from rlvitals_service.errors import SetupError
@@ -39,6 +40,20 @@ def _check_public_url(url: str) -> str:
     return delivery.check_url(url).rstrip("/")
 
 
+def _check_token(token: SecretStr) -> SecretStr:
+    text = token.get_secret_value().strip()
+    if not (text and text.isascii() and text.isprintable()):
+        raise ValueError("give one line of ASCII text, such as from `openssl rand -hex 24`")
+    return SecretStr(text)
+
+
+def _split(names: Any) -> Any:
+    return names.replace(",", " ").split() if isinstance(names, str) else names
+
+
+Token = Annotated[SecretStr, AfterValidator(_check_token)]
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="RLVITALS_", env_ignore_empty=True, frozen=True)
 
@@ -51,6 +66,15 @@ class Settings(BaseSettings):
     wandb_project: str | None = None
     step_timeout: Seconds = 120.0
     stale_after: Seconds = 900.0
+    keep_rank_steps: Annotated[int, Field(ge=1, le=MAX_INTEGER)] = 2000
+    token: Token | None = None
+    push_token: Token | None = None
+    read_token: Token | None = None
+    admin_token: Token | None = None
+    no_auth: bool = False
+    allowed_hosts: Annotated[list[str], NoDecode, BeforeValidator(_split)] = []
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
     alerts: AlertConfig = AlertConfig()
     public_url: Annotated[str, AfterValidator(_check_public_url)] | None = None
     alertmanager_url: delivery.SecretUrl | None = None
@@ -62,7 +86,15 @@ class Settings(BaseSettings):
     def link_base(self) -> str:
         """Where a notification's reader finds the page."""
         host = socket.gethostname() if self.host in ("0.0.0.0", "::") else self.host
-        return self.public_url or f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
+        return self.public_url or self.address(host, self.port)
+
+    @property
+    def has_token(self) -> bool:
+        return any((self.token, self.push_token, self.read_token, self.admin_token))
+
+    def address(self, host: str, port: int) -> str:
+        scheme = "https" if self.tls_cert else "http"
+        return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
     @property
     def all_receivers(self) -> list[delivery.ReceiverConfig]:

@@ -1,17 +1,20 @@
 """The parts of a running sidecar, wired together."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from rlvitals_service import worker
 from rlvitals_service.alerts.alerter import Alerter
 from rlvitals_service.alerts.delivery import kinds, outbox
 from rlvitals_service.clock import Watch
+from rlvitals_service.errors import UnavailableError
 from rlvitals_service.exporters.wandb import WandbExporter
 from rlvitals_service.settings import Settings
-from rlvitals_service.store import blocks, deleting, timeouts
+from rlvitals_service.store import blocks, compaction, deleting, lease, timeouts
 from rlvitals_service.store.database import Database
 from rlvitals_service.store.writer import Writer
-from rlvitals_service.worker import Status, Worker
+from rlvitals_service.worker import Status, Throttle, Worker
 
 _FINISH_SECONDS = 20.0
 
@@ -25,27 +28,40 @@ class Sidecar:
         self.database = Database(settings.data_dir, url or None)
         self.writer = Writer(self.database)
         self.watch = Watch()
-        wandb = WandbExporter(self.database, settings) if settings.wandb_project else None
+        self.lease = lease.Lease(self.database)
+        throttle = partial(Throttle, lambda: self.writer.is_busy)
+        wandb = None
+        if settings.wandb_project:
+            wandb = WandbExporter(self.database, settings, throttle())
         self.receivers = kinds.build(settings, wandb.alert if wandb else None)
         self.couriers = [outbox.Courier(self.database, each) for each in self.receivers]
         enqueue = partial(outbox.enqueue, self.receivers)
         self.alerter = Alerter(self.database, settings, self.watch, enqueue)
+        compact = partial(compaction.compact, self.database, settings.keep_rank_steps)
+        check_liveness = self._as_leader(self.alerter.check_liveness)
+        background = partial(Worker, throttle=throttle())
         self.workers = [
             Worker("timeouts", self._expire, interval=0.2),
-            Worker("packing", lambda: blocks.pack(self.database), interval=0.5),
-            Worker("purging", lambda: deleting.purge(self.database), interval=1.0),
-            Worker("alerts", self.alerter.turn, interval=0.1),
-            Worker("liveness", self.alerter.check_liveness, min(5, settings.step_timeout / 4)),
+            background("packing", lambda: blocks.pack(self.database), interval=0.5),
+            Worker("lease", self.lease.renew, lease.RENEW_SECONDS),
+            background("compaction", compact, interval=1.0),
+            background("purging", lambda: deleting.purge(self.database), interval=1.0),
+            Worker("alerts", self.alerter.turn, interval=0.1, throttle=throttle()),
+            Worker("liveness", check_liveness, min(5, settings.step_timeout / 4)),
         ]
         self.statuses: dict[str, Status] = {}
         """What `/healthz` and `/metrics` show of the background work."""
         for courier in self.couriers:
             name = courier.receiver.name
             self.statuses[f"receiver:{name}"] = courier
-            self.workers.append(Worker(f"outbox:{name}", courier.turn, interval=0.2))
+            self.workers.append(
+                Worker(f"outbox:{name}", self._as_leader(courier.turn), interval=0.2)
+            )
         if wandb:
             self.statuses["wandb_runs"] = wandb
-            self.workers.append(Worker("wandb", wandb.turn, interval=0.5, finish=wandb.finish))
+            turn = self._as_leader(wandb.turn, otherwise=wandb.hand_over)
+            finish = self._as_leader(wandb.finish, otherwise=wandb.hand_over)
+            self.workers.append(background("wandb", turn, interval=0.5, finish=finish))
         self.statuses |= {each.name: each for each in self.workers}
 
     def __enter__(self) -> "Sidecar":
@@ -54,8 +70,17 @@ class Sidecar:
         return self
 
     def __exit__(self, *_error: object) -> None:
-        worker.stop(self.workers, _FINISH_SECONDS)
+        # The lease is renewed for as long as the exports take to finish.
+        worker.stop([each for each in self.workers if each.name != "lease"], _FINISH_SECONDS)
+        worker.stop(self.workers, lease.RENEW_SECONDS)
+        with suppress(UnavailableError):
+            self.lease.release()
         self.database.close()
+
+    def _as_leader(
+        self, work: Callable[[], object], otherwise: Callable[[], object] = bool
+    ) -> Callable[[], bool]:
+        return lambda: bool((work if self.lease.is_held else otherwise)())
 
     def _expire(self) -> bool:
         self.watch.tick(listening=self.writer.error is None)

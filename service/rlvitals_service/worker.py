@@ -9,6 +9,7 @@ from typing import Protocol
 from rlvitals_service.errors import UnavailableError
 
 _BREATHER = 0.005  # Between turns of a backlog, so that waiting pushes get the database.
+_REST_FACTOR, _LONGEST_REST = 16, 0.5
 _MAX_BACKOFF = 16  # Intervals.
 
 logger = logging.getLogger(__name__)
@@ -24,6 +25,22 @@ class Status(Protocol):
     def failures(self) -> int: ...
 
 
+class Throttle:
+    """Keeps a backlog to a small share of the interpreter while `is_needed`, as for pushes."""
+
+    def __init__(self, is_needed: Callable[[], bool] = bool) -> None:
+        self._is_needed = is_needed
+        self._free_at = 0.0
+
+    def rest_after(self, cpu_seconds: float) -> float:
+        """How long to rest now. Threads that share a throttle share its allowance."""
+        now = time.monotonic()
+        if not self._is_needed():
+            return 0.0
+        self._free_at = max(now, self._free_at) + min(_LONGEST_REST, _REST_FACTOR * cpu_seconds)
+        return self._free_at - now
+
+
 class Worker:
     """Calls `turn` again and again: soon if it returned true, else after `interval` seconds.
 
@@ -35,7 +52,8 @@ class Worker:
         name: str,
         turn: Callable[[], bool],
         interval: float,
-        finish: Callable[[], None] | None = None,
+        finish: Callable[[], bool | None] | None = None,
+        throttle: Throttle | None = None,
     ) -> None:
         self.name = name
         self.error: str | None = None
@@ -43,6 +61,7 @@ class Worker:
         self._turn = turn
         self._interval = interval
         self._finish = finish
+        self._throttle = throttle or Throttle()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
@@ -52,9 +71,12 @@ class Worker:
     def _run(self) -> None:
         pause = backoff = 0.0
         while not self._stopping.wait(pause):
+            began = time.thread_time()
             busy = self._attempt(self._turn)
             backoff = min(_MAX_BACKOFF, 2 * backoff or 1) if self.error else 0
             pause = _BREATHER if busy else self._interval * (backoff or 1)
+            if busy:
+                pause += self._throttle.rest_after(time.thread_time() - began)
         if self._finish:
             self._attempt(self._finish)
 

@@ -15,7 +15,7 @@ from rlvitals_service.settings import Settings
 from rlvitals_service.store import log, streams
 from rlvitals_service.store.database import Database, Transaction
 
-_BATCH = 256
+_BATCH = 64
 _TURN_SECONDS = 0.02  # Pushes wait while a turn holds the database.
 _LIVENESS_SECONDS = 86_400.0  # A run that has been quiet for longer has had its alert.
 _STATE = "state"

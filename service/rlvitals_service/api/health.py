@@ -38,7 +38,7 @@ class Health(msgspec.Struct):
 
 
 @router.get("/healthz", responses={200: json_content(Health), 503: json_content(Health)})
-def health(sidecar: Current) -> Response:
+def health(sidecar: Current, request: Request) -> Response:
     """503 if the database is unusable. A failing export shows here, but still gives 200."""
     errors = {"database": sidecar.writer.error}
     try:
@@ -47,6 +47,10 @@ def health(sidecar: Current) -> Response:
     except UnavailableError as error:
         errors["database"] = str(error)
     errors |= {name: status.error for name, status in sidecar.statuses.items()}
+    if "read" not in request.state.rights:  # An error may name a run or a host.
+        errors = {
+            name: error and "Failing. The read token shows why." for name, error in errors.items()
+        }
     checks = {name: error or "ok" for name, error in errors.items()}
     if errors["database"]:
         return reply(Health("failing", VERSION, checks), 503)
@@ -96,10 +100,24 @@ class HealthCollector(Collector):
         return max(0.0, time.time() - unread[0].at) if unread else 0.0
 
 
+class _LeaderOnly(Collector):
+    """Of the sidecars that share a database one exposes its runs, so that none counts twice."""
+
+    def __init__(self, sidecar: Sidecar) -> None:
+        shared = (sidecar.database, sidecar.settings.stale_after)
+        self._collectors = (RunCollector(*shared), AlertCollector(*shared))
+        self._lease = sidecar.lease
+
+    def collect(self) -> Iterator[Metric]:
+        held = self._lease.is_held
+        yield GaugeMetricFamily("rlvitals_sidecar_leader", "1 if it exports and notifies.", held)
+        for collector in self._collectors if held else ():
+            yield from collector.collect()
+
+
 def registry(sidecar: Sidecar) -> CollectorRegistry:
     collectors = CollectorRegistry()
-    collectors.register(RunCollector(sidecar.database, sidecar.settings.stale_after))
-    collectors.register(AlertCollector(sidecar.database, sidecar.settings.stale_after))
+    collectors.register(_LeaderOnly(sidecar))
     collectors.register(DeliveryCollector(sidecar.database, sidecar.couriers))
     collectors.register(HealthCollector(sidecar))
     ProcessCollector(registry=collectors)

@@ -1,9 +1,12 @@
 """Running the application under uvicorn until a signal stops it."""
 
+import ipaddress
 import logging
 import signal
 import socket
+import ssl
 import sys
+from contextlib import suppress
 
 import uvicorn
 
@@ -20,10 +23,14 @@ logger = logging.getLogger(__name__)
 def serve(settings: Settings) -> None:
     # The database driver gives up the interpreter at every row, and would wait 5 ms to get it back.
     sys.setswitchinterval(0.0005)
+    _check_access(settings)
+    _raise_file_limit()
     with _listen(settings) as listener, Sidecar(settings) as sidecar:
         server: uvicorn.Server = uvicorn.Server(
             uvicorn.Config(
                 create_app(sidecar, lambda: server.should_exit),
+                ssl_certfile=settings.tls_cert,
+                ssl_keyfile=settings.tls_key,
                 log_config=None,
                 access_log=False,
                 lifespan="off",
@@ -37,10 +44,44 @@ def serve(settings: Settings) -> None:
         # uvicorn raises a signal again once it has drained. Take it, so that the workers finish.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
         where = sidecar.database.engine.url.set(query={})
-        logger.info("Serving http://%s:%d from %s", host, listener.getsockname()[1], where)
+        address = settings.address(settings.host, listener.getsockname()[1])
+        logger.info("Serving %s from %s", address, where)
         server.run([listener])
+
+
+def _check_access(settings: Settings) -> None:
+    if not (settings.has_token or settings.no_auth or _is_loopback(settings.host)):
+        raise SetupError(
+            f"Other machines can reach {settings.host}, so it needs a token. Set RLVITALS_TOKEN, "
+            "or pass --no-auth if everyone on that network may push, read and delete."
+        )
+    if settings.tls_cert or settings.tls_key:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(settings.tls_cert or "", settings.tls_key, password="")
+        except OSError as error:
+            raise SetupError(
+                f"Can't load the TLS certificate and key ({error}). "
+                "Give --tls-cert and --tls-key as PEM files, without a passphrase."
+            ) from None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _raise_file_limit() -> None:
+    """Each rank keeps a connection open, and the usual soft limit is 1,024 files."""
+    with suppress(ImportError, OSError, ValueError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 2**17 if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _listen(settings: Settings) -> socket.socket:

@@ -8,6 +8,7 @@ import typer
 
 from rlvitals_service.cli import alerts, grafana
 from rlvitals_service.cli.backtest import backtest
+from rlvitals_service.cli.database import backup, migrate
 from rlvitals_service.cli.demo import demo
 from rlvitals_service.cli.doctor import doctor
 from rlvitals_service.cli.importing import import_file
@@ -30,6 +31,8 @@ app.command("import")(import_file)
 app.command()(export)
 app.command()(delete)
 app.command()(doctor)
+app.command()(backup)
+app.command()(migrate)
 
 
 @app.callback(invoke_without_command=True)

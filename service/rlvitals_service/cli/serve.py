@@ -30,6 +30,19 @@ def serve(
     stale_after: Annotated[
         float | None, _option("Seconds until a silent run leaves /metrics.", "900")
     ] = None,
+    keep_rank_steps: Annotated[
+        int | None, _option("The latest steps that keep each rank's values.", "2000")
+    ] = None,
+    token: Annotated[str | None, _option("A token for everything. Prefer RLVITALS_TOKEN.")] = None,
+    push_token: Annotated[str | None, _option("A token that can only push.")] = None,
+    read_token: Annotated[str | None, _option("A token that can only read.")] = None,
+    admin_token: Annotated[str | None, _option("A token that can delete and mute too.")] = None,
+    no_auth: Annotated[
+        bool | None, typer.Option("--no-auth", help="Serve other machines without a token.")
+    ] = None,
+    allowed_hosts: Annotated[str | None, _option("Other names of this sidecar.")] = None,
+    tls_cert: Annotated[Path | None, _option("A PEM certificate, to serve HTTPS.")] = None,
+    tls_key: Annotated[Path | None, _option("Its PEM key.")] = None,
     alertmanager_url: Annotated[str | None, _option("Send alerts to this Alertmanager.")] = None,
     slack_url: Annotated[str | None, _option("Send alerts to this Slack webhook.")] = None,
     webhook_url: Annotated[str | None, _option("Post alerts as JSON to this address.")] = None,

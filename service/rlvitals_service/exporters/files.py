@@ -82,6 +82,7 @@ def _push(stream: streams.Stream, sender: Sender, sent: list[records.Record]) ->
                 seq=_ADDED_SEQ + record.id if record.seq is None else record.seq,
                 last=bool(record.last),
                 time=record.time,
+                merged=bool(record.merged),
             )
             for record in sent
         ],

@@ -13,6 +13,9 @@ from rlvitals_service.store.totals import Tally, Totals
 
 Labels = dict[str, str]
 
+MAX_CUSTOM = 500
+"""Of a role's other metrics only the first are exposed, so that no run can swamp a scrape."""
+
 # Names that senders choose go into a label of these two, so that none can collide with another.
 _CRITERION = catalog.Metric(
     "criterion_rejection_fraction",
@@ -54,11 +57,13 @@ class RunCollector(Collector):
             _add(nonfinite, labels, sum([t.nonfinite for t in found.tallies.values()]), "_total")
             # `increase` misses a counter's first value unless it saw a zero before.
             tallies = found.tallies or dict.fromkeys(catalog.HEADLINE, Tally())
+            hidden = set([name for name in tallies if name not in catalog.METRICS][MAX_CUSTOM:])
             for name, tally in tallies.items():
-                metric, own = _place(name, labels)
-                families[metric].add_tally(own, tally)
+                if name not in hidden:
+                    metric, own = _place(name, labels)
+                    families[metric].add_tally(own, tally)
             for name, (_, mean) in found.latest.items():
-                if mean is not None:
+                if mean is not None and name not in hidden:
                     metric, own = _place(name, labels)
                     _add(families[metric].mean, own, mean)
         every = [steps, nonfinite, *(family for each in families.values() for family in each.all)]

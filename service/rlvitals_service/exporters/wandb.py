@@ -13,6 +13,7 @@ from rlvitals_service.exporters.wandb_sdk import Client, Notice
 from rlvitals_service.settings import Settings
 from rlvitals_service.store import log, streams
 from rlvitals_service.store.database import Database, Transaction
+from rlvitals_service.worker import Throttle
 
 _SCAN = 1000
 _MAX_OPENING = 8  # Runs without an open W&B run that are worked on at once.
@@ -34,7 +35,10 @@ class WandbExporter:
     hold up the runs that work. W&B's failures are in `error` and `failures`.
     """
 
-    def __init__(self, database: Database, settings: Settings) -> None:
+    def __init__(
+        self, database: Database, settings: Settings, throttle: Throttle | None = None
+    ) -> None:
+        self._throttle = throttle or Throttle()
         project = settings.wandb_project or ""
         self._client = Client(project, settings.data_dir)
         self._follower = log.Follower(f"wandb:{project}")
@@ -91,7 +95,14 @@ class WandbExporter:
         finally:
             self._close_all(began)
 
-    def _close_all(self, began: float) -> None:
+    def hand_over(self) -> None:
+        """Another sidecar exports now: write no more, and forget what it will outdate."""
+        if self._jobs:
+            self._close_all(time.monotonic(), drain=0.0)
+            self._past_failures, self._jobs = self.failures, {}
+        self._scanned = None
+
+    def _close_all(self, began: float, drain: float = _DRAIN_SECONDS) -> None:
         left = set(self._jobs.values())
         while left or any(job.is_running for job in self._jobs.values()):
             if time.monotonic() > began + _FINISH_SECONDS:
@@ -99,7 +110,7 @@ class WandbExporter:
                 return
             for job in self._with_room([job for job in left if not job.is_running]):
                 left.remove(job)
-                job.deadline = began + _DRAIN_SECONDS
+                job.deadline = began + drain
                 job.start(job.close)
             time.sleep(0.02)
 
@@ -126,7 +137,7 @@ class WandbExporter:
     def _wake(self, run: str) -> "_Job":
         if run not in self._jobs:
             export = RunExport(run, self._database, self._follower, self._client, self._settings)
-            self._jobs[run] = _Job(export)
+            self._jobs[run] = _Job(export, self._throttle)
         self._jobs[run].has_news = True
         return self._jobs[run]
 
@@ -144,7 +155,8 @@ class WandbExporter:
 class _Job:
     """Runs one export's work on a thread that may hang, and backs off when it fails."""
 
-    def __init__(self, export: RunExport) -> None:
+    def __init__(self, export: RunExport, throttle: Throttle) -> None:
+        self._throttle = throttle
         self.export = export
         self.alerts: deque[_Request] = deque()
         self.has_news = False
@@ -179,8 +191,13 @@ class _Job:
         self._thread.start()
 
     def catch_up(self) -> None:
-        while time.monotonic() < self.deadline and self.export.advance():
-            pass
+        more = True
+        while more and time.monotonic() < self.deadline:
+            began = time.thread_time()
+            more = self.export.advance()
+            rest_until = time.monotonic() + self._throttle.rest_after(time.thread_time() - began)
+            while time.monotonic() < rest_until and self.deadline == float("inf"):
+                time.sleep(0.1)  # In pieces, so that stopping need not wait for it.
         while self.alerts:
             self._alert(*self.alerts.popleft())
 

@@ -11,7 +11,7 @@ from rlvitals_service.store.database import Database, Transaction
 
 PLAN_KEY = "plan"
 
-_BATCH = 500
+_BATCH = 64
 # A session ends at either limit, which bounds what a crash repeats and what `finish` must upload.
 _SESSION_SECONDS = 3600.0
 _SESSION_ROWS = 5000

@@ -6,7 +6,6 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-import msgspec
 import sqlalchemy as sa
 from sqlalchemy import bindparam
 
@@ -54,7 +53,7 @@ class StepUpdate:
         self._created: set[Key] = set()
         self._expired: set[Key] = set()
         self._displaced: dict[Key, set[int]] = {}
-        self._senders: dict[int, list[Sender]] = {}
+        self._senders_of = streams.sender_cache(tx, stream.id)
         self._changes: list[dict[str, Any]] = []
 
     def add(self, attempt: int, arrived: Iterable[Record], before: int, after: int) -> None:
@@ -81,7 +80,7 @@ class StepUpdate:
         for key in sorted(self._steps):
             self._settle(self._steps[key])
         arrived = [record for group in self._arrived.values() for record in group]
-        tx.run_many(_INSERT_RECORD, [msgspec.structs.asdict(record) for record in arrived])
+        tx.run_many(_INSERT_RECORD, [record.to_row() for record in arrived])
         tx.run_many(_SAVE_STEP, [step.to_row() for step in self._steps.values()])
         if self._changes:
             tx.run_many(_INSERT_CHANGE, self._changes)
@@ -212,11 +211,13 @@ class StepUpdate:
                 kind, step.announced = Kind.CLOSED, max(starts)
             self._totals.show(step.step, readings.stats)
             self.stream.unpacked += 1
+            self.stream.uncompacted += 1
         data = parts[0].data if len(parts) == 1 else codec.encode(readings)
         time = max([record.time for record in parts])
         step.change = self._log(kind, step.step, step.attempt, step.state, time, data)
 
     def _withdraw(self, kind: Kind, step: int, attempt: int) -> None:
+        self.stream.compacted_through = min(self.stream.compacted_through, step - 1)
         self._totals.withdraw(step, MAX_INTEGER if kind is Kind.ROLLBACK else step)
         self._log(kind, step, attempt, State.OPEN, self.now, None)
 
@@ -238,11 +239,6 @@ class StepUpdate:
             }
         )
         return change_id
-
-    def _senders_of(self, attempt: int) -> list[Sender]:
-        if attempt not in self._senders:
-            self._senders[attempt] = streams.senders(self._tx, self.stream.id, attempt)
-        return self._senders[attempt]
 
     def _fetch(self, statement: Any, first: int, last: int, attempt: int | None = None) -> None:
         self._keep(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import filelock
 import sqlalchemy as sa
@@ -20,15 +20,21 @@ SQLITE_FILE = "rlvitals.db"
 _WRITE_LOCK = 0x726C7669  # PostgreSQL's advisory locks are named by a number.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Upsert:
-    """Insert a whole row, or replace the one with its primary key."""
+    """Insert a whole row, or replace the one with its primary key.
+
+    Attributes:
+        fixed: Indexed columns that never change. Setting them would rewrite their index.
+    """
 
     table: sa.Table
+    fixed: tuple[str, ...] = ()
 
     def build(self, dialect: str) -> sa.Insert:
         insert = (sqlite if dialect == "sqlite" else postgresql).insert(self.table)
-        values = {c.name: insert.excluded[c.name] for c in self.table.c if not c.primary_key}
+        names = [c.name for c in self.table.c if not c.primary_key and c.name not in self.fixed]
+        values = {name: insert.excluded[name] for name in names}
         statement: sa.Insert = insert.on_conflict_do_update(
             index_elements=list(self.table.primary_key), set_=values
         )
@@ -105,19 +111,34 @@ class Transaction:
 
 
 class Database:
-    """An open, migrated store: SQLite in `data_dir`, unless `url` names another database."""
+    """An open store: SQLite in `data_dir`, unless `url` names another database.
 
-    def __init__(self, data_dir: Path, url: str | None = None) -> None:
+    `create` makes or migrates it. `own` does the same for one that must exist already. `read` takes
+    no lock and changes nothing, for use beside a running sidecar.
+    """
+
+    def __init__(
+        self,
+        data_dir: Path,
+        url: str | None = None,
+        mode: Literal["create", "own", "read"] = "create",
+    ) -> None:
         self._turn = threading.Lock()
         self._compiled: dict[Statement, tuple[str, Any]] = {}
         self._file_lock: filelock.BaseFileLock | None = None
         address = _address(data_dir, url)
         self.is_sqlite = address.get_backend_name() == "sqlite"
+        path = Path(address.database or "")
         try:
-            if self.is_sqlite:
-                self._claim(Path(address.database or ""))
+            if self.is_sqlite and mode != "create" and not path.exists():
+                raise SetupError(f"There is no database at {path}. Check --data-dir.")
+            if self.is_sqlite and mode != "read":
+                self._claim(path)
             self.engine = _engine(address)
             with self.engine.connect() as connection:
+                if mode == "read":
+                    migrations.require_current(connection)
+                    return
                 for sql in self._begin_write():
                     connection.exec_driver_sql(sql)
                 migrations.upgrade(connection)
@@ -125,7 +146,8 @@ class Database:
         except (OSError, sa.exc.DBAPIError) as error:
             cause = getattr(error, "orig", error)
             raise SetupError(
-                f"Can't open the database {address}: {cause}. Check --data-dir or --database-url."
+                f"Can't open the database {address.set(query={})}: {cause}. "
+                "Check --data-dir or --database-url."
             ) from error
 
     @contextmanager

@@ -1,5 +1,6 @@
 """Storing pushes: recognising repeats, following each sender, and handing steps on to close."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -10,13 +11,10 @@ from rlvitals import wire
 from rlvitals.readings import Readings
 from rlvitals_service.errors import RequestError
 from rlvitals_service.steps import Sender, add_seq, has_seq
-from rlvitals_service.store import codec, schema, streams
+from rlvitals_service.store import codec, limits, schema, streams
 from rlvitals_service.store.closing import StepUpdate
 from rlvitals_service.store.database import Transaction, Upsert, matching
-from rlvitals_service.store.records import Record
-
-MAX_METRICS = 10_000
-MAX_LABELS = 64
+from rlvitals_service.store.records import Record, to_bits
 
 Outcome = wire.Reply | RequestError
 
@@ -27,7 +25,7 @@ _PROCESS = sa.select(*streams.SENDER_COLUMNS, _senders.c.seen).where(
 _LAST_NUMBER = sa.select(sa.func.max(_senders.c.number)).where(
     matching(_senders, "stream", "attempt")
 )
-_SAVE_SENDER = Upsert(_senders)
+_SAVE_SENDER = Upsert(_senders, fixed=("rank", "started"))
 
 
 class Prepared:
@@ -40,15 +38,22 @@ class Prepared:
                 f"{push.rank} is not below `world_size` ({push.world_size}). "
                 "Number ranks from 0, and send the number of ranks as `world_size`.",
             )
+        if sum([len(r.stats) * (1 + len(r.slice)) for r in push.records]) > limits.MAX_VALUES:
+            limit = f"{limits.MAX_VALUES:,} values in a push, counted again for each slice label"
+            raise limits.exceeded("records", limit, "Send fewer records in each push.")
         self.push = push
         self.readings = [_read(push, index) for index in range(len(push.records))]
         self.data = [codec.encode(readings) for readings in self.readings]
         self.size = sum(map(len, self.data)) + 256 * (len(self.data) + 1)
         self.metrics: set[str] = set()
-        self.labels: set[str] = set()
+        values: defaultdict[str, set[str]] = defaultdict(set)
         for readings in self.readings:
             self.metrics.update(readings.stats)
-            self.labels.update(*[s.by for s in readings.stats.values() if s.by])
+            for by in [summary.by for summary in readings.stats.values() if summary.by]:
+                for label, parts in by.items():
+                    values[label].update(parts)
+        self.labels = set(values)
+        self.slices = {zlib.crc32(f"{k}={v}".encode()) for k in values for v in values[k]}
 
 
 def _read(push: wire.Push, index: int) -> Readings:
@@ -71,16 +76,20 @@ def ingest(tx: Transaction, batch: Sequence[Prepared], now: float) -> list[Outco
         by_stream[prepared.push.run, prepared.push.role].append(index)
     outcomes: dict[int, Outcome] = {}
     for (run, role), indices in by_stream.items():
-        stream = streams.find(tx, run, role) or streams.Stream(tx.new_id(), run, role, now, now)
+        if (stream := _open(tx, run, role, now)) is None:
+            limit, cure = (
+                f"{limits.MAX_ROLES} roles in a run",
+                "Tell senders apart by rank or slice.",
+            )
+            outcomes |= {index: limits.exceeded("role", limit, cure) for index in indices}
+            continue
         update = StepUpdate(tx, stream, now)
         accepted: dict[int, list[Record]] = {}
         for index in indices:
             try:
-                _admit(stream.contents, batch[index])
+                accepted[index] = _accept(tx, update, batch[index])
             except RequestError as refusal:
                 outcomes[index] = refusal
-            else:
-                accepted[index] = _accept(tx, update, batch[index])
         if accepted:
             stream.heard_at = now
             update.apply()
@@ -94,25 +103,33 @@ def ingest(tx: Transaction, batch: Sequence[Prepared], now: float) -> list[Outco
 
 
 def _admit(contents: streams.Contents, prepared: Prepared) -> None:
-    limits = (
-        ("stats", "metric names", contents.metrics, prepared.metrics, MAX_METRICS),
-        ("slice", "slice labels", contents.labels, prepared.labels, MAX_LABELS),
-    )
-    for field, what, known, new, limit in limits:
-        if len(known) + len(new - known) > limit:
-            raise RequestError(
-                422,
-                field,
-                f"a run's role may have at most {limit:,} {what}. Keep steps and ids out of names.",
-            )
+    step = max([record.step for record in prepared.push.records], default=contents.slices_from)
+    moved_on = abs(step - contents.slices_from) >= limits.SLICE_WINDOW
+    slices = set() if moved_on else contents.slices
+    in_window = f"slices in {limits.SLICE_WINDOW:,} steps"
+    limits.check("stats", "metric names", contents.metrics, prepared.metrics, limits.MAX_METRICS)
+    limits.check("slice", "slice labels", contents.labels, prepared.labels, limits.MAX_LABELS)
+    limits.check("slice", in_window, slices, prepared.slices, limits.MAX_SLICES)
     contents.metrics |= prepared.metrics
     contents.labels |= prepared.labels
+    contents.slices = slices | prepared.slices if prepared.slices else slices
+    if moved_on:
+        contents.slices_from = step
+
+
+def _open(tx: Transaction, run: str, role: str, now: float) -> streams.Stream | None:
+    """The stream, which is new if need be. None if the run has no room for another role."""
+    if found := streams.find(tx, run, role):
+        return found
+    full = len(streams.of_run(tx, run)) >= limits.MAX_ROLES
+    return None if full else streams.Stream(tx.new_id(), run, role, now, now)
 
 
 def _accept(tx: Transaction, update: StepUpdate, prepared: Prepared) -> list[Record]:
     """Update the push's sender, and give `update` the records that are not repeats."""
     push, stream, now = prepared.push, update.stream, update.now
     sender, seen, seen_elsewhere = _identify(tx, stream.id, push)
+    _admit(stream.contents, prepared)  # Nothing is changed before this, and nothing refused after.
     finished_before = sender.finished
     records = []
     for record, readings, data in zip(push.records, prepared.readings, prepared.data, strict=True):
@@ -125,7 +142,8 @@ def _accept(tx: Transaction, update: StepUpdate, prepared: Prepared) -> list[Rec
             sender.last_step = max(sender.last_step or 0, record.step)
         time = now if record.time is None else record.time
         where = (stream.id, record.step, push.attempt, sender.number)
-        records.append(Record(tx.new_id(), *where, seq, record.last, time, data, readings))
+        merged = to_bits(1 << sender.number) if record.merged else None
+        records.append(Record(tx.new_id(), *where, seq, record.last, time, data, merged, readings))
 
     stream.contents.unpooled |= prepared.metrics.intersection(push.unpooled)
     stream.contents.imported = push.imported
@@ -155,5 +173,8 @@ def _identify(
     if found is None:
         last = tx.value(_LAST_NUMBER, stream=stream, attempt=push.attempt)
         number = 0 if last is None else last + 1
+        if number >= limits.MAX_PROCESSES:
+            limit = f"{limits.MAX_PROCESSES:,} processes in an attempt"
+            raise limits.exceeded("started", limit, "Keep `started` the same for a process's life.")
         found = Sender(push.attempt, number, push.rank, push.world_size, started)
     return found, seen, elsewhere

@@ -14,6 +14,7 @@ from rlvitals_service.store.ingest import Prepared
 _GZIP_MAGIC = b"\x1f\x8b"
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 _MAX_DEPTH = 32
+_MAX_ITEMS = 600_000  # Each costs far more memory than its text, so size alone is no cap.
 _EXAMPLE = '{"run": "my-run", "records": [{"step": 1, "stats": {"loss": 0.5}}]}'
 _NAME = f"Send text of 1 to {wire.MAX_NAME_LENGTH} characters."
 _WHOLE = "Send a whole number from 0 to 2^53."
@@ -59,6 +60,9 @@ def is_compressed(body: bytes) -> bool:
 def prepare(body: bytes) -> Prepared:
     if is_compressed(body):
         body = _gunzip(body)
+    if len(body) > _MAX_ITEMS and sum(map(body.count, (b",", b"[", b"{"))) > _MAX_ITEMS:
+        problem = f"it is over the limit of {_MAX_ITEMS:,} JSON values. Send fewer records at once."
+        raise RequestError(413, "body", problem)
     try:
         return Prepared(_parse(body))
     except wire.PushError as error:

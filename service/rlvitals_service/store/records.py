@@ -12,6 +12,12 @@ from rlvitals_service.steps import Sender, State
 from rlvitals_service.store import codec, schema
 from rlvitals_service.store.database import Row, Transaction, matching
 
+_POOLED_AT_ONCE = 64
+
+
+def to_bits(senders: int) -> bytes:
+    return senders.to_bytes((senders.bit_length() + 7) // 8, "little")
+
 
 class Step(msgspec.Struct, gc=False):
     """A row of `steps`.
@@ -44,12 +50,16 @@ class Step(msgspec.Struct, gc=False):
     def to_row(self) -> dict[str, Any]:
         row = msgspec.structs.asdict(self)
         row["state"] = int(self.state)
-        row["reporters"] = self.reporters.to_bytes((self.reporters.bit_length() + 7) // 8, "little")
+        row["reporters"] = to_bits(self.reporters)
         return row
 
 
 class Record(msgspec.Struct, gc=False):
-    """A row of `records`, and its readings once they are decoded."""
+    """A row of `records`, with its readings if they are at hand.
+
+    Attributes:
+        merged: If compaction made it, a bit for each sender whose records it holds.
+    """
 
     id: int
     stream: int
@@ -60,12 +70,16 @@ class Record(msgspec.Struct, gc=False):
     last: bool
     time: float
     data: bytes
+    merged: bytes | None = None
     decoded: Readings | None = None
 
     def readings(self) -> Readings:
-        if self.decoded is None:
-            self.decoded = codec.decode(self.data)
-        return self.decoded
+        return self.decoded or codec.decode(self.data)
+
+    def to_row(self) -> dict[str, Any]:
+        row = msgspec.structs.asdict(self)
+        row["last"] = bool(self.last)
+        return row
 
 
 _OF_STEP = sa.select(schema.records).where(matching(schema.records, "stream", "step", "attempt"))
@@ -99,8 +113,16 @@ def sent_by(records: Iterable[Record], senders: Iterable[Sender]) -> list[tuple[
     """These senders' records with their ranks, in an order that arrival does not affect."""
     ranks = {sender.number: sender.rank for sender in senders}
     ranked = [(ranks[record.sender], record) for record in records if record.sender in ranks]
+    if any(record.merged for _, record in ranked):
+        # A merged record can't be taken apart, so it stops counting when any of its senders does.
+        gone = ~sum(1 << number for number in ranks)
+        ranked = [p for p in ranked if not int.from_bytes(p[1].merged or b"", "little") & gone]
     return sorted(ranked, key=lambda pair: (pair[0], pair[1].seq or 0, pair[1].data))
 
 
 def pooled(records: Sequence[Record]) -> Readings:
-    return pool([record.readings() for record in records])
+    """Pool a few at a time, so that a thousand ranks' records are never all decoded at once."""
+    if len(records) <= _POOLED_AT_ONCE:
+        return pool([record.readings() for record in records])
+    size = max(_POOLED_AT_ONCE, len(records) // _POOLED_AT_ONCE + 1)
+    return pool([pooled(records[at : at + size]) for at in range(0, len(records), size)])

@@ -41,6 +41,8 @@ streams = sa.Table(
     _required("heard_at", sa.Double),
     _required("packed_through"),
     _required("unpacked"),
+    _required("compacted_through"),
+    _required("uncompacted"),
     _required("contents", sa.LargeBinary),
     sa.Index("streams_by_name", "run", "role", unique=True),
 )
@@ -86,6 +88,7 @@ records = sa.Table(
     _required("last", sa.Boolean),
     _required("time", sa.Double),
     _required("data", sa.LargeBinary),
+    sa.Column("merged", sa.LargeBinary),
     sa.Index("records_by_step", "stream", "step", "attempt"),
 )
 

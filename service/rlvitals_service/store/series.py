@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, partial
 
 import numpy as np
 import sqlalchemy as sa
@@ -45,9 +44,10 @@ def scan(
 ) -> Iterator[tuple[Step, list[tuple[int | None, bytes]]]]:
     """Each step in order, with the encoded readings that pool to its values.
 
-    A closed step is one part with no rank, unless `by_rank` asks for its ranks' own records.
+    A closed step is one part with no rank, unless `by_rank` asks for its ranks' own records
+    and it has not been compacted.
     """
-    senders = cache(partial(streams.senders, tx, window.stream))
+    senders = streams.sender_cache(tx, window.stream)
     statement = _COUNTED if window.attempt is None else _OF_ATTEMPT
     for row in tx.scan(statement, **vars(window)):
         step = Step.from_row(row[:-1])
@@ -56,7 +56,7 @@ def scan(
         else:
             counted = counted_senders(senders(step.attempt), step.reporters)
             ranked = records.sent_by(records.of_step(tx, step), counted)
-            yield step, [(rank, record.data) for rank, record in ranked]
+            yield step, [(None if each.merged else rank, each.data) for rank, each in ranked]
 
 
 def read(tx: Transaction, window: Window, metric: str, by: str | None = None) -> dict[str, Table]:
@@ -78,7 +78,7 @@ def _read_rows(tx: Transaction, window: Window, metric: str, by: str | None) -> 
             if (summary := codec.decode_metric(data, metric)) is None:
                 continue
             if by is None or by == BY_RANK:
-                grouped[str(rank) if by else UNLABELLED].append(summary)
+                grouped[UNLABELLED if by is None or rank is None else str(rank)].append(summary)
             else:
                 for value, part in split(summary, by).items():
                     grouped[value].append(part)

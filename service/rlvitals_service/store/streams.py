@@ -1,5 +1,8 @@
 """Streams, each one role of one run, and the processes that send to them."""
 
+from collections.abc import Callable
+from functools import cache, partial
+
 import msgspec
 import sqlalchemy as sa
 from sqlalchemy import bindparam
@@ -14,6 +17,7 @@ class Contents(msgspec.Struct):
 
     Attributes:
         resumes: Every attempt, with the lowest step that it marked `last`.
+        slices: Hashes of the labels and values seen since about the step `slices_from`.
     """
 
     resumes: dict[int, int | None] = {}
@@ -21,6 +25,8 @@ class Contents(msgspec.Struct):
     unpooled: set[str] = set()
     imported: bool = False
     labels: set[str] = set()
+    slices: set[int] = set()
+    slices_from: int = 0
 
 
 class Stream(msgspec.Struct):
@@ -29,6 +35,7 @@ class Stream(msgspec.Struct):
     Attributes:
         packed_through: No block holds a step above this.
         unpacked: Roughly how many closed steps are waiting to be packed into blocks.
+        uncompacted: How many steps have closed since compaction last caught up.
     """
 
     id: int
@@ -38,6 +45,8 @@ class Stream(msgspec.Struct):
     heard_at: float
     packed_through: int = -1
     unpacked: int = 0
+    compacted_through: int = -1
+    uncompacted: int = 0
     contents: Contents = msgspec.field(default_factory=Contents)
 
 
@@ -47,7 +56,7 @@ _BY_NAME = sa.select(_streams).where(matching(_streams, "run", "role"))
 _BY_ID = sa.select(_streams).where(matching(_streams, "id"))
 _OF_RUN = _ALL.where(matching(_streams, "run"))
 _HEARD_SINCE = _ALL.where(_streams.c.heard_at >= bindparam("since"))
-_SAVE = Upsert(_streams)
+_SAVE = Upsert(_streams, fixed=("run", "role"))
 SENDER_COLUMNS = [_senders.c[name] for name in Sender.__struct_fields__]
 _SENDERS = sa.select(*SENDER_COLUMNS).where(matching(_senders, "stream", "attempt"))
 
@@ -78,6 +87,11 @@ def save(tx: Transaction, stream: Stream) -> None:
 
 def senders(tx: Transaction, stream_id: int, attempt: int) -> list[Sender]:
     return [Sender(*row) for row in tx.rows(_SENDERS, stream=stream_id, attempt=attempt)]
+
+
+def sender_cache(tx: Transaction, stream_id: int) -> Callable[[int], list[Sender]]:
+    """`senders` by attempt, each read once."""
+    return cache(partial(senders, tx, stream_id))
 
 
 def _stream(row: Row) -> Stream:

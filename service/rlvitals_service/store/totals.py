@@ -51,9 +51,10 @@ class Totals(msgspec.Struct):
     def show(self, step: int, stats: Mapping[str, Summary]) -> None:
         """Take a counted step's pooled values."""
         self.step = max(step, self.step or 0)
-        for name, summary in with_derived(stats).items():
-            if name not in self.latest or self.latest[name][0] <= step:
-                self.latest[name] = (step, summary.mean)
+        means = {name: (step, summary.mean) for name, summary in with_derived(stats).items()}
+        if step < self.step:
+            means |= {name: shown for name, shown in self.latest.items() if shown[0] > step}
+        self.latest |= means
 
     def withdraw(self, first: int, last: float) -> None:
         """Forget means from steps that no longer count."""

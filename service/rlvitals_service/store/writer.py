@@ -31,6 +31,11 @@ class Writer:
         self.pushes = self.records = self.refusals = self.commits = 0
         self.commit_seconds = 0.0
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether pushes are waiting or being stored."""
+        return self.waiting_bytes > 0
+
     async def store(self, prepared: Prepared) -> wire.Reply:
         """Return once the push is durable."""
         if self.waiting_bytes > MAX_WAITING_BYTES:

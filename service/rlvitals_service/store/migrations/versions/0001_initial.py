@@ -106,6 +106,7 @@ def upgrade() -> None:
         sa.Column("last", sa.Boolean(), nullable=False),
         sa.Column("time", sa.Double(), nullable=False),
         sa.Column("data", sa.LargeBinary(), nullable=False),
+        sa.Column("merged", sa.LargeBinary(), nullable=True),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index("records_by_step", "records", ["stream", "step", "attempt"], unique=False)
@@ -172,6 +173,8 @@ def upgrade() -> None:
         sa.Column("heard_at", sa.Double(), nullable=False),
         sa.Column("packed_through", sa.BigInteger(), nullable=False),
         sa.Column("unpacked", sa.BigInteger(), nullable=False),
+        sa.Column("compacted_through", sa.BigInteger(), nullable=False),
+        sa.Column("uncompacted", sa.BigInteger(), nullable=False),
         sa.Column("contents", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )

@@ -1,0 +1,125 @@
+"""Who may do what: tokens, and keeping other websites out of the user's sidecar."""
+
+import base64
+import binascii
+import hmac
+import ipaddress
+import socket
+from functools import lru_cache
+from typing import Literal
+from urllib.parse import urlsplit
+
+from pydantic import SecretStr
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from rlvitals_service.api.replies import Problem, reply
+from rlvitals_service.errors import RequestError
+from rlvitals_service.settings import Settings
+
+Right = Literal["push", "read", "admin"]
+Headers = dict[bytes, bytes]
+
+_PRIVATE_ENDINGS = (".localhost", ".local", ".internal", ".svc")
+# A browser asks for the token itself, and then sends it for the page and its event stream.
+_CHALLENGE = {"WWW-Authenticate": 'Basic realm="rlvitals", charset="UTF-8"'}
+
+
+class Guard:
+    """ASGI middleware. It puts the request's rights in `request.state.rights`."""
+
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
+        given: list[tuple[SecretStr | None, set[Right]]] = [
+            (settings.push_token, {"push"}),
+            (settings.read_token, {"read"}),
+            (settings.admin_token, {"push", "read", "admin"}),
+            (settings.token, {"push", "read", "admin"}),
+        ]
+        self._tokens = [(t.get_secret_value().encode(), rights) for t, rights in given if t]
+        self._public = urlsplit(settings.public_url or "").netloc.lower()
+        own = (socket.gethostname(), settings.host, _name(self._public), *settings.allowed_hosts)
+        self._hosts = frozenset(name.lower() for name in own)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            try:
+                scope.setdefault("state", {})["rights"] = self._admit(scope)
+            except RequestError as refusal:
+                challenge = _CHALLENGE if refusal.status == 401 else None
+                answer = reply(Problem(str(refusal), refusal.field), refusal.status, challenge)
+                return await answer(scope, receive, send)
+        return await self._app(scope, receive, send)
+
+    def _admit(self, scope: Scope) -> set[Right]:
+        headers: Headers = dict(scope["headers"])
+        host = headers.get(b"host", b"").decode("latin-1").lower()
+        if self._is_from_another_site(scope, headers, host):
+            raise RequestError(403, "Origin", "another website may not use this sidecar.")
+        if not self._tokens:
+            # A website can point its own name at this machine, and would then be the same origin.
+            if not _is_trusted(host, self._hosts):
+                cure = "Add it to allowed_hosts, or use a token."
+                raise RequestError(403, "Host", f"the name {_name(host)!r} is not known. {cure}")
+            return {"push", "read", "admin"}
+        offered = _offered_token(headers.get(b"authorization", b""))
+        rights: set[Right] = set()
+        for token, granted in self._tokens:
+            if hmac.compare_digest(token, offered):
+                rights |= granted
+        needed = _needed(scope["method"], scope["path"])
+        if needed and needed not in rights:
+            raise RequestError(
+                403 if rights and b"sec-fetch-site" not in headers else 401,
+                "Authorization",
+                f"this needs the {needed} token. Set RLVITALS_TOKEN, send it as a Bearer token, "
+                "or in a browser give it as the password, with any user name.",
+            )
+        return rights
+
+    def _is_from_another_site(self, scope: Scope, headers: Headers, host: str) -> bool:
+        if site := headers.get(b"sec-fetch-site"):
+            following_link = headers.get(b"sec-fetch-dest") == b"document"
+            harmless = following_link and scope["method"] == "GET"
+            return site not in (b"same-origin", b"none") and not harmless
+        if origin := headers.get(
+            b"origin"
+        ):  # Over plain HTTP to another machine, it is all we get.
+            proxied = headers.get(b"x-forwarded-host", b"").decode("latin-1").lower()
+            claimed = origin.decode("latin-1").lower().partition("://")[2]
+            return not claimed or claimed not in (host, proxied, self._public)
+        return False
+
+
+def _needed(method: str, path: str) -> Right | None:
+    if path == "/healthz":
+        return None
+    if path.rstrip("/") == "/v1/push":
+        return "push"
+    return "read" if method in ("GET", "HEAD") or path == "/v1/backtest" else "admin"
+
+
+def _offered_token(header: bytes) -> bytes:
+    scheme, _, value = header.strip().partition(b" ")
+    if scheme.lower() == b"basic":
+        try:
+            return base64.b64decode(value).partition(b":")[2]
+        except binascii.Error:
+            return b""
+    return value.strip() if scheme.lower() == b"bearer" else b""
+
+
+def _name(host: str) -> str:
+    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+
+
+@lru_cache(maxsize=64)
+def _is_trusted(host: str, allowed: frozenset[str]) -> bool:
+    """Addresses, and names that no website can own, need no listing."""
+    name = _name(host).rstrip(".")
+    if name in allowed or "*" in allowed or "." not in name or name.endswith(_PRIVATE_ENDINGS):
+        return True
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True

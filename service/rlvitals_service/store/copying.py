@@ -1,0 +1,41 @@
+"""Copying a whole store from one snapshot: a backup, or a move to another database."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import sqlalchemy as sa
+
+from rlvitals_service.errors import SetupError
+from rlvitals_service.store import schema
+from rlvitals_service.store.database import Database, Transaction
+from rlvitals_service.store.lease import BEAT
+
+_PAGE = 500
+
+
+def copy(source: Database, target: Database) -> None:
+    """Copy everything or nothing into an empty `target`."""
+    with source.read() as reading, target.write() as writing:
+        if writing.counter("id"):
+            raise SetupError("The target already holds rlvitals data. Give an empty one.")
+        if writing.counter(BEAT):
+            raise SetupError("A sidecar is using the target. Stop it first.")
+        writing.run(sa.delete(schema.counters))
+        for table in schema.metadata.tables.values():
+            insert = sa.insert(table)
+            for rows in _pages(reading, table):
+                writing.run_many(insert, rows)
+        writing.set_counter(BEAT, 0)
+
+
+def _pages(tx: Transaction, table: sa.Table) -> Iterator[list[dict[str, Any]]]:
+    """A table's rows in the order of its key, so that no driver holds them all."""
+    key, names = list(table.primary_key), table.c.keys()
+    flags = [column.name for column in table.c if isinstance(column.type, sa.Boolean)]
+    first = sa.select(table).order_by(*key).limit(_PAGE)
+    later = first.where(sa.tuple_(*key) > sa.tuple_(*(sa.bindparam(each.name) for each in key)))
+    found = tx.rows(first)
+    while found:
+        rows = [dict(zip(names, row, strict=True)) for row in found]
+        yield [row | {name: bool(row[name]) for name in flags} for row in rows]
+        found = tx.rows(later, **{column.name: rows[-1][column.name] for column in key})

@@ -1,0 +1,161 @@
+"""Tokens, TLS, other websites and limits, on loopback."""
+
+import base64
+import gzip
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import urllib3
+
+from rlvitals import wire
+from rlvitals_service.store import limits
+from tests.support.needs import eventually, free_port, program
+from tests.support.sidecar import Sidecar
+
+PUSH = {"run": "r", "records": [{"step": 1, "stats": {"a": 1}}]}
+ROUTES = [
+    ("POST", "/v1/push", {"push", "admin"}),
+    ("GET", "/", {"read", "admin"}),
+    ("GET", "/v1/runs", {"read", "admin"}),
+    ("GET", "/v1/events", {"read", "admin"}),
+    ("GET", "/metrics", {"read", "admin"}),
+    ("DELETE", "/v1/runs?run=absent", {"admin"}),
+    ("POST", "/v1/alerts/1/mute", {"admin"}),
+    ("GET", "/healthz", {"push", "read", "admin", "wrong", None}),
+]
+
+
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory):
+    tokens = {f"RLVITALS_{n.upper()}_TOKEN": f"{n}-secret" for n in ("push", "read", "admin")}
+    sidecar = Sidecar(tmp_path_factory.mktemp("guarded"), env=os.environ | tokens).start()
+    yield sidecar
+    sidecar.stop()
+
+
+@pytest.mark.parametrize(("method", "path", "allowed"), ROUTES)
+@pytest.mark.parametrize("scheme", ["Bearer", "Basic"])
+def test_each_token_opens_only_its_routes(guarded, method, path, allowed, scheme):
+    for name in ("push", "read", "admin", "wrong", None):
+        secret = f"{name}-secret"
+        value = secret if scheme == "Bearer" else base64.b64encode(f"me:{secret}".encode()).decode()
+        headers = {"Authorization": f"{scheme} {value}"} if name else {}
+        body = json.dumps(PUSH) if method == "POST" else None
+        reply = guarded.request(method, path, headers=headers, body=body, preload_content=False)
+        assert (reply.status not in (401, 403)) == (name in allowed), name
+        reply.close()
+    assert "secret" not in guarded.log
+
+
+def test_doctor_says_what_a_token_allows(guarded):
+    for token, status in [("push-secret", "ok"), ("read-secret", "warning"), ("wrong", "failed")]:
+        checks = json.loads(guarded.command("doctor", "--json", "--token", token).stdout)["checks"]
+        assert [check["status"] for check in checks if check["check"] == "token"] == [status]
+
+
+def test_another_address_needs_a_token(tmp_path):
+    command = [sys.executable, "-m", "rlvitals_service", "serve", "--host", "0.0.0.0"]
+    done = subprocess.run(
+        [*command, "--data-dir", tmp_path], capture_output=True, text=True, timeout=60
+    )
+    assert (done.returncode, "--no-auth" in done.stderr, list(tmp_path.iterdir())) == (2, True, [])
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Origin": "http://site.example"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Origin": "http://127.0.0.1:1"}, 403),
+        ({"Sec-Fetch-Site": "cross-site"}, 403),
+        ({"Sec-Fetch-Site": "same-site"}, 403),
+        ({"Host": "site.example:9747", "Origin": "http://site.example:9747"}, 403),
+        ({"Host": "node7:9747", "Origin": "http://node7:9747"}, 200),
+        ({"Host": "[::1]:9747"}, 200),
+        ({"Sec-Fetch-Site": "same-origin"}, 200),
+    ],
+)
+def test_another_website_can_neither_push_nor_read(sidecar, run, headers, status):
+    body = json.dumps(PUSH | {"run": run})
+    assert sidecar.request("POST", "/v1/push", body=body, headers=headers).status == status
+    assert sidecar.request("GET", "/v1/runs", headers=headers).status == status
+    assert len(sidecar.points(run, "a")) == (status == 200)
+
+
+def test_a_link_from_another_website_opens_the_page(sidecar):
+    headers = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}
+    assert sidecar.request("GET", "/", headers=headers).status == 200
+    assert sidecar.request("POST", "/v1/push", json=PUSH, headers=headers).status == 403
+
+
+def test_a_reporter_pushes_over_tls_with_a_token(tmp_path):
+    cert, key, port = tmp_path / "cert.pem", tmp_path / "key.pem", free_port()
+    request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=sidecar"]
+    request += ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
+    subprocess.run([program("openssl"), *request], check=True, capture_output=True)
+    url = f"https://127.0.0.1:{port}"
+    env = os.environ | {"RLVITALS_TOKEN": "t", "RLVITALS_URL": url, "SSL_CERT_FILE": str(cert)}
+    serve = [sys.executable, "-m", "rlvitals_service", "serve", "--port", str(port)]
+    serve += ["--data-dir", tmp_path / "data", "--tls-cert", cert, "--tls-key", key]
+    script = "import rlvitals; r = rlvitals.Reporter('r'); r.log(1, {'a': 5}); assert r.flush(60)"
+    with subprocess.Popen(serve, env=env) as process:
+        try:
+            subprocess.run([sys.executable, "-c", script], env=env, check=True)
+            http = urllib3.PoolManager(ca_certs=str(cert), headers={"Authorization": "Bearer t"})
+            found = eventually(
+                lambda: http.request("GET", f"{url}/v1/series?run=r&metric=a").json()
+            )
+        finally:
+            process.terminate()
+    assert found["series"][0]["points"][0]["mean"] == 5
+    modes = {path.stat().st_mode & 0o077 for path in (tmp_path / "data").glob("**/*")}
+    assert modes | {(tmp_path / "data").stat().st_mode & 0o077} == {0}
+
+
+def _names(count):
+    return dict.fromkeys(map(str, range(count)), 1)
+
+
+FLOODS = {
+    "8 MiB": lambda: b" " * (wire.MAX_BODY_BYTES + 1),
+    "8 MiB, uncompressed": lambda: gzip.compress(b" " * 10**8, 1),
+    "600,000 JSON values": lambda: b"[" + b"{}," * 10**6,
+    "32 levels": lambda: b"[" * 50 + b"]" * 50,
+    "256 characters": lambda: [{"step": 1, "stats": {"x" * 257: 1}}],
+    "10,000 records": lambda: [{"step": 1}] * 10_001,
+    "250,000 values": lambda: [{"step": 1, "slice": _names(30), "stats": _names(4000)}] * 3,
+    "5,000 metric names": lambda: [{"step": 1, "stats": _names(5001)}],
+    "32 slice labels": lambda: [{"step": 1, "slice": _names(33), "stats": {"a": 1}}],
+    "10,000 slices": lambda: [
+        {"step": 1, "slice": {"a": n, "b": n}, "stats": {"a": 1}} for n in range(5001)
+    ],
+}
+
+
+@pytest.mark.parametrize("limit", FLOODS)
+def test_past_a_limit_the_refusal_names_it(sidecar, run, limit):
+    flood = FLOODS[limit]()
+    body = flood if isinstance(flood, bytes) else json.dumps({"run": run, "records": flood})
+    reply = sidecar.request("POST", "/v1/push", body=body)
+    assert (reply.status in (400, 413, 422), limit in reply.json()["error"]) == (True, True)
+    assert sidecar.request("GET", f"/v1/runs?run={run}").status == 404
+
+
+def test_a_flood_in_one_commit_costs_only_its_own_push(store):
+    flood = {"run": "r", "records": [{"step": 1, "stats": _names(limits.MAX_METRICS + 1)}]}
+    roles = [PUSH | {"run": "many", "role": str(n)} for n in range(limits.MAX_ROLES + 1)]
+    outcomes = store.commit(PUSH, flood, PUSH, *roles)
+    refused = [index for index, each in enumerate(outcomes) if isinstance(each, Exception)]
+    assert (refused, store.column("count")) == ([1, len(outcomes) - 1], {1: 2})
+
+
+def test_a_new_slice_every_step_is_no_flood(store):
+    for first in range(0, 12_000, 500):
+        steps = range(first, first + 500)
+        reply = store.push(
+            *({"step": s, "slice": {"version": s}, "stats": {"a": 1}} for s in steps)
+        )
+        assert reply.accepted == 500
