@@ -4,6 +4,7 @@ import uuid
 import pytest
 from hypothesis import settings
 
+from tests.support.postgres import Postgres
 from tests.support.sidecar import Sidecar
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -30,6 +31,13 @@ def sidecar(tmp_path_factory, _private_environment):
     shared = Sidecar(tmp_path_factory.mktemp("sidecar")).start()
     yield shared
     shared.stop()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    server = Postgres().start()
+    yield server
+    server.remove()
 
 
 @pytest.fixture
