@@ -1,0 +1,65 @@
+"""Write a sample of this release's database and spool: `python -m tests.formats.make NUMBER`.
+
+Run it once for each new format, and never change a sample that is committed.
+"""
+
+import gzip
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+import rlvitals as rv
+from tests.support.needs import eventually, free_port
+from tests.support.sidecar import Sidecar
+
+QUERIES = [
+    "/v1/series?run=old&metric=rejection_fraction&points=20",
+    "/v1/series?run=old&metric=rejection_fraction&by=rank&points=3",
+    "/v1/series?run=old&metric=rejection_fraction&attempt=1&from=295",
+    "/v1/series?run=old&metric=k3&role=driver&by=task",
+    "/v1/detail?run=old&role=driver",
+    "/v1/alerts?run=old",
+]
+
+
+def record(step, rejected):
+    stats = {"rejection_fraction": {"sum": rejected, "count": 100}}
+    return {"seq": step, "step": step, "last": True, "stats": stats}
+
+
+def log_a_batch(run, url, **options):
+    x = torch.tensor([[0.1, -0.2], [1.0, 0.5]])
+    rule = rv.Correction(reject=[rv.Reject("seq_mean_k3", 0.1)])
+    stats = rv.correct(x, 0 * x, torch.ones(2, 2), rule).stats
+    with rv.Reporter(run, url, role="driver", **options) as reporter:
+        reporter.log(1, stats.label({"task": ["a", "b"]}, ids=[7, 8]))
+        reporter.end_step(1)
+
+
+def main(target, scratch):
+    """It holds blocks, compacted steps, a rollback, a firing alert and a queued notification."""
+    nowhere = f"http://127.0.0.1:{free_port()}"
+    sidecar = Sidecar(scratch, "--keep-rank-steps", 20, "--webhook-url", nowhere).start()
+    for attempt, steps in ((1, range(300)), (2, range(297, 300))):
+        for rank in (0, 1):
+            records = [record(step, 90 if attempt == 2 and rank else 2) for step in steps]
+            sidecar.push("old", *records, rank=rank, world_size=2, attempt=attempt, started=attempt)
+    log_a_batch("old", sidecar.url, spool_dir=scratch / "spool")
+    eventually(lambda: len(sidecar.get(QUERIES[1])["series"]) == 3)
+    log_a_batch("spooled", nowhere, spool_dir=target / "spool")
+    answers = {query: sidecar.get(query) for query in QUERIES}
+    sidecar.stop()
+    (target / "answers.json").write_text(json.dumps(answers) + "\n")
+    with (sidecar.data_dir / "rlvitals.db").open("rb") as plain, gzip.open(target / "rlvitals.db.gz", "wb") as packed:
+        shutil.copyfileobj(plain, packed)
+
+
+if __name__ == "__main__":
+    folder = Path(__file__).with_name(sys.argv[1])
+    folder.mkdir()
+    with tempfile.TemporaryDirectory() as name:
+        main(folder, Path(name))
