@@ -1,0 +1,117 @@
+"""Measure the reporter and the sidecar beside their peers, in one run. Linux only.
+
+python -m benchmarks.sidecar --trackio-python .venv-trackio/bin/python [PART ...]
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks import scale, servers
+from benchmarks.load import flood
+from tests.support.postgres import Postgres
+
+CONNECTIONS = 16
+SECONDS = 5
+
+
+def rate(server, records_per_push):
+    """Records per second that were accepted and can be read back."""
+    pushes = 1500 if records_per_push == 1 else 120
+    requests = [
+        [
+            server.request(c, range(n * records_per_push, (n + 1) * records_per_push))
+            for n in range(pushes)
+        ]
+        for c in range(CONNECTIONS)
+    ]
+    with tempfile.TemporaryDirectory() as folder, server.serve(Path(folder)) as port:
+        warm, _ = flood(port, [own[:3] for own in requests], SECONDS)
+        time.sleep(server.settling_seconds)
+        accepted, seconds = flood(port, [own[3:] for own in requests], SECONDS)
+        readable = server.readable((warm + accepted) * records_per_push)
+    return (readable - warm * records_per_push) / seconds
+
+
+def ingest(args):
+    postgres = Postgres().start()
+    batch_peers = {
+        "VictoriaMetrics": servers.VictoriaMetrics(),
+        "trackio": servers.Trackio(args.trackio_python),
+    }
+    try:
+        for size, peers in ((1, {"Pushgateway": servers.Pushgateway()}), (64, batch_peers)):
+            theirs = {name: rate(peer, size) for name, peer in peers.items()}
+            for name, found in theirs.items():
+                yield f"{size} per push: {name}", f"{found:,.0f} records/s"
+            for name, ours in {
+                "16 ranks of one run": servers.Rlvitals(CONNECTIONS),
+                "16 runs of one rank": servers.Rlvitals(1),
+                "16 ranks, on PostgreSQL": servers.Rlvitals(
+                    CONNECTIONS, "--database-url", postgres.new_database()
+                ),
+            }.items():
+                found = rate(ours, size)
+                ratios = ", ".join(f"{found / each:.2f}× {peer}" for peer, each in theirs.items())
+                yield f"{size} per push: {name}", f"{found:,.0f} records/s: {ratios}"
+    finally:
+        postgres.remove()
+
+
+def log_call(args):
+    script = Path(__file__).with_name("log_call.py")
+    with tempfile.TemporaryDirectory() as folder, servers.watched_sidecar(Path(folder)) as sidecar:
+
+        def microseconds(python, *words):
+            env = os.environ | servers.OFFLINE | {"TRACKIO_DIR": folder}
+            done = subprocess.run(
+                [python, script, *words],
+                cwd=folder,
+                env=env,
+                capture_output=True,
+                text=True,
+                check=True,
+            )
+            return next(float(line) for line in done.stdout.splitlines() if line[:1].isdigit())
+
+        ours = microseconds(sys.executable, "rlvitals", sidecar.url)
+        yield "`Reporter.log`, 20 values", f"{ours:.1f} µs"
+        for name, python in (("trackio", args.trackio_python), ("wandb", sys.executable)):
+            theirs = microseconds(python, name)
+            yield (
+                f"`{name}.log`, 20 values",
+                f"{theirs:.0f} µs, of which ours is 1/{theirs / ours:.1f}",
+            )
+
+
+def _in_a_folder(part):
+    def measure(_args):
+        with tempfile.TemporaryDirectory() as folder:
+            yield from part(Path(folder))
+
+    return measure
+
+
+PARTS = {"log_call": log_call, "ingest": ingest} | {
+    part.__name__: _in_a_folder(part)
+    for part in (scale.many_ranks, scale.long_history, scale.many_runs, scale.disk)
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--trackio-python", default=sys.executable, type=os.path.abspath)
+    args = parser.parse_args()
+    print("| Work | Measured |\n|---|---|")
+    for part in args.parts or PARTS:
+        for work, measured in PARTS[part](args):
+            print(f"| {work} | {measured} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
