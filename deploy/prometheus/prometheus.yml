@@ -15,3 +15,6 @@ scrape_configs:
       - targets: ["sidecar:9747"]
     # For a sidecar that has tokens:
     # authorization: {credentials_file: /run/secrets/rlvitals-read-token}
+    # A run keeps its series when another sidecar takes the lead, so no window counts it twice.
+    metric_relabel_configs:
+      - {source_labels: [run], regex: "(?s).+", target_label: instance, replacement: rlvitals}

@@ -148,9 +148,9 @@ def to_summary(stat: Stat | Number) -> Summary:
         return Summary(1, value, 0.0, value, value) if math.isfinite(value) else _ONE_NONFINITE
 
     count, given = stat.count, stat.sum
-    # A plain sum and count is the commonest form, and comparing structs runs in C.
-    if type(given) is float and count and given - given == 0 and stat == Stat(count, given):
-        return Summary(count, given)
+    plain = stat.m2 is stat.min is stat.max is stat.mean is stat.batches is stat.mean_sum is None
+    if plain and type(given) is float and count and math.isfinite(given) and not stat.by:
+        return Summary(count, given, None, None, None, stat.nonfinite)
     if stat.sum is not None:
         total = _number(stat.sum)
         if stat.mean is not None and count:

@@ -54,7 +54,10 @@ def main(target, scratch):
     answers = {query: sidecar.get(query) for query in QUERIES}
     sidecar.stop()
     (target / "answers.json").write_text(json.dumps(answers) + "\n")
-    with (sidecar.data_dir / "rlvitals.db").open("rb") as plain, gzip.open(target / "rlvitals.db.gz", "wb") as packed:
+    with (
+        (sidecar.data_dir / "rlvitals.db").open("rb") as plain,
+        gzip.open(target / "rlvitals.db.gz", "wb") as packed,
+    ):
         shutil.copyfileobj(plain, packed)
 
 

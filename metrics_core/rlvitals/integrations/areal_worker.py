@@ -184,7 +184,10 @@ class _Watcher:
             ref_logp=data.get("ref_logp"),
             mismatch=None if self._mismatch_measured else (logp, given["old_logprobs"]),
         )
-        if "eps_clip" not in given:
+        if data.get("teacher_logp") is not None and data.get("rl_loss_weight", 1.0) == 0:
+            packed.loss = None
+            self._notes.absent("clipfrac and policy_loss", "distillation discards the PPO loss.")
+        elif "eps_clip" not in given:
             self._notes.absent("clipfrac", "SAPO does not clip.")
         elif given["importance_sampling_level"] == "token":
             packed.advantages = given["advantages"]

@@ -33,7 +33,7 @@ class Packed:
     mask: Tensor
     logp: Tensor
     old_logp: Tensor
-    loss: Tensor
+    loss: Tensor | None
     clip: tuple[float, float]
     entropy: Tensor | None = None
     ref_logp: Tensor | None = None
@@ -55,7 +55,7 @@ class Packed:
             ref_logp=self.ref_logp,
             cu_seqlens=self.cu_seqlens,
         )
-        values = {"policy_loss": self.loss}
+        values = {} if self.loss is None else {"policy_loss": self.loss}
         if self.clipped is not None:
             values["clipfrac"] = self.clipped
         if self.weights is not None:

@@ -22,6 +22,7 @@ class Alert(msgspec.Struct, kw_only=True):
         suspects: Where the change is, such as `{"rank": "3"}`. The likeliest is first.
         worst: The sequences with the worst k3 at `step`.
         incident: The id of the first of the alerts that are notified together.
+        escalated: It began as a warning, and became critical.
         resolution: Why it ended. `resolved_step` is the step at which it recovered.
         muted_until: A Unix time, as are `fired_at` and `resolved_at`.
     """
@@ -46,6 +47,7 @@ class Alert(msgspec.Struct, kw_only=True):
     resolved_at: float | None = None
     resolved_step: int | None = None
     resolution: Literal["recovered", "rollback", "disabled"] | None = None
+    escalated: bool = False
     acknowledged: bool = False
     muted_until: float | None = None
 

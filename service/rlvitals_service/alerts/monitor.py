@@ -181,7 +181,7 @@ class Monitor:
             and signal.metric == alert.metric
             and _critical(rule, point)
         ):
-            self._note(alert).severity = "critical"
+            self._note(alert).severity, alert.escalated = "critical", True
             worse = phrases.value(alert.metric, point.value)
             alert.message += f" It reached {worse} at step {point.step}."
         return None

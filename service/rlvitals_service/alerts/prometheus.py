@@ -24,6 +24,8 @@ class AlertCollector(Collector):
             live = {s.run for s in streams.heard_since(tx, time.time() - self._stale_after)}
             alerts = [alert for run in sorted(live) for alert in model.load(tx, run)]
         raised = Counter(_labels(alert) for alert in alerts)
+        # It stays counted as the warning that it was, or that counter would go back.
+        raised.update((*_labels(alert)[:-1], "warning") for alert in alerts if alert.escalated)
         active = Counter(_labels(alert) for alert in alerts if alert.state == "firing")
         firing = GaugeMetricFamily("rlvitals_alert_firing", "1 while it fires.", labels=_LABELS)
         total = CounterMetricFamily("rlvitals_alerts", "Alerts raised.", labels=_LABELS)

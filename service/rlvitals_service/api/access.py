@@ -12,16 +12,15 @@ from urllib.parse import urlsplit
 from pydantic import SecretStr
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rlvitals_service.api.replies import Problem, reply
+from rlvitals_service.api.replies import refusal
 from rlvitals_service.errors import RequestError
 from rlvitals_service.settings import Settings
 
 Right = Literal["push", "read", "admin"]
 Headers = dict[bytes, bytes]
 
+_MAX_OTHER_BODY_BYTES = 2**20  # A push has its own limits.
 _PRIVATE_ENDINGS = (".localhost", ".local", ".internal", ".svc")
-# A browser asks for the token itself, and then sends it for the page and its event stream.
-_CHALLENGE = {"WWW-Authenticate": 'Basic realm="rlvitals", charset="UTF-8"'}
 
 
 class Guard:
@@ -29,11 +28,13 @@ class Guard:
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
+        limited = (settings.push_token, settings.read_token)
         given: list[tuple[SecretStr | None, set[Right]]] = [
             (settings.push_token, {"push"}),
             (settings.read_token, {"read"}),
             (settings.admin_token, {"push", "read", "admin"}),
-            (settings.token, {"push", "read", "admin"}),
+            # A job's environment may hold its push token under this name too.
+            (None if settings.token in limited else settings.token, {"push", "read", "admin"}),
         ]
         self._tokens = [(t.get_secret_value().encode(), rights) for t, rights in given if t]
         self._public = urlsplit(settings.public_url or "").netloc.lower()
@@ -44,10 +45,8 @@ class Guard:
         if scope["type"] == "http":
             try:
                 scope.setdefault("state", {})["rights"] = self._admit(scope)
-            except RequestError as refusal:
-                challenge = _CHALLENGE if refusal.status == 401 else None
-                answer = reply(Problem(str(refusal), refusal.field), refusal.status, challenge)
-                return await answer(scope, receive, send)
+            except RequestError as error:
+                return await refusal(error)(scope, receive, send)
         return await self._app(scope, receive, send)
 
     def _admit(self, scope: Scope) -> set[Right]:
@@ -55,6 +54,11 @@ class Guard:
         host = headers.get(b"host", b"").decode("latin-1").lower()
         if self._is_from_another_site(scope, headers, host):
             raise RequestError(403, "Origin", "another website may not use this sidecar.")
+        size = headers.get(b"content-length", b"0")
+        if _needed(scope["method"], scope["path"]) != "push" and (
+            b"transfer-encoding" in headers or int(size) > _MAX_OTHER_BODY_BYTES
+        ):
+            raise RequestError(413, "body", "send at most 1 MiB here, with a Content-Length.")
         if not self._tokens:
             # A website can point its own name at this machine, and would then be the same origin.
             if not _is_trusted(host, self._hosts):

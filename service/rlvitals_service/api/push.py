@@ -1,36 +1,66 @@
 """The route that senders push to."""
 
 import asyncio
+from typing import Any
 
-from fastapi import APIRouter, Request, Response
-from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rlvitals import wire
-from rlvitals_service.api.replies import json_content, reply, returns
+from rlvitals_service.api.replies import json_content, refusal, reply, returns
 from rlvitals_service.errors import RequestError, UnavailableError
 from rlvitals_service.sidecar import Sidecar
 from rlvitals_service.store import parse
 
 _SMALL_BYTES = 128 * 1024  # Anything larger would hold up the event loop.
 _MAX_RECEIVING_BYTES = 48 * 2**20
+_STALL_SECONDS = 60.0
 _MAX_HEARTBEAT_SECONDS = 10.0
 
-router = APIRouter()
+PATH = "/v1/push"
+OPERATION: dict[str, Any] = {
+    "summary": "Push",
+    "description": "Store records, whole or not at all. 200 means that they are durable.",
+    "operationId": "push",
+    "requestBody": json_content(wire.Push) | {"required": True},
+    "responses": {
+        str(code): {"description": "Stored."} | body for code, body in returns(wire.Reply).items()
+    },
+}
 
 
 class Intake:
-    """Takes pushes under a cap on memory: large ones are decoded and stored one at a time."""
+    """Takes pushes under a cap on memory: large ones are decoded and stored one at a time.
 
-    def __init__(self, sidecar: Sidecar) -> None:
+    It is ASGI middleware, because FastAPI's routing would be a good part of a push's time.
+    """
+
+    def __init__(self, app: ASGIApp, sidecar: Sidecar) -> None:
+        self._app = app
         self._sidecar = sidecar
         self._large = asyncio.Lock()
         self._receiving = 0
 
-    async def take(self, request: Request) -> wire.Reply:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"].rstrip("/") != PATH:
+            return await self._app(scope, receive, send)
+        try:
+            if scope["method"] != "POST":
+                raise RequestError(405, "method", "send a push with POST.")
+            answer = reply(await self._take(receive))
+        except (RequestError, UnavailableError) as error:
+            answer = refusal(error)
+        return await answer(scope, receive, send)
+
+    async def _take(self, receive: Receive) -> wire.Reply:
         chunks, size = [], 0
         try:
-            async for chunk in request.stream():
-                chunks.append(chunk)
+            more = True
+            while more:
+                message = await (asyncio.wait_for(receive(), _STALL_SECONDS) if size else receive())
+                if message["type"] == "http.disconnect":
+                    raise RequestError(400, "body", "the connection closed. Send it again.")
+                chunks.append(chunk := message.get("body", b""))
+                more = message.get("more_body", False)
                 size += len(chunk)
                 self._receiving += len(chunk)
                 if size > wire.MAX_BODY_BYTES:
@@ -39,8 +69,8 @@ class Intake:
                     raise UnavailableError("Too many large pushes are arriving at once.")
             chunks = [b"".join(chunks)]
             return await self._store(chunks[0])
-        except ClientDisconnect:
-            raise RequestError(400, "body", "the connection closed. Send it again.") from None
+        except asyncio.TimeoutError:  # A dead sender must not keep its share of the allowance.
+            raise UnavailableError("The body stopped arriving part-way.") from None
         finally:
             self._receiving -= size
 
@@ -56,14 +86,3 @@ class Intake:
             shortest = min(settings.step_timeout, settings.stale_after)
             answer.heartbeat_seconds = min(_MAX_HEARTBEAT_SECONDS, shortest / 4)
         return answer
-
-
-@router.post(
-    "/v1/push",
-    responses=returns(wire.Reply),
-    openapi_extra={"requestBody": json_content(wire.Push) | {"required": True}},
-)
-@router.post("/v1/push/", include_in_schema=False)
-async def push(request: Request) -> Response:
-    """Store records, whole or not at all. 200 means that they are durable."""
-    return reply(await request.app.state.intake.take(request))

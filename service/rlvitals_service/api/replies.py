@@ -11,6 +11,8 @@ from rlvitals_service.errors import RequestError, UnavailableError
 
 _REFERENCE = "#/components/schemas/{name}"
 _RETRY_AFTER = {"Retry-After": "2"}
+# A browser asks for the token itself, and then sends it for the page and its event stream.
+_CHALLENGE = {"WWW-Authenticate": 'Basic realm="rlvitals", charset="UTF-8"'}
 
 _described: list[Any] = []
 
@@ -25,6 +27,13 @@ class Problem(msgspec.Struct, omit_defaults=True):
 def reply(body: Any, status: int = 200, headers: Any = None) -> Response:
     """Strict JSON: NaN and infinity become null."""
     return Response(msgspec.json.encode(body), status, headers, "application/json")
+
+
+def refusal(error: RequestError | UnavailableError) -> Response:
+    if isinstance(error, UnavailableError):
+        return reply(Problem(f"{error} Try again shortly."), 503, _RETRY_AFTER)
+    headers = _CHALLENGE if error.status == 401 else None
+    return reply(Problem(str(error), error.field), error.status, headers)
 
 
 def json_content(kind: Any) -> dict[str, Any]:
@@ -43,12 +52,13 @@ def returns(kind: Any) -> dict[int | str, dict[str, Any]]:
     }
 
 
-def install(app: FastAPI) -> None:
+def install(app: FastAPI, other_paths: dict[str, Any]) -> None:
     """Answer every failure with a `Problem`, and add the msgspec types to the OpenAPI document."""
 
     @app.exception_handler(RequestError)
-    async def refuse(_request: Request, error: RequestError) -> Response:
-        return reply(Problem(str(error), error.field), error.status)
+    @app.exception_handler(UnavailableError)
+    async def refuse(_request: Request, error: RequestError | UnavailableError) -> Response:
+        return refusal(error)
 
     @app.exception_handler(RequestValidationError)
     async def refuse_parameter(_request: Request, error: RequestValidationError) -> Response:
@@ -64,14 +74,11 @@ def install(app: FastAPI) -> None:
         problem = Problem(f"{error.detail}. /docs lists the routes and their methods.")
         return reply(problem, error.status_code, error.headers)
 
-    @app.exception_handler(UnavailableError)
-    async def postpone(_request: Request, error: UnavailableError) -> Response:
-        return reply(Problem(f"{error} Try again shortly."), 503, _RETRY_AFTER)
-
     generate = app.openapi
 
     def openapi() -> dict[str, Any]:
         document = generate()
+        document["paths"] = other_paths | document["paths"]
         _, schemas = msgspec.json.schema_components(_described, ref_template=_REFERENCE)
         document.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
         return document

@@ -1,5 +1,6 @@
 """Running the application under uvicorn until a signal stops it."""
 
+import gc
 import ipaddress
 import logging
 import signal
@@ -47,6 +48,9 @@ def serve(settings: Settings) -> None:
         where = sidecar.database.engine.url.set(query={})
         address = settings.address(settings.host, listener.getsockname()[1])
         logger.info("Serving %s from %s", address, where)
+        # What start-up made lives for good, so the collector need not walk it again and again.
+        gc.freeze()
+        gc.set_threshold(20_000, 10, 10)
         server.run([listener])
 
 

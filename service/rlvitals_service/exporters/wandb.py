@@ -98,6 +98,8 @@ class WandbExporter:
     def hand_over(self) -> None:
         """Another sidecar exports now: write no more, and forget what it will outdate."""
         if self._jobs:
+            for job in self._jobs.values():
+                job.deadline = 0.0
             self._close_all(time.monotonic(), drain=0.0)
             self._past_failures, self._jobs = self.failures, {}
         self._scanned = None

@@ -144,7 +144,11 @@ class Session:
     def finish(self) -> None:
         """Raises unless every row was uploaded or, offline, written to disk."""
         try:
+            log = Path(self._run.settings.log_internal)
             self._run.finish()
+            # After an upload error that it won't retry, the SDK drops the rest and only logs that.
+            if log.exists() and b"filestream: fatal error" in log.read_bytes():
+                raise OSError(f"W&B did not take every row. See {log}.")
         finally:
             self._client.release()
 

@@ -198,6 +198,7 @@ class StepUpdate:
         self._totals.add((readings if same else records.pooled(untallied)).stats)
         step.tallied = max([record.id for record in received])
 
+        self.stream.compacted_through = min(self.stream.compacted_through, step.step - 1)
         kind = Kind.UNCOUNTED
         if step.counted:
             starts = [sender.started for sender in counted]
@@ -217,7 +218,6 @@ class StepUpdate:
         step.change = self._log(kind, step.step, step.attempt, step.state, time, data)
 
     def _withdraw(self, kind: Kind, step: int, attempt: int) -> None:
-        self.stream.compacted_through = min(self.stream.compacted_through, step - 1)
         self._totals.withdraw(step, MAX_INTEGER if kind is Kind.ROLLBACK else step)
         self._log(kind, step, attempt, State.OPEN, self.now, None)
 

@@ -197,7 +197,12 @@ class Database:
                 raise
             finally:
                 pooled.close()
-        except (driver.OperationalError, driver.InterfaceError, sa.exc.TimeoutError) as error:
+        except (
+            driver.OperationalError,
+            driver.InterfaceError,
+            driver.InternalError,
+            sa.exc.TimeoutError,
+        ) as error:
             raise UnavailableError(f"The database is unavailable: {error}") from error
 
     def _compile(self, statement: Statement) -> tuple[str, Any]:
@@ -238,12 +243,16 @@ def _address(data_dir: Path, url: str | None) -> sa.URL:
 def _engine(address: sa.URL) -> sa.Engine:
     options: dict[str, Any] = {"isolation_level": "AUTOCOMMIT", "pool_reset_on_return": None}
     if address.get_backend_name() == "sqlite":
-        options |= {"paramstyle": "named", "connect_args": {"timeout": 30}}
+        # The latest connection to be used still has the latest pages in its cache.
+        options |= {"pool_use_lifo": True, "paramstyle": "named", "connect_args": {"timeout": 30}}
         # The page size takes effect in a new file only. Records fit 8 KB with little waste.
         setup = ["PRAGMA page_size=8192", "PRAGMA journal_mode=WAL", "PRAGMA synchronous=FULL"]
         setup += ["PRAGMA fullfsync=ON", "PRAGMA journal_size_limit=67108864"]
+        setup += ["PRAGMA wal_autocheckpoint=4000"]
     else:
-        options |= {"connect_args": {"connect_timeout": 5}}
+        # Without probes, a server whose machine vanished would hold a writer for many minutes.
+        probes = {"keepalives_idle": 5, "keepalives_interval": 2, "keepalives_count": 3}
+        options |= {"connect_args": {"connect_timeout": 5, "tcp_user_timeout": 15_000, **probes}}
         # A frozen sidecar must not keep the write lock from the others.
         setup = ["SET synchronous_commit=on", "SET idle_in_transaction_session_timeout='60s'"]
     try:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Sequence
+from concurrent import futures
 
 from rlvitals import wire
 from rlvitals_service.errors import UnavailableError
@@ -13,6 +14,9 @@ from rlvitals_service.store.ingest import Prepared, ingest
 
 MAX_WAITING_BYTES = 16 * 2**20
 _BATCH_BYTES = 2 * 2**20
+_STAND_ASIDE_SECONDS = 0.1
+_BUSY_SECONDS = 0.01
+_GAP_SECONDS, _GATHER_SECONDS = 0.0002, 0.04
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +27,8 @@ class Writer:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._waiting: deque[tuple[Prepared, asyncio.Future[wire.Reply]]] = deque()
+        self._thread = futures.ThreadPoolExecutor(1, "writer")
+        self._pushed_at = float("-inf")
         self._task: asyncio.Task[None] | None = None
         self.error: str | None = None
         """Why the latest commit failed, if it did."""
@@ -33,8 +39,8 @@ class Writer:
 
     @property
     def is_busy(self) -> bool:
-        """Whether pushes are waiting or being stored."""
-        return self.waiting_bytes > 0
+        """Whether pushes are waiting, being stored, or arriving back to back."""
+        return self.waiting_bytes > 0 or time.monotonic() < self._pushed_at + _BUSY_SECONDS
 
     async def store(self, prepared: Prepared) -> wire.Reply:
         """Return once the push is durable."""
@@ -57,14 +63,20 @@ class Writer:
 
     async def _drain(self) -> None:
         while self._waiting:
+            await self._gather()
             batch, size = [], 0
             while self._waiting and size < _BATCH_BYTES:
                 batch.append(self._waiting.popleft())
                 size += batch[-1][0].size
             began = time.monotonic()
-            outcomes = await asyncio.to_thread(self._commit, [push for push, _ in batch])
+            commit = self._thread.submit(self._commit, [push for push, _ in batch])
+            # Stand aside for a usual commit. The driver gives up the interpreter at every row, so
+            # parsing meanwhile would slow both down. A slow commit blocks the loop only this long.
+            futures.wait([commit], _STAND_ASIDE_SECONDS)
+            outcomes = commit.result() if commit.done() else await asyncio.wrap_future(commit)
             self._count(outcomes, time.monotonic() - began)
             self.waiting_bytes -= size
+            self._pushed_at = time.monotonic()
             for (_, reply), outcome in zip(batch, outcomes, strict=True):
                 if reply.cancelled():
                     continue
@@ -72,6 +84,18 @@ class Writer:
                     reply.set_exception(outcome)
                 else:
                     reply.set_result(outcome)
+
+    async def _gather(self) -> None:
+        """Under load, wait while pushes keep coming: a commit costs as much as several of them."""
+        began = arrived_at = time.monotonic()
+        gap = _GAP_SECONDS if began < self._pushed_at + _BUSY_SECONDS else 0.0
+        while True:
+            count = len(self._waiting)
+            await asyncio.sleep(0)
+            now = time.monotonic()
+            arrived_at = now if len(self._waiting) > count else arrived_at
+            if now > arrived_at + gap or now > began + _GATHER_SECONDS:
+                return
 
     def _count(self, outcomes: Sequence[wire.Reply | Exception], seconds: float) -> None:
         stored = [outcome.accepted for outcome in outcomes if isinstance(outcome, wire.Reply)]

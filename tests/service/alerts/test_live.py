@@ -1,6 +1,7 @@
 import json
 
 from tests.support.needs import eventually
+from tests.support.prometheus import samples
 
 
 def test_a_mask_rate_spike_shows_in_the_api_the_log_and_prometheus(sidecar, run):
@@ -57,3 +58,13 @@ def test_the_command_acknowledges_and_mutes(sidecar, run):
     for action in ("ack", "mute"):
         assert sidecar.command("alerts", action, alert["id"]).returncode == 0
     assert "firing, acknowledged, muted" in sidecar.command("alerts", "--run", run).stdout
+
+
+def test_the_counter_does_not_go_back_when_an_alert_turns_critical(sidecar, run):
+    for step, rate in enumerate([0.02] * 10 + [0.2, 0.9]):
+        sidecar.step(run, step, {"rejection_fraction": rate})
+    [alert] = sidecar.get("/v1/alerts", run=run)["alerts"]
+    assert alert["message"].endswith("It reached 90% at step 11.")
+    who = {"run": run, "role": "trainer", "rule": "mask_rate", "metric": "rejection_fraction"}
+    found = samples(sidecar.get("/metrics"), severity="warning", **who)
+    assert found == {"rlvitals_alerts_total": 1, "rlvitals_alert_firing": 0}

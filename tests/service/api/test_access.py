@@ -31,6 +31,7 @@ ROUTES = [
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
     tokens = {f"RLVITALS_{n.upper()}_TOKEN": f"{n}-secret" for n in ("push", "read", "admin")}
+    tokens["RLVITALS_TOKEN"] = "push-secret"  # As when the sidecar starts in the job's environment.
     sidecar = Sidecar(tmp_path_factory.mktemp("guarded"), env=os.environ | tokens).start()
     yield sidecar
     sidecar.stop()
@@ -159,3 +160,7 @@ def test_a_new_slice_every_step_is_no_flood(store):
             *({"step": s, "slice": {"version": s}, "stats": {"a": 1}} for s in steps)
         )
         assert reply.accepted == 500
+
+
+def test_other_routes_take_only_small_bodies(sidecar):
+    assert sidecar.request("POST", "/v1/backtest", body=b" " * (2**20 + 1)).status == 413

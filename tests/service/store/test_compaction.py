@@ -69,3 +69,10 @@ def test_an_export_of_compacted_steps_gives_the_same_series(store, before):
     store.commit(*(json.loads(line) | {"run": "copy"} for line in lines))
     for by in (None, "env", "rank"):
         assert store.series("a", run="copy", by=by) == store.series("a", by=by)
+
+
+def test_a_step_that_closes_again_is_compacted_again(store, before):
+    store.push(*({"step": step, "stats": {"a": 1}} for step in range(70)), **_who(1))
+    while compaction.compact(store.database, KEEP):
+        pass
+    assert [series["labels"] for series in store.series("a", by="rank", last=80)] == [{}]

@@ -68,6 +68,10 @@ class _Groups(ABC):
         teaches = valid & (best > worst)
         rewards, valid, teaches = (each.flatten()[mine] for each in (rewards, valid, teaches))
         shares = {"invalid_fraction": ~valid, "zero_advantage_fraction": ~teaches}
+        if getattr(self.trainer, "multi_objective_aggregation", None) == "normalize_then_sum":
+            del shares["zero_advantage_fraction"]
+            why = "with normalize_then_sum, equal sums of rewards can still teach."
+            self.steps.notes.absent("zero_advantage_fraction", why)
         return measure({"reward": rewards[:, None]}, valid[:, None]) + measure(shares)
 
     @abstractmethod

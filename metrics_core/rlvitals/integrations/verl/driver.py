@@ -97,6 +97,8 @@ class Driver:
             raise ValueError(f"adv_estimator is {name!r}. Choose one of {', '.join(ESTIMATORS)}.")
         self.trainer = trainer
         self._config = config
+        # The workers keep this one, although bypass mode later rewrites the driver's.
+        self._loss_mode = config.actor_rollout_ref.actor.policy_loss.loss_mode
         names = config.trainer.project_name, config.trainer.experiment_name
         self._run = setting("RUN") or "/".join(map(str, names))
         self._attempt = _attempt()
@@ -163,7 +165,7 @@ class Driver:
             return mismatch_stats(*logps, batch["response_mask"])
         elif not rule.get("bypass_mode"):
             self.notes.absent(both, "this trainer does not call verl's rollout correction.")
-        elif self._config.actor_rollout_ref.actor.policy_loss.loss_mode != "bypass_mode":
+        elif self._loss_mode != "bypass_mode":
             self.notes.absent(both, "in bypass mode they need policy_loss.loss_mode=bypass_mode.")
         return Stats()
 

@@ -69,7 +69,7 @@ class _Watch:
     def __init__(self, worker: Any, ticket: Ticket) -> None:
         self._ticket = ticket
         self._notes = Notes(ticket["run"])
-        self._saw_policy = False
+        self._saw_policy = self._discards_loss = False
         self.update = 0
         self.reporter: Reporter | None = None
         with self._notes.harmless("starting a worker's reporter"):
@@ -108,6 +108,11 @@ class _Watch:
             self.reporter = None
 
     def watching(self, loss: Any) -> Any:
+        distilling = getattr(loss, "keywords", {}).get("distillation_config")
+        self._discards_loss = distilling is not None and not getattr(
+            getattr(distilling, "distillation_loss", None), "use_task_rewards", True
+        )
+
         def watched(*args: Any, **kwargs: Any) -> Any:
             with recording() as seen:
                 result = loss(*args, **kwargs)
@@ -139,6 +144,8 @@ class _Watch:
             entropy=next((c.result for c in seen["aligned"] if c["tensor"] is entropy), None),
             ref_logp=next((c["ref_logprob"] for c in seen["reference"]), None),
         )
+        if self._discards_loss:
+            return stats
         for call in seen["aggregated"]:
             if call.result is policy.result[0]:
                 return stats + measure({"policy_loss": call["loss_mat"]}, call["loss_mask"])
@@ -146,6 +153,9 @@ class _Watch:
         return stats
 
     def _clips_as_ppo(self, config: Any) -> bool:
+        if self._discards_loss:
+            self._notes.absent("clipfrac and policy_loss", "distillation discards the PPO loss.")
+            return False
         mode = config.policy_loss.get("loss_mode", "vanilla")
         if mode == "bypass_mode":
             mode = config.policy_loss.get("rollout_correction").get("loss_type", "ppo_clip")

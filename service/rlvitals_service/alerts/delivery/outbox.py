@@ -73,6 +73,7 @@ class Courier:
             return False
         try:
             if self.receiver.refresh(self._database):
+                self.deliveries += 1
                 self._succeed()
             return self._deliver_oldest()
         except UnavailableError:

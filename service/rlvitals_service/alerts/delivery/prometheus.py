@@ -21,7 +21,7 @@ class DeliveryCollector(Collector):
             queued = outbox.pending(tx)
         labels = ["receiver"]
         deliveries = CounterMetricFamily(
-            "rlvitals_sidecar_deliveries", "Notifications delivered.", labels=labels
+            "rlvitals_sidecar_deliveries", "Notifications delivered, and re-sends.", labels=labels
         )
         failures = CounterMetricFamily(
             "rlvitals_sidecar_delivery_failures", "Failed tries to deliver.", labels=labels
