@@ -12,7 +12,7 @@ from rlvitals import wire
 from rlvitals_service.errors import SetupError
 from rlvitals_service.importers import formats
 from rlvitals_service.importers.rows import name_problem
-from rlvitals_service.store.ingest import MAX_LABELS, MAX_METRICS
+from rlvitals_service.store.limits import MAX_LABELS, MAX_METRICS
 
 _FIRST_SEQ = 2**51  # Above any that a sender counts up to, and below those that an export adds.
 _EXPORT_SEQ = 2**52
