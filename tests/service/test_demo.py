@@ -131,7 +131,8 @@ def check_the_alert_fires_and_resolves(finished):
     assert alert["state"] == "resolved"
     assert alert["suspects"][0] == {"rank": "1"}
     assert "Check that its sampler gets new weights." in alert["message"]
-    assert all(each["message"] in finished.output for each in alerts), finished.output
+    as_fired = [each["message"].partition(" It reached")[0] for each in alerts]
+    assert all(message in finished.output for message in as_fired), finished.output
     assert min(each["step"] for each in alerts) == alert["step"]
     told = ["The fault begins", "Alert (", "The fault ends", "Resolved: "]
     assert all(words in finished.output for words in told), finished.output
