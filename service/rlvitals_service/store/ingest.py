@@ -46,10 +46,12 @@ class Prepared:
         self.data = [codec.encode(readings) for readings in self.readings]
         self.size = sum(map(len, self.data)) + 256 * (len(self.data) + 1)
         self.metrics: set[str] = set()
+        self.sliced: set[str] = set()
         values: defaultdict[str, set[str]] = defaultdict(set)
         for readings in self.readings:
             self.metrics.update(readings.stats)
-            for by in [summary.by for summary in readings.stats.values() if summary.by]:
+            for name, by in [(name, s.by) for name, s in readings.stats.items() if s.by]:
+                self.sliced.add(name)
                 for label, parts in by.items():
                     values[label].update(parts)
         self.labels = set(values)
@@ -110,9 +112,14 @@ def _admit(contents: streams.Contents, prepared: Prepared) -> None:
     limits.check("stats", "metric names", contents.metrics, prepared.metrics, limits.MAX_METRICS)
     limits.check("slice", "slice labels", contents.labels, prepared.labels, limits.MAX_LABELS)
     limits.check("slice", in_window, slices, prepared.slices, limits.MAX_SLICES)
+    sliced = contents.sliced | prepared.sliced
+    slices = slices | prepared.slices if prepared.slices else slices
+    if len(sliced) * len(slices) > limits.MAX_SLICED_VALUES:
+        limit = f"{limits.MAX_SLICED_VALUES:,} for sliced metrics times {in_window}"
+        raise limits.exceeded("slice", limit, "Slice fewer metrics, or by fewer values.")
+    contents.sliced, contents.slices = sliced, slices
     contents.metrics |= prepared.metrics
     contents.labels |= prepared.labels
-    contents.slices = slices | prepared.slices if prepared.slices else slices
     if moved_on:
         contents.slices_from = step
 

@@ -10,6 +10,8 @@ MAX_LABELS = 32
 MAX_SLICES = 10_000
 SLICE_WINDOW = 1_000
 """Slices are limited for every so many steps, because a policy version is a new one each step."""
+MAX_SLICED_VALUES = 250_000
+"""Those slices times the metrics that have any. It bounds the memory that pooling a step takes."""
 MAX_PROCESSES = 2**17
 MAX_VALUES = 250_000
 """In one push, counting a value once more for each label of its record's slice."""

@@ -12,7 +12,7 @@ from rlvitals_service.steps import Sender, State
 from rlvitals_service.store import codec, schema
 from rlvitals_service.store.database import Row, Transaction, matching
 
-_POOLED_AT_ONCE = 64
+_POOLED_AT_ONCE = 16
 
 
 def to_bits(senders: int) -> bytes:
@@ -122,7 +122,7 @@ def sent_by(records: Iterable[Record], senders: Iterable[Sender]) -> list[tuple[
 
 def pooled(records: Sequence[Record]) -> Readings:
     """Pool a few at a time, so that a thousand ranks' records are never all decoded at once."""
-    if len(records) <= _POOLED_AT_ONCE:
-        return pool([record.readings() for record in records])
-    size = max(_POOLED_AT_ONCE, len(records) // _POOLED_AT_ONCE + 1)
-    return pool([pooled(records[at : at + size]) for at in range(0, len(records), size)])
+    so_far: list[Readings] = []
+    for at in range(0, len(records), _POOLED_AT_ONCE):
+        so_far = [pool(so_far + [each.readings() for each in records[at : at + _POOLED_AT_ONCE]])]
+    return pool(so_far)

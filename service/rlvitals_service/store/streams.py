@@ -17,6 +17,7 @@ class Contents(msgspec.Struct):
 
     Attributes:
         resumes: Every attempt, with the lowest step that it marked `last`.
+        sliced: The metrics that have a slice.
         slices: Hashes of the labels and values seen since about the step `slices_from`.
     """
 
@@ -25,6 +26,7 @@ class Contents(msgspec.Struct):
     unpooled: set[str] = set()
     imported: bool = False
     labels: set[str] = set()
+    sliced: set[str] = set()
     slices: set[int] = set()
     slices_from: int = 0
 

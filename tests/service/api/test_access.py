@@ -4,14 +4,20 @@ import base64
 import gzip
 import json
 import os
+import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
+from functools import partial
 
 import pytest
 import urllib3
 
 from rlvitals import wire
 from rlvitals_service.store import limits
+from tests.support.alertmanager import Inbox
+from tests.support.browser import chromium
 from tests.support.needs import eventually, free_port, program
 from tests.support.sidecar import Sidecar
 
@@ -164,3 +170,56 @@ def test_a_new_slice_every_step_is_no_flood(store):
 
 def test_other_routes_take_only_small_bodies(sidecar):
     assert sidecar.request("POST", "/v1/backtest", body=b" " * (2**20 + 1)).status == 413
+
+
+def test_in_a_real_browser_the_read_token_opens_the_page_and_another_site_gets_nothing(guarded):
+    push = {"headers": {"Authorization": "Bearer push-secret"}}
+    step = {"run": "seen", "records": [{"step": 1, "last": True, "stats": {"k3": 0.001}}]}
+    script = """async ([url, body]) => {
+        const credentials = "include";
+        await fetch(`${url}/v1/push`, {method: "POST", mode: "no-cors", credentials, body});
+        return fetch(`${url}/v1/runs`, {credentials}).then((r) => r.status, () => "blocked");
+    }"""
+    with chromium() as browser, Inbox() as other_site:
+        login = {"username": "me", "password": "admin-secret", "send": "always"}
+        page = browser.new_context(http_credentials=login | {"password": "read-secret"}).new_page()
+        guarded.request("POST", "/v1/push", json=step, **push)
+        page.goto(f"{guarded.url}/?run=seen")
+        page.get_by_text("Live", exact=True).wait_for()
+        step["records"][0]["step"] = 4321
+        guarded.request("POST", "/v1/push", json=step, **push)
+        page.get_by_text("step 4,321").first.wait_for()
+
+        page = browser.new_context(http_credentials=login).new_page()
+        page.goto(guarded.url)
+        page.goto(other_site.url)
+        assert (
+            page.evaluate(script, [guarded.url, json.dumps(step | {"run": "forged"})]) == "blocked"
+        )
+    found = guarded.request("GET", "/v1/runs", headers={"Authorization": "Bearer read-secret"})
+    assert "forged" not in found.data.decode()
+
+
+def test_overload_is_told_when_to_come_back_and_loses_nothing(new_sidecar):
+    sidecar = new_sidecar().start()
+    records = [{"step": 1, "stats": {"a": 1}}] + [{"step": 1}] * 5000
+    with closing(sqlite3.connect(sidecar.data_dir / "rlvitals.db")) as slow_disk:
+        slow_disk.execute("BEGIN IMMEDIATE")
+        with ThreadPoolExecutor(20) as pool:
+            send = partial(
+                sidecar.request, "POST", "/v1/push", json={"run": "r", "records": records}
+            )
+            pushes = [pool.submit(send) for _ in range(20)]
+            refused = next(as_completed(pushes)).result()
+            assert sidecar.request("GET", "/v1/runs").status == 200
+            slow_disk.rollback()
+    assert (refused.status, refused.headers["Retry-After"]) == (503, "2")
+    accepted = sum(push.result().status == 200 for push in pushes)
+    assert 0 < accepted == sidecar.points("r", "a")[0]["count"]
+
+
+def test_slices_times_metrics_is_limited_across_pushes(store):
+    assert store.push({"step": 1, "slice": {"a": 0}, "stats": _names(2500)}).accepted == 1
+    records = [{"step": 1, "slice": {"a": n}, "stats": {"0": 1}} for n in range(101)]
+    assert "250,000 for sliced metrics" in str(store.push(*records))
+    assert store.push(*records[:100]).accepted == 100
