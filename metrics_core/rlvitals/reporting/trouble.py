@@ -24,6 +24,8 @@ class Trouble:
         told = self._told.setdefault(kind, set())
         if subject not in told and len(told) < _MAX_SUBJECTS:
             told.add(subject)
+            # A trainer's `dictConfig` disables every logger that it doesn't name.
+            logger.disabled = False
             logger.warning("rlvitals (run %r): %s", self._run, message)
 
     def lose(self, kind: str, message: str, subject: str = "") -> None:

@@ -1,6 +1,7 @@
 """What `log` accepts, and what the sidecar makes of it."""
 
 import gc
+import logging
 import threading
 import weakref
 
@@ -282,3 +283,11 @@ def test_threads_may_share_a_reporter(new_reporter, sidecar, run):
         thread.join()
     assert reporter.flush(60)
     assert means(sidecar, run) == each_once(range(400))
+
+
+def test_a_warning_gets_through_a_trainer_s_logging_config(new_reporter, stub, warned, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("rlvitals"), "disabled", True)
+    reporter = new_reporter(stub.url)
+    reporter.log(0, {"a": "words"})
+    reporter.flush(30)
+    assert len(warned()) == 1

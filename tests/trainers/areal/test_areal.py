@@ -10,6 +10,7 @@ import torch
 
 from rlvitals.integrations import areal_worker
 from rlvitals.integrations.areal import watch
+from rlvitals.reporting import trouble
 from rlvitals.reporting.reporter import _close_all
 from tests.support.needs import eventually
 from tests.support.ranks import assert_pooled, on_ranks
@@ -24,7 +25,7 @@ def launch(sidecar, run, tmp_path):
     def launch(backend="fsdp:d1", *, watches=1, steps=(0, 1), sabotage=None, env=(), **options):
         def work():
             heard = logging.handlers.BufferingHandler(100)
-            logging.getLogger("rlvitals").addHandler(heard)
+            trouble.logger.addHandler(heard)  # AReaL replaces the registry that `getLogger` reads.
             for _ in range(watches):
                 watch(run, sidecar.url)
             if sabotage:
