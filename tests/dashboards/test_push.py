@@ -101,4 +101,4 @@ def test_a_bad_setup_is_explained(push, url, flags, message):
 
 def test_a_missing_extra_is_named(push, monkeypatch):
     monkeypatch.setitem(sys.modules, "grafana_api.grafana_face", None)
-    assert "rlvitals[grafana]" in push(f"http://127.0.0.1:{free_port()}", "--token", "hush")[1]
+    assert "`grafana` extra" in push(f"http://127.0.0.1:{free_port()}", "--token", "hush")[1]

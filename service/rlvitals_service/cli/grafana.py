@@ -100,7 +100,7 @@ def _connect(address: Url, token: str | None) -> Any:
     try:
         from grafana_api.grafana_face import GrafanaFace  # type: ignore[import-untyped]
     except ImportError:
-        raise SetupError("This needs grafana-api: pip install 'rlvitals[grafana]'") from None
+        raise SetupError("This needs the `grafana` extra. Run: pip install grafana-api") from None
     host, prefix = address.host or "", f"{address.path or ''}/".lstrip("/")
     auth = _credentials(address, (token or "").strip())
     grafana = GrafanaFace(auth, host, address.port, prefix, address.scheme, timeout=30)

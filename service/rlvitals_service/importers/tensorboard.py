@@ -52,7 +52,7 @@ def _events(file: Path) -> Iterator[Any]:
         from tensorboard.compat.proto.event_pb2 import Event
     except ImportError:
         raise SetupError(
-            "Reading event files needs TensorBoard. Run `pip install 'rlvitals[tensorboard]'`."
+            "Reading event files needs TensorBoard. Run: pip install tensorboard"
         ) from None
     size = number = 0
     try:

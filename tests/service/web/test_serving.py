@@ -31,12 +31,14 @@ def proxy(sidecar):
             return None
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.socket.listen(128)  # A page asks for more at once than the default backlog holds.
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}{PREFIX}"
         server.shutdown()
 
 
-def test_it_works_behind_a_path_prefix_even_without_the_slash(tab, sidecar, proxy, run):
+def test_it_works_behind_a_path_prefix_even_without_the_slash(proxy, tab, sidecar, run):
+    """`proxy` comes first, so that it outlives the tab's last requests."""
     sidecar.step(run, 0, {"a": 1})
     tab.page.goto(f"{proxy}?run={run}", wait_until="commit")
     tab.page.wait_for_url(f"{proxy}/?run={run}")
