@@ -222,7 +222,7 @@ def test_tensorboard_events(tmp_path, caplog, monkeypatch):
     with pytest.raises(SetupError, match="event 3: it is damaged"):
         values(file)
     monkeypatch.setitem(sys.modules, "tensorboard.compat.proto.event_pb2", None)
-    with pytest.raises(SetupError, match=r"rlvitals\[tensorboard\]"):
+    with pytest.raises(SetupError, match="pip install tensorboard"):
         values(file)
 
 
