@@ -12,6 +12,7 @@ import urllib3
 from urllib3.util import Url, parse_url
 
 from rlvitals import wire
+from rlvitals.text import plain
 
 TIMEOUT = urllib3.Timeout(connect=5, read=30)
 _MAX_REPLY_BYTES = 2**16
@@ -110,7 +111,7 @@ class Transport:
     def _quote(self, said: object) -> str:
         """Someone else's words, fit for one line of a log."""
         text = str(said).replace(self._token, "<token>") if self._token else str(said)
-        return "".join(char if char.isprintable() else " " for char in text[:300])
+        return plain(text[:300])
 
 
 def _parse(url: str) -> Url:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 
+from rlvitals.text import plain
 from rlvitals_service.alerts import model
 from rlvitals_service.alerts.model import Alert, Notification
 from rlvitals_service.alerts.monitor import Monitor, RunState
@@ -151,7 +152,7 @@ class Alerter:
 def _announce(monitors: Sequence[Monitor]) -> None:
     for monitor in monitors:
         for alert in monitor.changed.values():
-            message = "".join(char if char.isprintable() else " " for char in alert.message)
+            message = plain(alert.message)
             if alert.id in monitor.raised or alert.state == "firing":
                 where = (alert.severity, alert.run, alert.rule, alert.metric)
                 logger.warning("Alert (%s) on %r, %s of %r: %s", *where, message)

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from pydantic import SecretStr
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from rlvitals_service.api import push
 from rlvitals_service.api.replies import refusal
 from rlvitals_service.errors import RequestError
 from rlvitals_service.settings import Settings
@@ -55,7 +56,8 @@ class Guard:
         if self._is_from_another_site(scope, headers, host):
             raise RequestError(403, "Origin", "another website may not use this sidecar.")
         size = headers.get(b"content-length", b"0")
-        if _needed(scope["method"], scope["path"]) != "push" and (
+        needed = _needed(scope["method"], scope["path"])
+        if needed != "push" and (
             b"transfer-encoding" in headers or int(size) > _MAX_OTHER_BODY_BYTES
         ):
             raise RequestError(413, "body", "send at most 1 MiB here, with a Content-Length.")
@@ -70,7 +72,6 @@ class Guard:
         for token, granted in self._tokens:
             if hmac.compare_digest(token, offered):
                 rights |= granted
-        needed = _needed(scope["method"], scope["path"])
         if needed and needed not in rights:
             raise RequestError(
                 403 if rights and b"sec-fetch-site" not in headers else 401,
@@ -85,9 +86,8 @@ class Guard:
             following_link = headers.get(b"sec-fetch-dest") == b"document"
             harmless = following_link and scope["method"] == "GET"
             return site not in (b"same-origin", b"none") and not harmless
-        if origin := headers.get(
-            b"origin"
-        ):  # Over plain HTTP to another machine, it is all we get.
+        # Over plain HTTP to another machine, a browser sends only this.
+        if origin := headers.get(b"origin"):
             proxied = headers.get(b"x-forwarded-host", b"").decode("latin-1").lower()
             claimed = origin.decode("latin-1").lower().partition("://")[2]
             return not claimed or claimed not in (host, proxied, self._public)
@@ -97,7 +97,7 @@ class Guard:
 def _needed(method: str, path: str) -> Right | None:
     if path == "/healthz":
         return None
-    if path.rstrip("/") == "/v1/push":
+    if path.rstrip("/") == push.PATH:
         return "push"
     return "read" if method in ("GET", "HEAD") or path == "/v1/backtest" else "admin"
 

@@ -8,7 +8,8 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from rlvitals_service.cli.options import AsJson, Token, Url, plain, print_json
+from rlvitals.text import plain
+from rlvitals_service.cli.options import AsJson, Token, Url, print_json
 from rlvitals_service.client import Client
 from rlvitals_service.errors import SetupError
 

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from rlvitals.text import plain
 from rlvitals_service.cli.alerts import print_alerts
-from rlvitals_service.cli.options import AsJson, Token, Url, plain, print_json
+from rlvitals_service.cli.options import AsJson, Token, Url, print_json
 from rlvitals_service.cli.serve import Config
 from rlvitals_service.client import Client
 from rlvitals_service.errors import SetupError

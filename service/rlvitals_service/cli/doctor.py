@@ -12,7 +12,8 @@ from rich.console import Console
 from rich.text import Text
 
 from rlvitals.reporting import files
-from rlvitals_service.cli.options import AsJson, Token, Url, plain, print_json
+from rlvitals.text import plain
+from rlvitals_service.cli.options import AsJson, Token, Url, print_json
 from rlvitals_service.client import Client, RefusedError
 from rlvitals_service.errors import SetupError
 

@@ -18,8 +18,3 @@ LastStep = Annotated[int | None, typer.Option("--to", help="The last step.")]
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
-
-
-def plain(text: object) -> str:
-    """A user's text, without the control characters that would command a terminal."""
-    return "".join(char if char.isprintable() else " " for char in str(text))

@@ -13,8 +13,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rlvitals.text import plain
 from rlvitals_service.alerts.phrases import duration
-from rlvitals_service.cli.options import AsJson, FirstStep, LastStep, Token, Url, plain, print_json
+from rlvitals_service.cli.options import AsJson, FirstStep, LastStep, Token, Url, print_json
 from rlvitals_service.client import Client
 from rlvitals_service.errors import SetupError
 

@@ -15,9 +15,10 @@ from rich.table import Table
 from rich.text import Text
 
 from rlvitals import catalog
+from rlvitals.text import plain
 from rlvitals_service.alerts import phrases
 from rlvitals_service.cli.alerts import describe_alerts
-from rlvitals_service.cli.options import AsJson, Token, Url, plain, print_json
+from rlvitals_service.cli.options import AsJson, Token, Url, print_json
 from rlvitals_service.cli.runs import STATE_COLOURS, ranks
 from rlvitals_service.client import Client, RefusedError
 from rlvitals_service.errors import SetupError
