@@ -1,5 +1,6 @@
 """One HTTP push, and what its answer means."""
 
+import codecs
 import contextlib
 import ipaddress
 import socket
@@ -52,6 +53,9 @@ class Transport:
                 raise ValueError("token must be one line of ASCII text. Copy it again.")
             self._headers["Authorization"] = f"Bearer {token}"
         self._http = connect(address)
+        # The first connection would import this on the sender's thread. A worker that the trainer
+        # forked at that moment would inherit half a module, and could never open a socket.
+        codecs.lookup("idna")
 
     def push(self, body: bytes) -> wire.Reply | Refused | Failed:
         try:

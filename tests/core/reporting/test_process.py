@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.core.reporting.stub import log_steps, trainer
+from tests.core.reporting.stub import accept, log_steps, trainer
 
 ONE_STEP = 'reporter.log(0, {"a": 7}); reporter.end_step(0)'
 
@@ -94,6 +94,41 @@ def test_a_forked_child_neither_frees_nor_keeps_its_parents_lock(nowhere, run, s
     """
     result = trainer(code, nowhere, run, spool)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    "stats",
+    [
+        '{"a": 7, "bad": [], "b": {"sum": 1, "count": 2}}',
+        'rlvitals.correct(x, x / 2, x, rule).stats.label({"task": x[:, 0]}, ids=["p", "q"])'
+        " + rlvitals.policy_stats(x[0], x[1], x[0], advantages=x[0], cu_seqlens=[0, 1, 3])"
+        " + rlvitals.group_advantages(x[0], [1, 1, 2]).stats",
+    ],
+    ids=["numbers", "tensors"],
+)
+def test_its_threads_import_nothing(new_stub, run, spool, stats):
+    """A worker that is forked during an import would get half a module, for good."""
+    answers = [None, (503, {}, {"Retry-After": "Sat, 01 Jan 2000 00:00:00 GMT"}), (200, b"<html>")]
+    stub = new_stub(lambda push: answers.pop() if answers else accept(push))
+    code = f"""
+        import threading
+        if {"x" in stats}:
+            import torch
+            x, rule = torch.ones(2, 3), rlvitals.Correction.preset("decoupled_k1_rs")
+        def note(event, arguments):
+            if event == "import" and threading.current_thread() is not threading.main_thread():
+                print(arguments[0])
+        sys.addaudithook(note)
+        # The stub speaks no TLS, which fails only after a handshake has been prepared.
+        secure = "https://localhost:{stub.port}"
+        rlvitals.Reporter("other", secure, spool_dir={str(spool)!r})
+        with make() as reporter:
+            reporter.log(0, {stats})
+            reporter.flush(60)
+    """
+    result = trainer(code, stub.url, run, spool)
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
+    assert len(stub.records) == 1
 
 
 def test_it_loads_no_heavy_library(stub, run, spool):
