@@ -33,7 +33,7 @@ services:
     command:
       - --config.file=/etc/prometheus/prometheus.yml
       - --storage.tsdb.path=/prometheus
-      - --storage.tsdb.retention.time=90d
+      - --storage.tsdb.retention.time=90d # Deprecated, but older releases lack the config key.
       - --web.external-url=http://127.0.0.1:9090
     ports: ["127.0.0.1:9090:9090"]
     volumes:

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from rlvitals_service.cli import main
+from tests.deploy.files import DEPLOY, load
 from tests.support.grafana import Grafana, boards
 from tests.support.needs import ROOT, free_port
 
@@ -34,7 +35,8 @@ def test_pushing_twice_leaves_one_copy_of_each(push, monkeypatch):
         (status, output), again = push(grafana.url), push(grafana.url)
     assert (status, again) == (0, (0, output))
     assert f"{grafana.url}/d/rlvitals-runs\n" in output
-    assert list(grafana.folders) == ["rlvitals"]
+    [provider] = load(DEPLOY / "grafana/dashboards/rlvitals.yml")["providers"]
+    assert list(grafana.folders) == [provider["folderUid"]] == ["rlvitals"]
     assert grafana.dashboards == {board["uid"]: board for board in boards().values()}
 
 
@@ -68,6 +70,7 @@ def test_a_password_a_path_and_the_variables_defaults(push):
         ({"authorization": "other"}, "HTTP 401. Check the token"),
         ({"answer": (403, {"message": "hush"})}, "Editor role"),
         ({"answer": (404, "hush")}, "Check --url"),
+        ({"answer": (412, {"message": "hush"})}, "Give its uid as --folder"),
         ({"answer": (502, "hush")}, "HTTP 502"),
         ({"answer": (302, "")}, "It redirects"),
         ({"answer": (200, "<html>hush")}, "not Grafana's answer"),

@@ -49,12 +49,12 @@ class Grafana:
             return 200, folder
         if (method, path) == ("POST", "/folders"):
             if body["uid"] in self.folders:
-                return 409, {"message": "It exists."}
+                return 412, {"message": "It exists."}
             return 200, self.folders.setdefault(body["uid"], body)
         if (method, path) == ("POST", "/dashboards/db") and body["folderUid"] in self.folders:
             uid = body["dashboard"]["uid"]
             if uid in self.dashboards and not body.get("overwrite"):
-                return 412, {"message": "It exists."}
+                return 409, {"message": "It exists."}
             self.dashboards[uid] = body["dashboard"]
             return 200, {"uid": uid, "status": "success"}
         return 404, {"message": "Not found"}

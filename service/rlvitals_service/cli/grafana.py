@@ -16,11 +16,14 @@ from rlvitals_service.errors import SetupError
 app = typer.Typer(no_args_is_help=True, help="Work with a Grafana server.")
 
 _PACKAGE = Path(__file__).parents[1]
+_TAKEN = "A folder of that name may exist already. Give its uid as --folder."
 _CURES = {
     400: "Dashboards that it provisions from files can't be replaced this way.",
     401: "Check the token, or the user and password.",
     403: "The account needs the Editor role, or leave to edit the folder.",
     404: "Check --url, with any path that Grafana is served under.",
+    409: _TAKEN,
+    412: _TAKEN,
 }
 _NOT_GRAFANA = "That is not Grafana's answer. Check --url, and any login proxy in front of it."
 
