@@ -2,11 +2,9 @@
 
 import math
 import re
-import time
 from urllib.parse import quote
 
 import pytest
-import urllib3
 
 from tests.support.alertmanager import Inbox
 from tests.support.grafana import boards
@@ -23,23 +21,28 @@ class Viewer:
 
     def __init__(self, prometheus):
         self.prometheus = prometheus
-        self.began = time.time()
+        self.began = prometheus.scrape()
 
-    def fill(self, text, *runs):
+    def fill(self, text, *runs, interval="1s"):
         names = [re.sub(r"[\\^$*+?.()|[\]{}/]", r"\\\g<0>", run) for run in runs]
         values = {"run": f"({'|'.join(names)})", "role": ".*", "metric": "grad_norm"}
-        text = re.sub(r"\$__(rate_interval|range)", "10m", text).replace("$__interval", "1s")
+        text = re.sub(r"\$__(rate_interval|range)", "30m", text).replace("$__interval", interval)
         return re.sub(r"\$\{(\w+):regex\}", lambda m: (values | {"instance": ".*"})[m[1]], text)
 
     def get(self, path, **fields):
-        url = f"http://{self.prometheus.address}/api/v1/{path}"
-        reply = urllib3.request("GET", url, fields=fields, timeout=30)
-        assert reply.status == 200, reply.data
-        return reply.json()["data"]
+        return self.prometheus.get(f"/api/v1/{path}", **fields)["data"]
 
     def series(self, expression, *runs):
-        span = {"start": self.began, "end": time.time(), "step": 1}
+        end = self.prometheus.scraped_at
+        span = {"start": f"{end - math.ceil(end - self.began):.3f}", "end": end, "step": 1}
         return self.get("query_range", query=self.fill(expression, *runs), **span)["result"]
+
+    def marks(self, board, run):
+        """The alerts marked at a new scrape, when the point before it is the last scrape."""
+        before = self.prometheus.scraped_at
+        interval = f"{round(1000 * (self.prometheus.scrape() - before))}ms"
+        expression = self.fill(board["annotations"]["list"][0]["expr"], run, interval=interval)
+        return [(labels["run"], labels["rule"]) for labels, _ in self.prometheus.query(expression)]
 
     def value(self, board, kind, title, *runs):
         [panel] = [p for p in boards()[board]["panels"] if (p["type"], p["title"]) == (kind, title)]
@@ -60,7 +63,8 @@ class Viewer:
 
     def push(self, sidecar, run, step, stats):
         sidecar.step(run, step, stats)
-        eventually(lambda: self.value("run", "stat", "Step", run) == step)
+        self.prometheus.scrape()
+        assert self.value("run", "stat", "Step", run) == step
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +89,8 @@ def test_every_query_finds_the_demo(watched):
     sidecar, viewer, _ = watched
     demo = sidecar.command("demo", "--exit", "--url", sidecar.url)
     assert demo.returncode == 0, demo.stderr
-    eventually(lambda: viewer.value("run", "stat", "Step", "demo") == 99)
+    viewer.prometheus.scrape()
+    assert viewer.value("run", "stat", "Step", "demo") == 99
     assert viewer.empty_panels("demo") == NOT_IN_THE_DEMO
 
     for name in ("rejection_fraction", "k3", "approxkl", "clipfrac"):
@@ -102,14 +107,10 @@ def test_every_query_finds_the_demo(watched):
                 assert viewer.get(
                     f"label/{label}/values", **{"match[]": viewer.fill(match, "demo")}
                 )
-        for marks in board["annotations"].get("list", []):
-            if "expr" in marks:
-                rules = {each["metric"]["rule"] for each in viewer.series(marks["expr"], "demo")}
-                assert "mask_rate" in rules
 
     for step in range(2):
         viewer.push(sidecar, "ppo", step, dict.fromkeys(NOT_IN_THE_DEMO, 0.5))
-    eventually(lambda: not viewer.empty_panels("demo", "ppo"))
+    assert not viewer.empty_panels("demo", "ppo")
 
 
 def test_steps_and_runs_pool_by_their_counts(watched):
@@ -125,29 +126,37 @@ def test_steps_and_runs_pool_by_their_counts(watched):
     assert viewer.value("runs", "stat", "clipfrac", ODD, "other") == pytest.approx(11 / 1100)
 
 
+def test_an_alert_is_marked_for_as_long_as_it_fires(watched, run):
+    sidecar, viewer, _ = watched
+    for step in range(12):
+        sidecar.step(run, step, {"rejection_fraction": 0.9})
+    assert sidecar.alerts(run=run)
+    viewer.prometheus.scrape()
+    for name in ("runs", "run", "mismatch"):
+        assert viewer.marks(boards()[name], run) == [(run, "mask_rate")]
+
+
 def test_a_spike_between_two_scrapes_is_marked_both_ways(watched):
     sidecar, viewer, grafana = watched
     run = f"{ODD} spike"
     rates = [20, 22, 18, 25, 19] * 6 + [310] + [20, 22, 18, 25, 19] * 4
     stats = [{"rejection_fraction": {"sum": rate, "count": 1000}} for rate in rates]
     viewer.push(sidecar, run, 0, stats[0])
-    time.sleep(1)  # The run must be live at the point before the spike.
     records = [{"step": n, "last": True, "stats": s} for n, s in enumerate(stats)]
     sidecar.push(run, *records[1:])
-    alerts, notifications = boards()["run"]["annotations"]["list"]
-    [marked] = eventually(lambda: viewer.series(alerts["expr"], run))
-    assert (marked["metric"]["run"], marked["metric"]["rule"]) == (run, "mask_rate")
+    [alert] = sidecar.alerts(run=run)
+    assert viewer.marks(boards()["run"], run) == [(run, "mask_rate")]
+    assert viewer.marks(boards()["run"], run) == []
+    notifications, encoded = boards()["run"]["annotations"]["list"][1], quote(run, safe="")
 
     def posted():
-        return [body for body in grafana.bodies if "run:demo" not in body["tags"]]
+        return [body for body in grafana.bodies if encoded in body["text"]]
 
     eventually(lambda: len(posted()) == 2)
-    [alert] = sidecar.get("/v1/alerts", run=run)["alerts"]
     began, ended = posted()
     assert grafana.posts[0].path == "/g/api/annotations"
     assert grafana.posts[0].headers["Authorization"] == "Bearer hush"
     assert began["time"] == pytest.approx(alert["fired_at"] * 1000, abs=1000)
-    encoded = quote(run, safe="")
     wanted = {t.replace("${run:percentencode}", encoded) for t in notifications["target"]["tags"]}
     assert wanted | {"state:firing"} <= set(began["tags"])
     assert wanted | {"state:resolved"} <= set(ended["tags"])

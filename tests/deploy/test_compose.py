@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.deploy.files import DEPLOY, SERVICES, load, stage
-from tests.support.needs import ROOT, missing
+from tests.support.needs import PATIENCE, ROOT, missing
 
 CORE = {"sidecar", "prometheus", "alertmanager", "grafana"}
 
@@ -33,7 +33,7 @@ def compose():
             env={name: os.environ[name] for name in ("PATH", "HOME")} | variables,
             capture_output=True,
             text=True,
-            timeout=60,
+            timeout=PATIENCE,
         )
         assert (result.returncode, result.stderr) == (0, "")
         return json.loads(result.stdout)["services"]
@@ -104,6 +104,6 @@ def test_the_images_health_check_follows_the_sidecar(new_sidecar):
     check = dict(stage("sidecar"))["HEALTHCHECK"].partition("CMD ")[2]
     env = {"PATH": str(Path(sys.executable).parent), "RLVITALS_PORT": str(sidecar.port)}
     sidecar.start()
-    assert subprocess.run(check, shell=True, env=env, timeout=60).returncode == 0
+    assert subprocess.run(check, shell=True, env=env, timeout=PATIENCE).returncode == 0
     sidecar.stop()
-    assert subprocess.run(check, shell=True, env=env, timeout=60).returncode == 1
+    assert subprocess.run(check, shell=True, env=env, timeout=PATIENCE).returncode == 1

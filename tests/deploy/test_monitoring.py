@@ -4,14 +4,15 @@ import os
 import re
 import shutil
 import subprocess
-from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import urllib3
 
 from tests.deploy.files import DEPLOY, SERVICES
 from tests.support.alertmanager import Inbox
-from tests.support.needs import ROOT, eventually, free_port, program
+from tests.support.needs import PATIENCE, ROOT, eventually, free_port, program
+from tests.support.server import Server
 
 
 @pytest.mark.parametrize(
@@ -24,16 +25,15 @@ from tests.support.needs import ROOT, eventually, free_port, program
 )
 def test_promtool_passes(words):
     command = [program("promtool"), *words.split()]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@contextmanager
 def serving(name, executable, folder, ports, webhook):
-    """Run a compose service's command on loopback, with its waits cut short. Gives a getter."""
+    """A compose service's command on loopback, with its waits cut short."""
     config = shutil.copytree(DEPLOY / name, folder / name)
     for file in config.iterdir():
-        text = re.sub(r"(_interval|_wait|\bfor): \d+[sm]", r"\1: 500ms", file.read_text())
+        text = re.sub(r"(_interval|_wait|\bfor): \d+[smh]", r"\1: 1s", file.read_text())
         text = text.replace("# webhook_configs", "webhook_configs")
         text = text.replace("https://pager.example.com/hook", webhook)
         file.write_text(on_loopback(text, ports))
@@ -41,27 +41,8 @@ def serving(name, executable, folder, ports, webhook):
         flag.replace(f"=/etc/{name}/", f"={config}/").replace(f"=/{name}", f"={config}-data")
         for flag in SERVICES[name]["command"]
     ]
-    address = f"127.0.0.1:{ports[name]}"
-    log = folder / f"{name}.log"
-    with log.open("w") as output:
-        command = [executable, *flags, f"--web.listen-address={address}"]
-        process = subprocess.Popen(command, stdout=output, stderr=output)
-
-    def get(path, **query):
-        assert process.poll() is None, log.read_text()
-        try:
-            reply = urllib3.request("GET", f"http://{address}{path}", fields=query, retries=False)
-        except urllib3.exceptions.HTTPError:
-            return None
-        return reply if reply.status == 200 else None
-
-    try:
-        ready = urllib3.util.parse_url(SERVICES[name]["healthcheck"]["test"][-1]).path
-        eventually(lambda: get(ready), timeout=60)
-        yield get
-    finally:
-        process.kill()
-        process.wait()
+    ready = urllib3.util.parse_url(SERVICES[name]["healthcheck"]["test"][-1]).path
+    return Server([executable, *flags], folder / f"{name}.log", ports[name], ready)
 
 
 def on_loopback(text, ports):
@@ -90,7 +71,7 @@ def test_alerts_of_the_sidecar_and_about_it_reach_the_receiver(new_sidecar, tmp_
     ):
 
         def query(expression):
-            found = prometheus("/api/v1/query", query=expression).json()["data"]["result"]
+            found = prometheus.get("/api/v1/query", query=expression)["data"]["result"]
             return [float(each["value"][1]) for each in found]
 
         def received(name, **labels):
@@ -99,14 +80,14 @@ def test_alerts_of_the_sidecar_and_about_it_reach_the_receiver(new_sidecar, tmp_
             return [alert for alert in alerts if wanted <= alert["labels"].items()]
 
         def inhibited():
-            alerts = alertmanager("/api/v2/alerts").json()
+            alerts = alertmanager.get("/api/v2/alerts")
             return [each["labels"]["alertname"] for each in alerts if each["status"]["inhibitedBy"]]
 
         sidecar.start()
         # The name by which Prometheus and the demo reach it.
         assert sidecar.request("GET", "/metrics", headers={"Host": "sidecar:9747"}).status == 200
         sidecar.push("grpo")
-        eventually(lambda: query("rlvitals_rejection_fraction_count_total") == [0], timeout=60)
+        eventually(lambda: query("rlvitals_rejection_fraction_count_total") == [0])
         # The steps' own rates average 65%.
         for step, (masked, tokens) in enumerate([(90, 100), (360, 900)] * 5):
             rate = {"rejection_fraction": {"sum": masked, "count": tokens}}
@@ -120,16 +101,12 @@ def test_alerts_of_the_sidecar_and_about_it_reach_the_receiver(new_sidecar, tmp_
 
         rules = (DEPLOY / "prometheus/rules.yml").read_text()
         for name in re.findall(r"\brlvitals_\w+\b(?!:)", rules):
-            assert query(name), f"the sidecar does not export {name}"
+            # Over a window, because one scrape that times out hides the series from a plain query.
+            assert query(f"last_over_time({name}[10m])"), f"the sidecar does not export {name}"
 
-        # Prometheus may have fired before the sidecar was up. Only an alert from now on counts.
-        instance = f"127.0.0.1:{sidecar.port}"
+        # It may have fired before the sidecar was up, or after a slow scrape.
         eventually(lambda: not query('ALERTS{alertname="RlvitalsSidecarDown"}'))
-        earlier = {each["startsAt"] for each in received("RlvitalsSidecarDown")}
         sidecar.stop()
-        eventually(
-            lambda: (
-                {each["startsAt"] for each in received("RlvitalsSidecarDown", instance=instance)}
-                - earlier
-            )
-        )
+        inbox.posts.clear()
+        down = partial(received, "RlvitalsSidecarDown", instance=f"127.0.0.1:{sidecar.port}")
+        eventually(lambda: "firing" in [alert["status"] for alert in down()])

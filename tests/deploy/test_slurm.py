@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.deploy.files import DEPLOY
-from tests.support.needs import eventually, free_port
+from tests.support.needs import PATIENCE, eventually, free_port
 
 # Two tasks, and the status of the one that failed. Like srun, it ends only after them.
 SRUN = """#!/usr/bin/env bash
@@ -36,7 +36,7 @@ with rv.Reporter("job") as reporter:
     assert reporter.flush(60)
     pathlib.Path(f"trained-{step}-{rank}").write_text(os.environ["RLVITALS_TOKEN"])
     if ending == "hang":
-        time.sleep(120)
+        time.sleep(3600)
 sys.exit(int(ending))
 """
 
@@ -76,18 +76,18 @@ def sbatch(tmp_path):
 def test_a_cancelled_and_requeued_job_keeps_its_history(sbatch, new_sidecar, tmp_path):
     keep = tmp_path / "rlvitals-7"
     first = sbatch(0, "hang")
-    eventually(lambda: len(list(tmp_path.glob("trained-0-*"))) == 2, timeout=90)
+    eventually(lambda: len(list(tmp_path.glob("trained-0-*"))) == 2)
     token = (keep / "token").read_text()
     assert len(token) == 48
     assert keep.stat().st_mode & 0o077 == (keep / "token").stat().st_mode & 0o077 == 0
     assert list((tmp_path / "local disk").glob("*/data/*"))
     os.killpg(first.pid, signal.SIGTERM)
-    output = first.communicate(timeout=90)[0]
+    output = first.communicate(timeout=PATIENCE)[0]
     assert first.returncode == 143, output
     assert token not in output + (keep / "sidecar.log").read_text()
 
     second = sbatch(1, 3)
-    output = second.communicate(timeout=90)[0]
+    output = second.communicate(timeout=PATIENCE)[0]
     assert second.returncode == 3, output
     assert (tmp_path / "trained-1-1").read_text() == token
     with pytest.raises(ProcessLookupError):
@@ -107,7 +107,7 @@ def test_a_cancelled_and_requeued_job_keeps_its_history(sbatch, new_sidecar, tmp
 def test_the_job_trains_when_the_sidecar_cannot_start(sbatch, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         job = sbatch(0, 0, port=taken.getsockname()[1])
-        output = job.communicate(timeout=90)[0]
+        output = job.communicate(timeout=PATIENCE)[0]
         taken.setblocking(False)
         with pytest.raises(BlockingIOError):  # The port's owner was not sent the token.
             taken.accept()

@@ -23,7 +23,7 @@ import urllib3
 
 from tests.faults.trainer import RANKS, value
 from tests.support import model
-from tests.support.needs import ROOT, eventually
+from tests.support.needs import PATIENCE, ROOT, eventually
 from tests.support.postgres import Postgres
 from tests.support.sidecar import Sidecar
 
@@ -106,6 +106,8 @@ class Harness:
         try:
             self.sidecar.start()
             self._launch()
+            # From its first alert on, the receiver hangs.
+            eventually(lambda: self.sidecar.get("/v1/alerts")["alerts"])
             others = [self.fill_sidecar_disk, self.fill_trainer_disk, self.jump_clock]
             others += [self.damage_spool] + [self.restart_database] * bool(self.postgres)
             faults = [(self.kill_sidecar, self.kill_trainers)[n % 2] for n in range(kills)]
@@ -115,9 +117,10 @@ class Harness:
                 time.sleep(self.rng.uniform(0.05, 0.6))
                 fault()
                 self.done[fault.__name__] += 1
+            eventually(lambda: self.proxy.seen["repeats"] and self.proxy.seen["lost replies"])
             for rank in self.ranks[-RANKS:]:
                 rank.stdin.close()
-            assert [rank.wait(180) for rank in self.ranks[-RANKS:]] == [0] * RANKS
+            assert [rank.wait(PATIENCE) for rank in self.ranks[-RANKS:]] == [0] * RANKS
             return self._check()
         finally:
             self._end_launch()
@@ -181,13 +184,15 @@ class Harness:
         reached = min((rank.reached["ended"] for rank in self.ranks[-RANKS:]), default=0)
         first = max(0, reached - self.rng.randrange(5))
         self.ranks += [Rank(self, attempt, rank, first) for rank in range(RANKS)]
+        # Once its second step is stored, so is the end of its first, which supersedes.
+        second_steps = {(attempt, rank, first + 1) for rank in range(RANKS)}
+        eventually(lambda: second_steps <= self.proxy.acknowledged)
         self._until_delivering()
 
     def _until_delivering(self):
         """So that the next fault strikes while pushes are in flight."""
         before = len(self.proxy.acknowledged)
-        eventually(lambda: len(self.proxy.acknowledged) > before + 4, timeout=90)
-        eventually(lambda: all(r.reached["ended"] >= r.first for r in self.ranks[-RANKS:]))
+        eventually(lambda: len(self.proxy.acknowledged) > before + 4)
 
     def _end_launch(self):
         for rank in self.ranks[-RANKS:]:
@@ -219,7 +224,6 @@ class Harness:
         }
         assert pooled == {step: found[1:] for step, found in model.expected(stored).items()}
         assert 500 not in self.proxy.seen
-        assert self.sidecar.get("/v1/alerts")["alerts"], "nothing was sent to the hanging receiver"
         return {
             "faults": dict(self.done),
             "acknowledged records": len(self.proxy.acknowledged),

@@ -24,6 +24,7 @@ def test_runs_and_show_keep_a_name_as_text_and_a_spike_in_sight(sidecar, run):
     assert [(each["state"], each["step"]) for each in listed if each["run"] == run] == [
         ("running", 1000)
     ]
+    assert sidecar.alerts(run=run)
     shown = sidecar.command("show", run).stdout
     assert run[:17] in sidecar.command("runs").stdout
     assert (run[:17] in shown, "\x1b" in shown) == (True, False)

@@ -15,10 +15,11 @@ import pytest
 
 from rlvitals.catalog import HEADLINE
 from rlvitals_service.demo.plan import FAULT_STEPS, STEPS
-from tests.support.needs import eventually, free_port
+from tests.support.needs import PATIENCE, eventually, free_port
 from tests.support.sidecar import Sidecar
 
 TOKEN = "demo-token"
+WHOLE_RUN = 5 * PATIENCE
 BEFORE = slice(0, FAULT_STEPS.start)
 DURING = slice(FAULT_STEPS.start, FAULT_STEPS.stop)
 AFTER = slice(FAULT_STEPS.stop, STEPS)
@@ -57,7 +58,7 @@ def finished(tmp_path_factory):
         reader.start().step("demo", 0, {"reward": -1})
         reader.stop()
         with demo(folder, "--exit") as (process, output):
-            assert process.wait(300) == 0, output()
+            assert process.wait(WHOLE_RUN) == 0, output()
         yield SimpleNamespace(output=output(), sidecar=reader.start(), run="demo-2")
     finally:
         reader.stop()
@@ -69,6 +70,11 @@ def means(finished, metric, by=None):
         return [point["mean"] for point in finished.sidecar.points(finished.run, metric)]
     series = finished.sidecar.get("/v1/series", run=finished.run, metric=metric, by=by)["series"]
     return {each["labels"][by]: [point["mean"] for point in each["points"]] for each in series}
+
+
+def as_fired(alert):
+    """Its message, without what later steps added."""
+    return alert["message"].partition(" It reached")[0]
 
 
 def test_a_whole_run_shows_learning_the_fault_and_its_alert(finished):
@@ -125,14 +131,13 @@ def check_the_tasks_divide_the_rollouts(finished):
 
 
 def check_the_alert_fires_and_resolves(finished):
-    alerts = finished.sidecar.get("/v1/alerts", run=finished.run)["alerts"]
+    alerts = finished.sidecar.alerts(run=finished.run)
     (alert,) = [each for each in alerts if each["metric"] == "rejection_fraction"]
     assert FAULT_STEPS.start <= alert["step"] < FAULT_STEPS.start + 3
     assert alert["state"] == "resolved"
     assert alert["suspects"][0] == {"rank": "1"}
     assert "Check that its sampler gets new weights." in alert["message"]
-    as_fired = [each["message"].partition(" It reached")[0] for each in alerts]
-    assert all(message in finished.output for message in as_fired), finished.output
+    assert all(as_fired(each) in finished.output for each in alerts), finished.output
     assert min(each["step"] for each in alerts) == alert["step"]
     told = ["The fault begins", "Alert (", "The fault ends", "Resolved: "]
     assert all(words in finished.output for words in told), finished.output
@@ -174,12 +179,14 @@ def alerts_of(fault, folder, sidecar, until):
             assert process.poll() is None, output()
             return f"step {until:3}" in output() and "Alert (" in output()
 
-        eventually(far_enough, timeout=300)
-        alerts = sorted(replayed_alerts(sidecar), key=lambda alert: alert["id"])
+        eventually(far_enough, timeout=WHOLE_RUN)
+        # How much further it has trained meanwhile depends on the machine.
+        alerts = [alert for alert in replayed_alerts(sidecar) if alert["step"] <= until]
+        alerts.sort(key=lambda alert: alert["id"])
         process.terminate()
-        process.wait(60)
+        process.wait(PATIENCE)
     assert FAULT_STEPS.start <= alerts[0]["step"] < FAULT_STEPS.start + 3, output()
-    assert alerts[0]["message"] in output()
+    assert as_fired(alerts[0]) in output()
     return alerts
 
 
@@ -237,7 +244,7 @@ def gate(sidecar):
 
 def test_a_run_without_a_fault_is_quiet_on_a_sidecar_behind_a_token(tmp_path, sidecar, gate):
     with demo(tmp_path, "--exit", "--url", gate, "--fault", "none", token=TOKEN) as (run, output):
-        assert run.wait(300) == 0, output()
+        assert run.wait(WHOLE_RUN) == 0, output()
     assert [point["state"] for point in sidecar.points("demo", "k3")] == ["complete"] * STEPS
     assert replayed_alerts(sidecar) == []
     assert "No alert fired." in output()
@@ -251,7 +258,7 @@ def test_a_sidecar_that_cannot_be_used_stops_it_before_training(tmp_path, gate):
         ([gate, "--data-dir", str(tmp_path)], "Leave out --data-dir"),
     ]:
         with demo(tmp_path, "--url", *flags, token="another") as (process, output):
-            assert process.wait(120) == 2
+            assert process.wait(PATIENCE) == 2
         assert words in output()
         assert "Training" not in output()
 
@@ -263,15 +270,15 @@ def test_a_sidecar_that_cannot_be_used_stops_it_before_training(tmp_path, gate):
 )
 def test_a_signal_ends_every_process_quietly(tmp_path, send, number, after):
     with demo(tmp_path) as (process, output):
-        eventually(lambda: after in output() or process.poll() is not None, timeout=120)
+        eventually(lambda: after in output() or process.poll() is not None)
         send(process.pid, number)
-        assert process.wait(60) == 128 + number, output()
+        assert process.wait(PATIENCE) == 128 + number, output()
     assert "Traceback" not in output()
 
 
 def test_another_sidecar_on_the_port_is_not_taken_for_its_own(tmp_path, sidecar):
     with demo(tmp_path, "--exit", port=sidecar.port) as (process, output):
-        assert process.wait(120) == 2
+        assert process.wait(PATIENCE) == 2
     assert str(sidecar.port) in output()
     assert "Training" not in output()
     assert "demo" not in [each["run"] for each in sidecar.get("/v1/runs")["runs"]]

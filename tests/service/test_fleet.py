@@ -40,8 +40,9 @@ def test_any_sidecar_takes_any_push_and_one_exports_until_it_dies(new_sidecar, p
         thread.join()
     points = second.points("r", "k3")
     assert [(p["count"], p["mean"], p["state"]) for p in points] == [(2, 0.5, "complete")] * 40
-    assert len(second.get("/v1/alerts")["alerts"]) == len(first.get("/v1/alerts")["alerts"]) == 1
-    assert (_exposed(first)["rlvitals_k3_count_total"], _exposed(second)) == (80, {})
+    assert len(second.alerts()) == len(first.alerts()) == 1
+    assert eventually(lambda: _exposed(first))["rlvitals_k3_count_total"] == 80
+    assert _exposed(second) == {}
     eventually(
         lambda: 'rlvitals_sidecar_deliveries_total{receiver="webhook"} 1' in first.get("/metrics")
     )
@@ -66,6 +67,7 @@ def test_a_backup_is_consistent_while_pushes_go_on_and_moves_to_postgres(
     sidecar.push("r", *history, started=1)
     (thread := threading.Thread(target=send)).start()
     try:
+        eventually(lambda: sidecar.points("r", "a", **{"from": 1200}))
         backup = sidecar.command("backup", tmp_path / "copy", "--data-dir", sidecar.data_dir)
         served = sidecar.command("migrate", "--to", url, "--data-dir", sidecar.data_dir)
     finally:

@@ -1,6 +1,5 @@
 """The `serve` process: settings, signals and crashes."""
 
-import itertools
 import os
 import random
 import signal
@@ -64,32 +63,40 @@ def test_a_missing_rank_makes_the_step_partial(new_sidecar):
 
 def test_kills_lose_nothing_acknowledged_and_count_nothing_twice(new_sidecar):
     sidecar, done, ranks = new_sidecar().start(), threading.Event(), 4
+    ends = [-1] * ranks
 
     def send(rank):
         """Resend only what got no answer, so an acknowledged record that is lost stays lost."""
         who = {"rank": rank, "world_size": ranks, "started": 1}
-        for step in itertools.count():
-            while True:
-                try:
-                    sidecar.push("r", {"seq": step, "step": step, "stats": {"a": 2**rank}}, **who)
-                    break
-                except urllib3.exceptions.HTTPError:
-                    time.sleep(0.02)
+        while True:
+            step = ends[rank] + 1
+            try:
+                sidecar.push("r", {"seq": step, "step": step, "stats": {"a": 2**rank}}, **who)
+            except urllib3.exceptions.HTTPError:
+                if done.is_set() and sidecar.process.poll() is not None:
+                    raise
+                time.sleep(0.02)
+                continue
+            ends[rank] = step
             if done.is_set():
-                break
-        return step
+                return
+
+    def until_every_rank_gets_through():
+        before = list(ends)
+        eventually(lambda: all(now > then + 1 for now, then in zip(ends, before, strict=True)))
 
     with ThreadPoolExecutor(ranks) as pool:
         senders = [pool.submit(send, rank) for rank in range(ranks)]
         try:
             for index, how in enumerate([signal.SIGKILL] * 3 + [signal.SIGTERM]):
-                time.sleep(random.Random(index).uniform(0.1, 0.4))
+                until_every_rank_gets_through()
+                time.sleep(random.Random(index).uniform(0, 0.3))  # Only to vary the moment.
                 assert sidecar.stop(how) == (0 if how == signal.SIGTERM else -how)
                 sidecar.start()
         finally:
             done.set()
-    ends = [sender.result() for sender in senders]
-    assert min(ends) > 4
+    for sender in senders:
+        sender.result()
     expected = [sum(2**r for r in range(ranks) if ends[r] >= s) for s in range(max(ends) + 1)]
     assert [point["sum"] for point in sidecar.points("r", "a")] == expected
     assert "Traceback" not in sidecar.log

@@ -1,15 +1,13 @@
 """A real Alertmanager on loopback, and a server that records what is posted to it."""
 
 import json
-import subprocess
 import threading
 import time
 from collections import namedtuple
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import urllib3
-
-from tests.support.needs import eventually, free_port, program
+from tests.support.needs import program
+from tests.support.server import Server
 
 Post = namedtuple("Post", "path headers body at")
 
@@ -54,44 +52,18 @@ class Inbox:
         self._server.server_close()
 
 
-class Alertmanager:
-    """Passes alerts on to a webhook after a `group_wait` of a second. Use it in `with`."""
+class Alertmanager(Server):
+    """Passes alerts on to a webhook after a `group_wait` of a second."""
 
     def __init__(self, folder, webhook):
-        self._address = f"127.0.0.1:{free_port()}"
-        self.url = f"http://{self._address}"
-        self._folder = folder
-        self._webhook = webhook
-
-    def __enter__(self):
         route = {"receiver": "a", "group_by": ["..."], "group_wait": "1s", "group_interval": "1s"}
-        receiver = {"name": "a", "webhook_configs": [{"url": self._webhook}]}
-        config = self._folder / "alertmanager.yml"
+        receiver = {"name": "a", "webhook_configs": [{"url": webhook}]}
+        config = folder / "alertmanager.yml"
         config.write_text(json.dumps({"route": route, "receivers": [receiver]}))
         command = [
             program("prometheus-alertmanager", "alertmanager"),
             f"--config.file={config}",
-            f"--storage.path={self._folder / 'alertmanager'}",
-            f"--web.listen-address={self._address}",
+            f"--storage.path={folder / 'alertmanager'}",
             "--cluster.listen-address=",
         ]
-        self._log = self._folder / "alertmanager.log"
-        with self._log.open("w") as log:
-            self._process = subprocess.Popen(command, stdout=log, stderr=log)
-        try:
-            eventually(self._is_ready, timeout=60)
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *_):
-        self._process.kill()
-        self._process.wait()
-
-    def _is_ready(self):
-        assert self._process.poll() is None, self._log.read_text()
-        try:
-            return urllib3.request("GET", f"{self.url}/-/ready", retries=False).status == 200
-        except urllib3.exceptions.HTTPError:
-            return False
+        super().__init__(command, folder / "alertmanager.log")

@@ -5,9 +5,9 @@ from urllib.parse import parse_qs, urlencode, urlsplit
 
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.needs import eventually, program
+from tests.support.needs import PATIENCE, eventually, program
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=1000 * PATIENCE)
 
 
 @contextmanager
@@ -25,6 +25,7 @@ class Tab:
     def __init__(self, page):
         self.page, self.errors, self.requests = page, [], []
         self.expected = []  # Parts of the errors that a test causes on purpose.
+        page.set_default_timeout(1000 * PATIENCE)
         page.on("pageerror", lambda error: self.errors.append(error.stack))
         page.on("console", self._hear)
         page.on("request", lambda request: self.requests.append(request.url))
@@ -41,6 +42,11 @@ class Tab:
     def address(self):
         return parse_qs(urlsplit(self.page.evaluate("location.href")).query)
 
+    def click(self, target):
+        """Press and release at once. A live page may redraw `target` between the two."""
+        target.click(trial=True)
+        target.dispatch_event("click")
+
     def card(self, title):
         heading = self.page.get_by_role("heading", name=title, exact=True)
         card = self.page.locator("article").filter(has=heading)
@@ -49,7 +55,10 @@ class Tab:
 
     def plot(self, title, expression):
         """Something of a chart's `data` or `layout`, once it is drawn."""
-        plot = self.card(title).locator(".drawn .js-plotly-plot")
+        drawn = ".drawn .js-plotly-plot"
+        # It loads only while in view, and an alert that arrives can push it out again.
+        eventually(lambda: self.card(title).locator(drawn).count())
+        plot = self.card(title).locator(drawn)
         return plot.evaluate(f"({{data, layout}}) => {expression}")
 
     def traces(self, title, name="mean", axis="y"):

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import socket
+import sys
 import time
 from pathlib import Path
 
@@ -11,6 +12,11 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
+
+PATIENCE = 180
+"""Seconds to wait for something that must happen. Only a test that fails waits that long."""
+
+_reserved = []
 
 
 def missing(reason):
@@ -41,12 +47,23 @@ def shared_json(name):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port on which nothing listens until the caller starts a server there.
+
+    A socket stays bound to it, so that the kernel gives it to nobody else, even between a
+    server's restarts. Only Linux lets a server bind beside that socket.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    port = holder.getsockname()[1]
+    if sys.platform == "linux":
+        _reserved.append(holder)
+    else:
+        holder.close()
+    return port
 
 
-def eventually(check, timeout=30):
+def eventually(check, timeout=PATIENCE):
     """Poll until `check` returns something true, and return that."""
     deadline = time.monotonic() + timeout
     while not (result := check()):

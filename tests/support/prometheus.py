@@ -2,11 +2,12 @@
 
 import json
 import subprocess
+import time
 
-import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.needs import eventually, free_port, program
+from tests.support.needs import PATIENCE, eventually, program
+from tests.support.server import Server
 
 
 def samples(text, **labels):
@@ -31,65 +32,49 @@ def samples(text, **labels):
 def lint(text):
     """What `promtool check metrics` complains of: nothing, if the scrape is clean."""
     command = [program("promtool"), "check", "metrics"]
-    result = subprocess.run(command, input=text.encode(), capture_output=True, timeout=60)
+    result = subprocess.run(command, input=text.encode(), capture_output=True, timeout=PATIENCE)
     complaints = (result.stdout + result.stderr).decode()
     return complaints or (f"exit status {result.returncode}" if result.returncode else "")
 
 
-class Prometheus:
-    """Scrapes a port on loopback five times a second. Use it in a `with` block."""
+class Prometheus(Server):
+    """Scrapes a port on loopback every second, and answers as of the scrape that `scrape` saw.
+
+    On a busy machine any later scrape may time out, which would make every series stale.
+    """
 
     def __init__(self, folder, port):
-        self.address = f"127.0.0.1:{free_port()}"
-        self._folder = folder
-        self._target = f"127.0.0.1:{port}"
-        self._http = urllib3.PoolManager(retries=False, timeout=30)
-
-    def __enter__(self):
-        config = self._folder / "prometheus.yml"
-        job = {"job_name": "rlvitals", "static_configs": [{"targets": [self._target]}]}
+        config = folder / "prometheus.yml"
+        job = {"job_name": "rlvitals", "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
         config.write_text(
-            json.dumps({"global": {"scrape_interval": "200ms"}, "scrape_configs": [job]})
+            json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]})
         )
         command = [
             program("prometheus"),
             f"--config.file={config}",
-            f"--storage.tsdb.path={self._folder / 'tsdb'}",
-            f"--web.listen-address={self.address}",
+            f"--storage.tsdb.path={folder / 'tsdb'}",
         ]
-        self._log = self._folder / "prometheus.log"
-        with self._log.open("w") as log:
-            self._process = subprocess.Popen(command, stdout=log, stderr=log)
-        try:
-            eventually(self._has_scraped, timeout=90)
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
+        super().__init__(command, folder / "prometheus.log")
+        self.scraped_at = None
 
-    def __exit__(self, *_):
-        self._process.kill()
-        self._process.wait()
+    def scrape(self):
+        """Wait for a good scrape that begins after this call, and return its time."""
+        now = time.time()
+
+        def good():
+            found = self.get("/api/v1/query", query="up[10m]")["data"]["result"]
+            return [at for each in found for at, up in each["values"] if at > now and up == "1"]
+
+        self.scraped_at = eventually(good)[-1]
+        return self.scraped_at
 
     def query(self, expression):
         """An instant query's results, each as its labels and its value."""
-        url = f"http://{self.address}/api/v1/query"
-        reply = self._http.request("GET", url, fields={"query": expression})
-        assert reply.status == 200, reply.data
-        return [
-            (each["metric"], float(each["value"][1])) for each in reply.json()["data"]["result"]
-        ]
+        found = self.get("/api/v1/query", query=expression, time=self.scraped_at)["data"]["result"]
+        return [(each["metric"], float(each["value"][1])) for each in found]
 
     def value(self, expression):
         """The value of a query that has one result, or None if it has none."""
         results = self.query(expression)
         assert len(results) <= 1, results
         return results[0][1] if results else None
-
-    def _has_scraped(self):
-        assert self._process.poll() is None, self._log.read_text()
-        try:
-            ready = self._http.request("GET", f"http://{self.address}/-/ready").status == 200
-        except urllib3.exceptions.HTTPError:
-            return False
-        return ready and self.value("up") == 1

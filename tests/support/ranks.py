@@ -29,9 +29,7 @@ def on_ranks(folder, size, work, env=()):
     for rank in ranks:
         rank.start()
     try:
-        eventually(
-            lambda: all(r.exitcode == 0 for r in ranks) or any(r.exitcode for r in ranks), 120
-        )
+        eventually(lambda: all(r.exitcode == 0 for r in ranks) or any(r.exitcode for r in ranks))
         assert [rank.exitcode for rank in ranks] == [0] * size
     finally:
         for rank in ranks:

@@ -7,11 +7,12 @@ import sys
 
 import urllib3
 
-from tests.support.needs import eventually, free_port
+from tests.support.needs import PATIENCE, eventually, free_port
+from tests.support.patience import stretching
 
 
 class Sidecar:
-    def __init__(self, folder, *flags, env=None, python=sys.executable):
+    def __init__(self, folder, *flags, env=None, python=sys.executable, deadlines=None):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.data_dir = folder / "data"
@@ -19,11 +20,14 @@ class Sidecar:
         self.env = env
         self.python = python
         self.process = None
-        self.http = urllib3.PoolManager(retries=False, timeout=30, maxsize=8)
+        self._program = ["-m", "rlvitals_service"]
+        if deadlines:
+            main = "from rlvitals_service.cli import main; main()"
+            self._program = ["-c", stretching(deadlines) + main]
         self._log = folder / f"sidecar-{self.port}.log"
 
     def start(self):
-        command = [self.python, "-m", "rlvitals_service", "serve", "--port", str(self.port)]
+        command = [self.python, *self._program, "serve", "--port", str(self.port)]
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
                 [*command, "--data-dir", str(self.data_dir), *self.flags],
@@ -31,7 +35,7 @@ class Sidecar:
                 stderr=log,
                 env=self.env,
             )
-        eventually(self._answers, timeout=60)
+        eventually(self._answers)
         return self
 
     def stop(self, how=signal.SIGTERM):
@@ -39,9 +43,7 @@ class Sidecar:
         if self.process is None:
             return None
         self.process.send_signal(how)
-        status = self.process.wait(60)
-        self.http.clear()
-        return status
+        return self.process.wait(PATIENCE)
 
     def kill(self):
         self.stop(signal.SIGKILL)
@@ -54,10 +56,12 @@ class Sidecar:
         """Run an `rlvitals` command against this sidecar."""
         command = [self.python, "-m", "rlvitals_service", *map(str, words)]
         env = (self.env or os.environ) | {"RLVITALS_URL": self.url}
-        return subprocess.run(command, capture_output=True, text=True, env=env, timeout=120)
+        return subprocess.run(command, capture_output=True, text=True, env=env, timeout=PATIENCE)
 
     def request(self, method, path, **options):
-        return self.http.request(method, self.url + path, **options)
+        """On a connection of its own: the sidecar may close an idle one just as it is reused."""
+        with urllib3.PoolManager(retries=False, timeout=PATIENCE) as http:
+            return http.request(method, self.url + path, **options)
 
     def get(self, path, **query):
         reply = self.request("GET", path, fields=query)
@@ -80,6 +84,11 @@ class Sidecar:
         assert reply.status in (200, 404), reply.data
         series = reply.json().get("series")
         return series[0]["points"] if series else []
+
+    def alerts(self, **query):
+        """The alerts, once the rules have judged every step. The route waits only 2 s for that."""
+        eventually(lambda: "\nrlvitals_sidecar_alert_lag_seconds 0.0\n" in self.get("/metrics"))
+        return self.get("/v1/alerts", **query)["alerts"]
 
     def _answers(self):
         assert self.process.poll() is None, self.log

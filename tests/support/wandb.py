@@ -5,6 +5,8 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 
+from tests.support.needs import PATIENCE
+
 
 @dataclass
 class WandbRun:
@@ -42,7 +44,7 @@ def read_runs(data_dir, skip=()):
         if path in skip:
             continue
         command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", str(path)]
-        output = subprocess.run(command, capture_output=True, check=True, timeout=60).stdout
+        output = subprocess.run(command, capture_output=True, check=True, timeout=PATIENCE).stdout
         records = [json.loads(line) for line in output.splitlines()]
         about = next(record["run"] for record in records if record["type"] == "run")
         names = [about[key] for key in ("run_id", "project", "run_group", "display_name")]

@@ -1,11 +1,13 @@
 import os
 
 import pytest
+import urllib3
 
 from rlvitals import Reporter
-from rlvitals.reporting import pipeline
+from rlvitals.reporting import pipeline, transport
 from tests.core.reporting.stub import Stub, accept
-from tests.support.needs import free_port
+from tests.support.needs import PATIENCE, free_port
+from tests.support.patience import REPORTER, stretch
 
 
 @pytest.fixture(autouse=True)
@@ -14,6 +16,12 @@ def _no_launcher(monkeypatch):
         launcher = name in ("RANK", "WORLD_SIZE", "GROUP_RANK", "ENVIRONMENT")
         if launcher or name.startswith(("SLURM_", "TORCHELASTIC_")) or "_proxy" in name.lower():
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def _patient(monkeypatch):
+    stretch(monkeypatch, REPORTER)
+    monkeypatch.setattr(transport, "TIMEOUT", urllib3.Timeout(connect=PATIENCE, read=PATIENCE))
 
 
 @pytest.fixture

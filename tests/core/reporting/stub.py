@@ -9,6 +9,9 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from tests.support.needs import PATIENCE, eventually
+from tests.support.patience import REPORTER, stretching
+
 
 def accept(push, **extra):
     return 200, {"accepted": len(push["records"]), "duplicates": 0, **extra}
@@ -35,6 +38,11 @@ class Stub:
     @property
     def records(self):
         return [record for push in self.accepted for record in push["records"]]
+
+    @property
+    def steps(self):
+        """The step of each record with values. A step's end may travel in a record of its own."""
+        return [record["step"] for record in self.records if "stats" in record]
 
     @property
     def said_closed(self):
@@ -68,22 +76,32 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def trainer(code, url, run, spool, env=()):
-    """Run `code` as a process of its own, where `make()` gives a reporter."""
-    prelude = (
+def trainer(code, url, run, spool, env=(), patient=True):
+    """Run `code` as a process of its own, where `make()` gives a reporter.
+
+    If `patient`, closing waits for a slow server, and so for a dead one too.
+    """
+    prelude = stretching(REPORTER if patient else {}) + (
         "import os, sys, time, rlvitals\n"
         "def make(**options):\n"
         f"    return rlvitals.Reporter({run!r}, {url!r}, spool_dir={str(spool)!r}, **options)\n"
     )
     command = [sys.executable, "-c", prelude + textwrap.dedent(code)]
     env = os.environ | dict(env)
-    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=PATIENCE)
 
 
 def log_steps(reporter, steps):
     for step in steps:
         reporter.log(step, {"a": step})
         reporter.end_step(step)
+
+
+def until_spooled(reporter):
+    """Wait for the first half of a flush: all that was logged is in the spool."""
+    answer = []
+    reporter._pipeline._requests.put(answer)
+    eventually(lambda: answer)
 
 
 def means(sidecar, run, metric="a"):

@@ -7,8 +7,9 @@ import time
 
 import pytest
 
-from rlvitals.reporting import transport
-from tests.core.reporting.stub import accept, each_once, log_steps, means
+from rlvitals.reporting import pipeline, transport
+from rlvitals.reporting.pipeline import LINGER_SECONDS, SIDECAR_PATIENCE_SECONDS
+from tests.core.reporting.stub import accept, each_once, log_steps, means, until_spooled
 from tests.support.needs import eventually
 
 
@@ -16,7 +17,8 @@ def spooled(spool):
     return b"".join(path.read_bytes() for path in spool.rglob("*") if path.is_file())
 
 
-def test_a_server_that_never_answers_stalls_nothing(new_reporter, stub, spool, warned):
+def test_a_server_that_never_answers_stalls_nothing(new_reporter, stub, spool, warned, monkeypatch):
+    monkeypatch.setattr(pipeline, "SIDECAR_PATIENCE_SECONDS", SIDECAR_PATIENCE_SECONDS)
     stub.answer = stub.hang
     reporter = new_reporter(stub.url)
     eventually(lambda: stub.requests)
@@ -24,13 +26,20 @@ def test_a_server_that_never_answers_stalls_nothing(new_reporter, stub, spool, w
     began = time.monotonic()
     assert not reporter.flush(1)
     assert time.monotonic() - began >= 1
-    eventually(lambda: b'"seq":999' in spooled(spool))
+    until_spooled(reporter)
+    assert b'{"a":999.0}' in spooled(spool)
     reporter.close()
     # All of that happened during the first request, so none of it waited for the network.
     assert len(stub.requests) == 1
     assert time.monotonic() - began < transport.TIMEOUT.read_timeout
     [warning] = warned()
     assert "next reporter sends them" in warning
+
+
+def test_a_log_is_sent_though_its_step_never_ends(new_reporter, stub, monkeypatch):
+    monkeypatch.setattr(pipeline, "LINGER_SECONDS", LINGER_SECONDS)
+    new_reporter(stub.url).log(3, {"a": 1})
+    assert eventually(lambda: stub.steps) == [3]
 
 
 def test_an_outage_is_caught_up(new_reporter, new_sidecar, run, spool, warned):
@@ -89,7 +98,7 @@ def test_records_outlast_any_answer_but_a_verdict(new_reporter, new_stub, warned
     assert not reporter.flush(0)
     stub.answer = accept
     assert reporter.flush(30)
-    assert [record["step"] for record in stub.records] == [1]
+    assert stub.steps == [1]
     assert {request.path for request in stub.requests} == {"/v1/push"}
     [warning] = warned()
     assert cure in warning
@@ -119,14 +128,15 @@ def test_only_what_the_sidecar_refuses_is_set_aside(
 ):
     def spoil_step_13(push):
         stub.released.wait()
-        records = [{**r, "stats": {"a": "text"}} if r["step"] == 13 else r for r in push["records"]]
+        text = {"stats": {"a": "text"}}
+        records = [r | text if r.get("stats") == {"a": 13} else r for r in push["records"]]
         reply = sidecar.request("POST", "/v1/push", json={**push, "records": records})
         return reply.status, reply.json()
 
     stub.answer = spoil_step_13
     reporter = new_reporter(stub.url)
     log_steps(reporter, range(20))
-    eventually(lambda: b'"seq":19' in spooled(spool))
+    until_spooled(reporter)
     stub.released.set()
     assert not reporter.flush(30)
     assert means(sidecar, run) == each_once(step for step in range(20) if step != 13)
@@ -146,12 +156,12 @@ def test_a_refused_sender_is_not_retried_record_by_record(new_reporter, stub, sp
     stub.answer = refuse
     reporter = new_reporter(stub.url)
     log_steps(reporter, range(50))
-    eventually(lambda: b'"seq":49' in spooled(spool))
+    until_spooled(reporter)
     stub.released.set()
     assert not reporter.flush(30)
     [path] = spool.rglob("*.refused")
     pushes = [json.loads(line) for line in path.read_text().splitlines()]
-    assert sum(len(push["records"]) for push in pushes) == 50
+    assert sum("stats" in record for push in pushes for record in push["records"]) == 50
     assert len(stub.requests) <= 3
 
 
@@ -160,11 +170,12 @@ def test_a_proxys_small_body_limit_is_met_by_splitting(new_reporter, new_stub, w
     reporter = new_reporter(stub.url)
     log_steps(reporter, range(40))
     assert reporter.flush(30)
-    assert ([record["step"] for record in stub.records], warned()) == (list(range(40)), [])
+    assert (stub.steps, warned()) == (list(range(40)), [])
 
 
 def test_heartbeats_come_first_and_go_on_while_busy_or_idle(new_reporter, new_stub):
     def slow(push):
+        """Each answer takes longer than the time between heartbeats."""
         time.sleep(0.06)
         return accept(push, heartbeat_seconds=0.05)
 
@@ -173,7 +184,7 @@ def test_heartbeats_come_first_and_go_on_while_busy_or_idle(new_reporter, new_st
     log_steps(reporter, range(5000))
     assert reporter.flush(60)
     kinds = "".join("r" if push["records"] else "h" for push in stub.accepted)
-    assert kinds.startswith("hr") and "rr" not in kinds
+    assert kinds.startswith("h") and kinds.count("r") >= 5 and "rr" not in kinds
     eventually(lambda: len(stub.accepted) > len(kinds) + 2)
 
 

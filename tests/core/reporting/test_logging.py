@@ -14,6 +14,7 @@ from rlvitals import wire
 from rlvitals.readings import Readings
 from rlvitals.reporting import pipeline
 from tests.core.reporting.stub import each_once, log_steps, means
+from tests.support.needs import PATIENCE
 
 
 class HeldPart:
@@ -26,7 +27,7 @@ class HeldPart:
 
     def read(self):
         self.reading.set()
-        assert self.ready.wait(60)
+        assert self.ready.wait(PATIENCE)
         return Readings({"held": rv.Summary(1, 1.0)})
 
 
@@ -35,7 +36,7 @@ def hold(reporter):
     part = HeldPart()
     reporter.log(0, rv.Stats(part))
     reporter.flush(0)
-    assert part.reading.wait(60)
+    assert part.reading.wait(PATIENCE)
     return part
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from rlvitals.reporting import files
 from rlvitals.reporting import spool as spooling
-from tests.core.reporting.stub import accept, each_once, log_steps, means, trainer
+from tests.core.reporting.stub import accept, each_once, log_steps, means, trainer, until_spooled
 from tests.support.needs import eventually
 
 
@@ -24,19 +24,16 @@ def orphan(new_reporter, nowhere, abandon, spool):
     return owner.parent
 
 
-def steps(stub):
-    return [record["step"] for record in stub.records]
-
-
 def test_a_killed_trainers_records_are_sent_by_the_next(new_reporter, sidecar, nowhere, run, spool):
     code = """
-        import pathlib
+        import pathlib, re
         reporter = make(rank=1, world_size=2, attempt=5)
         for step in range(3):
             reporter.log(step, {"a": step})
             reporter.end_step(step)
         folder = pathlib.Path(%r)
-        while not any(b'"seq":2' in path.read_bytes() for path in folder.glob("*/[0-9]*/*")):
+        ended = re.compile(rb'"step":2,.*"last":true').search
+        while not any(ended(path.read_bytes()) for path in folder.glob("*/[0-9]*/*")):
             time.sleep(0.01)
         os.kill(os.getpid(), 9)
     """
@@ -59,7 +56,7 @@ def test_an_orphan_is_closed_only_if_it_ended_well(new_reporter, stub, orphan, c
     adopted = [push for push in stub.accepted if push["attempt"] == 1]
     assert all(push["records"] for push in adopted[:-1])  # No heartbeat in a dead process's name.
     assert adopted[-1].get("closed", False) == clean
-    assert steps(stub) == list(range(10))
+    assert stub.steps == list(range(10))
     assert not orphan.exists()
     assert not any("don't count" in warning for warning in warned())
 
@@ -68,12 +65,13 @@ def test_live_spools_and_other_runs_are_left_alone(new_reporter, new_stub, orpha
     down, stub = new_stub(lambda push: (500, b"")), new_stub()
     live = new_reporter(down.url, run="other")
     log_steps(live, [77])
-    eventually(lambda: len({path.parent for path in orphan.parents[1].rglob("*.records")}) == 2)
+    until_spooled(live)
+    assert len({path.parent for path in orphan.parents[1].rglob("*.records")}) == 2
     assert new_reporter(stub.url, run="other").flush(30)
     assert stub.records == []
     down.answer = accept
     assert live.flush(30)
-    assert steps(down) == [77]
+    assert down.steps == [77]
 
 
 def test_an_adopter_that_gives_up_passes_the_orphan_on(new_reporter, new_stub, orphan, abandon):
@@ -83,13 +81,13 @@ def test_an_adopter_that_gives_up_passes_the_orphan_on(new_reporter, new_stub, o
     eventually(lambda: len(hanging.requests) == 2)
     abandon(adopter)
     assert new_reporter(stub.url).flush(30)
-    assert steps(stub) == list(range(10))
+    assert stub.steps == list(range(10))
 
 
 @pytest.mark.parametrize(
     ("damage", "lost"),
     [
-        (lambda data: data[:-5] if b'"step":9' in data else data, [9]),
+        (lambda data: data.partition(b'"a":9.0')[0], [9]),
         (lambda data: data.replace(b'{"a":4.0}', b'{"a":5.0}'), [4]),
         (lambda data: data.replace(b'"attempt":1', b'"attempt":7'), []),
         (lambda data: data + bytes(4096), []),
@@ -100,7 +98,7 @@ def test_only_the_damaged_part_is_skipped(new_reporter, stub, orphan, warned, da
     for path in orphan.glob("*.records"):
         path.write_bytes(damage(path.read_bytes()))
     assert not new_reporter(stub.url).flush(30)
-    assert steps(stub) == [step for step in range(10) if step not in lost]
+    assert stub.steps == [step for step in range(10) if step not in lost]
     assert {push["attempt"] for push in stub.accepted if push["records"]} == {1}
     assert sum("torn or corrupt" in warning for warning in warned()) == 1
 
@@ -210,7 +208,7 @@ def test_records_held_in_memory_are_spooled_at_close_if_there_is_room_again(
         eventually(lambda: any("No space" in warning for warning in warned()))
     abandon(reporter)
     assert new_reporter(stub.url).flush(30)
-    assert steps(stub) == list(range(5))
+    assert stub.steps == list(range(5))
 
 
 @pytest.mark.parametrize("limit", ["MAX_DISK_BYTES", "MAX_MEMORY_BYTES"])
@@ -225,9 +223,9 @@ def test_a_backlog_past_its_cap_loses_its_oldest_records(
     reporter = new_reporter(stub.url)
     eventually(lambda: stub.requests)
     log_steps(reporter, range(500))
-    eventually(lambda: reporter._pipeline._spool.appended == 500)
+    until_spooled(reporter)
     stub.released.set()
     assert not reporter.flush(30)
-    kept = steps(stub)
+    kept = stub.steps
     assert 40 < len(kept) < 100 and kept == list(range(500 - len(kept), 500))
     assert sum("oldest records are being dropped" in warning for warning in warned()) == 1

@@ -5,7 +5,8 @@ import subprocess
 import sys
 
 from tests.support.alertmanager import Alertmanager, Inbox
-from tests.support.needs import eventually, free_port
+from tests.support.needs import PATIENCE, eventually, free_port
+from tests.support.patience import WANDB
 from tests.support.prometheus import lint, samples
 from tests.support.wandb import read_runs
 
@@ -27,7 +28,7 @@ def counts(sidecar, receiver):
 
 def alerts_test(*flags):
     command = [sys.executable, "-m", "rlvitals_service", "alerts", "test", *map(str, flags)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
 
 
 def test_a_real_alertmanager_passes_on_a_one_step_spike(new_sidecar, tmp_path):
@@ -37,7 +38,7 @@ def test_a_real_alertmanager_passes_on_a_one_step_spike(new_sidecar, tmp_path):
         config.write_text(
             f'[[receivers]]\ntype = "webhook"\nurl = "{hung.url}"\n'
             f'[[receivers]]\ntype = "alertmanager"\nurl = "{alertmanager.url}"\n'
-            "hold_seconds = 5\nresend_seconds = 0.5\n"
+            "hold_seconds = 15\nresend_seconds = 0.5\n"
         )
         sidecar = new_sidecar("--config", config).start()
         spike(sidecar, "a b/é")
@@ -45,7 +46,7 @@ def test_a_real_alertmanager_passes_on_a_one_step_spike(new_sidecar, tmp_path):
         assert counts(sidecar, "webhook")[PENDING] == 2
     assert [body["status"] for body in inbox.bodies] == ["firing", "resolved"]
     [began], [ended] = (body["alerts"] for body in inbox.bodies)
-    [alert] = sidecar.get("/v1/alerts")["alerts"]
+    [alert] = sidecar.alerts()
     assert began["fingerprint"] == ended["fingerprint"]
     assert (began["labels"]["run"], began["labels"]["metric"]) == ("a b/é", "rejection_fraction")
     assert (began["annotations"]["step"], began["annotations"]["value"]) == ("30", "0.31")
@@ -82,9 +83,9 @@ def test_a_receiver_that_was_down_gets_its_alert_after_a_restart(new_sidecar):
 
 
 def test_the_exported_wandb_run_records_the_alert(new_sidecar):
-    sidecar = new_sidecar("--wandb-project", "p").start()
+    sidecar = new_sidecar("--wandb-project", "p", deadlines=WANDB).start()
     spike(sidecar, "r" * 80)
-    eventually(lambda: counts(sidecar, "wandb")[DELIVERIES] == 2, timeout=90)
+    eventually(lambda: counts(sidecar, "wandb")[DELIVERIES] == 2)
     sidecar.stop()
     [run] = read_runs(sidecar.data_dir)
     began, ended = run.of_type("alert")

@@ -12,14 +12,6 @@ from rlvitals_service.alerts.delivery import kinds, outbox
 from rlvitals_service.errors import SetupError
 from tests.support.alertmanager import Inbox
 from tests.support.needs import eventually, free_port
-from tests.support.store import Store
-
-
-@pytest.fixture
-def store(tmp_path):
-    made = Store(tmp_path)
-    yield made
-    made.database.close()
 
 
 def courier_for(store, kind, url, **options):

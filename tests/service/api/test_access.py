@@ -18,7 +18,7 @@ from rlvitals import wire
 from rlvitals_service.store import limits
 from tests.support.alertmanager import Inbox
 from tests.support.browser import chromium
-from tests.support.needs import eventually, free_port, program
+from tests.support.needs import PATIENCE, free_port, program
 from tests.support.sidecar import Sidecar
 
 PUSH = {"run": "r", "records": [{"step": 1, "stats": {"a": 1}}]}
@@ -66,7 +66,7 @@ def test_doctor_says_what_a_token_allows(guarded):
 def test_another_address_needs_a_token(tmp_path):
     command = [sys.executable, "-m", "rlvitals_service", "serve", "--host", "0.0.0.0"]
     done = subprocess.run(
-        [*command, "--data-dir", tmp_path], capture_output=True, text=True, timeout=60
+        [*command, "--data-dir", tmp_path], capture_output=True, text=True, timeout=PATIENCE
     )
     assert (done.returncode, "--no-auth" in done.stderr, list(tmp_path.iterdir())) == (2, True, [])
 
@@ -107,14 +107,13 @@ def test_a_reporter_pushes_over_tls_with_a_token(tmp_path):
     env = os.environ | {"RLVITALS_TOKEN": "t", "RLVITALS_URL": url, "SSL_CERT_FILE": str(cert)}
     serve = [sys.executable, "-m", "rlvitals_service", "serve", "--port", str(port)]
     serve += ["--data-dir", tmp_path / "data", "--tls-cert", cert, "--tls-key", key]
-    script = "import rlvitals; r = rlvitals.Reporter('r'); r.log(1, {'a': 5}); assert r.flush(60)"
+    script = "import rlvitals; r = rlvitals.Reporter('r'); r.log(1, {'a': 5}); "
+    script += f"assert r.flush({PATIENCE})"
     with subprocess.Popen(serve, env=env) as process:
         try:
             subprocess.run([sys.executable, "-c", script], env=env, check=True)
             http = urllib3.PoolManager(ca_certs=str(cert), headers={"Authorization": "Bearer t"})
-            found = eventually(
-                lambda: http.request("GET", f"{url}/v1/series?run=r&metric=a").json()
-            )
+            found = http.request("GET", f"{url}/v1/series?run=r&metric=a").json()
         finally:
             process.terminate()
     assert found["series"][0]["points"][0]["mean"] == 5
@@ -183,6 +182,7 @@ def test_in_a_real_browser_the_read_token_opens_the_page_and_another_site_gets_n
     with chromium() as browser, Inbox() as other_site:
         login = {"username": "me", "password": "admin-secret", "send": "always"}
         page = browser.new_context(http_credentials=login | {"password": "read-secret"}).new_page()
+        page.set_default_timeout(1000 * PATIENCE)
         guarded.request("POST", "/v1/push", json=step, **push)
         page.goto(f"{guarded.url}/?run=seen")
         page.get_by_text("Live", exact=True).wait_for()
@@ -191,6 +191,7 @@ def test_in_a_real_browser_the_read_token_opens_the_page_and_another_site_gets_n
         page.get_by_text("step 4,321").first.wait_for()
 
         page = browser.new_context(http_credentials=login).new_page()
+        page.set_default_timeout(1000 * PATIENCE)
         page.goto(guarded.url)
         page.goto(other_site.url)
         assert (
@@ -203,7 +204,7 @@ def test_in_a_real_browser_the_read_token_opens_the_page_and_another_site_gets_n
 def test_overload_is_told_when_to_come_back_and_loses_nothing(new_sidecar):
     sidecar = new_sidecar().start()
     records = [{"step": 1, "stats": {"a": 1}}] + [{"step": 1}] * 5000
-    with closing(sqlite3.connect(sidecar.data_dir / "rlvitals.db")) as slow_disk:
+    with closing(sqlite3.connect(sidecar.data_dir / "rlvitals.db", PATIENCE)) as slow_disk:
         slow_disk.execute("BEGIN IMMEDIATE")
         with ThreadPoolExecutor(20) as pool:
             send = partial(

@@ -20,12 +20,12 @@ def trainer(store, run="r"):
 
 
 def test_gauge_is_the_latest_pooled_mean_and_counters_hold_every_step(store):
-    store.step("r", 1, {"k3": {"sum": 4, "count": 4}}, rank=0, world_size=2)
-    store.step("r", 1, {"k3": {"sum": 6, "count": 2}}, rank=1, world_size=2)
+    store.step(1, {"k3": {"sum": 4, "count": 4}}, rank=0, world_size=2)
+    store.step(1, {"k3": {"sum": 6, "count": 2}}, rank=1, world_size=2)
     assert trainer(store)["rlvitals_k3"] == 10 / 6
-    store.step("r", 2, {"k3": {"sum": 1, "count": 4}}, rank=0, world_size=2)
+    store.step(2, {"k3": {"sum": 1, "count": 4}}, rank=0, world_size=2)
     assert trainer(store)["rlvitals_step"] == 1
-    store.step("r", 2, {"k3": {"sum": "NaN", "count": 3}}, rank=1, world_size=2)
+    store.step(2, {"k3": {"sum": "NaN", "count": 3}}, rank=1, world_size=2)
     assert trainer(store) == {
         "rlvitals_step": 2,
         "rlvitals_k3": 0.25,
@@ -37,7 +37,7 @@ def test_gauge_is_the_latest_pooled_mean_and_counters_hold_every_step(store):
 
 
 def test_headline_counters_start_at_zero(store):
-    store.push("r")
+    store.push()
     assert trainer(store) == {"rlvitals_nonfinite_total": 0} | {
         f"rlvitals_{name}_{part}_total": 0
         for name in ("rejection_fraction", "k3", "approxkl", "clipfrac")
@@ -46,16 +46,16 @@ def test_headline_counters_start_at_zero(store):
 
 
 def test_undefined_mean_is_left_out(store):
-    store.step("r", 1, {"k3": 0.5})
-    store.step("r", 2, {"k3": "NaN"})
+    store.step(1, {"k3": 0.5})
+    store.step(2, {"k3": "NaN"})
     found = trainer(store)
     assert "rlvitals_k3" not in found
     assert found["rlvitals_k3_nonfinite_total"] == 1
 
 
 def test_negative_sum_of_an_unsigned_metric_has_its_own_counter(store):
-    store.step("r", 1, {"k3": 5})
-    store.step("r", 2, {"k3": -2})
+    store.step(1, {"k3": 5})
+    store.step(2, {"k3": -2})
     found = trainer(store)
     assert found["rlvitals_k3"] == -2
     assert (found["rlvitals_k3_sum_total"], found["rlvitals_k3_negative_sum_total"]) == (5, 2)
@@ -63,14 +63,14 @@ def test_negative_sum_of_an_unsigned_metric_has_its_own_counter(store):
 
 def test_derived_metric_has_only_a_gauge(store):
     # The weights 1 and 3 give (1 + 3)² / (2 × (1 + 9)).
-    store.step("r", 1, {"is_weight": {"sum": 4, "count": 2, "m2": 2}, "is_weight_chi2": 7})
+    store.step(1, {"is_weight": {"sum": 4, "count": 2, "m2": 2}, "is_weight_chi2": 7})
     found = {k: v for k, v in trainer(store).items() if "sample_size" in k or "is_weight_chi2" in k}
     assert found == {"rlvitals_effective_sample_size": 0.8, "rlvitals_is_weight_chi2": 0.25}
 
 
 def test_criteria_stay_out_of_the_overall_rejection_families(store):
     stats = {"rejection_fraction": 0.5, "rejection_fraction/veto": 0.25}
-    store.step("r", 1, stats | {"criterion_rejection_fraction": 9})
+    store.step(1, stats | {"criterion_rejection_fraction": 9})
     assert {k: v for k, v in trainer(store).items() if "rejection" in k and "_total" not in k} == {
         "rlvitals_rejection_fraction": 0.5,
         "rlvitals_criterion_rejection_fraction{criterion=veto}": 0.25,
@@ -81,7 +81,7 @@ def test_criteria_stay_out_of_the_overall_rejection_families(store):
 def test_every_family_is_valid_in_both_formats(store):
     names = [*catalog.METRICS, "rejection_fraction/veto", "rejection_fraction/", *ODD_NAMES]
     for step, value in enumerate(("NaN", -1, 1)):
-        store.step('a "run"\n', step, dict.fromkeys(names, value))
+        store.step(step, dict.fromkeys(names, value), run='a "run"\n')
     text = scrape(store)
     assert lint(text) == ""
     found = samples(text, run='a "run"\n', role="trainer")
@@ -91,9 +91,12 @@ def test_every_family_is_valid_in_both_formats(store):
 
 
 def test_any_role_keeps_the_whole_run_alive(store):
-    store.step("alive", 1, {"k3": 1}, role="eval", ago=5000)
-    store.push("alive")
-    store.step("silent", 1, {"k3": 1}, ago=901)
+    store.now -= 5000
+    store.step(1, {"k3": 1}, run="alive", role="eval")
+    store.now += 5000 - 901
+    store.step(1, {"k3": 1}, run="silent")
+    store.now += 901
+    store.push(run="alive")
     assert samples(scrape(store), run="alive", role="eval")["rlvitals_k3"] == 1
     assert samples(scrape(store), run="silent") == {}
 
@@ -105,6 +108,21 @@ def test_odd_names_keep_their_own_values(sidecar, run):
     for name, value in ODD_NAMES.items():
         assert samples(text, run=run, role="trainer", metric=name)["rlvitals_custom"] == value
         assert [point["mean"] for point in sidecar.points(run, name)] == [value]
+
+
+def test_prometheus_3_gets_the_format_that_it_prefers(sidecar, run):
+    sidecar.step(run, 1, ODD_NAMES)
+    accept = (
+        "application/openmetrics-text;version=1.0.0;escaping=allow-utf-8;q=0.6,"
+        "application/openmetrics-text;version=0.0.1;q=0.5,"
+        "text/plain;version=1.0.0;escaping=allow-utf-8;q=0.4,"
+        "text/plain;version=0.0.4;q=0.3,*/*;q=0.2"
+    )
+    reply = sidecar.request("GET", "/metrics", headers={"Accept": accept})
+    assert reply.headers["Content-Type"].startswith("application/openmetrics-text; version=1.0.0")
+    families = {each.name: each for each in text_string_to_metric_families(reply.data.decode())}
+    own = [sample for sample in families["rlvitals_custom"].samples if sample.labels["run"] == run]
+    assert {sample.labels["metric"]: sample.value for sample in own} == ODD_NAMES
 
 
 def test_silent_run_leaves_the_scrape_and_stays_in_the_store(new_sidecar):
@@ -141,12 +159,14 @@ def test_promql_over_the_counters_gives_the_pooled_value(new_sidecar, tmp_path):
     sidecar = new_sidecar().start()
     sidecar.push("a")
     with Prometheus(tmp_path, sidecar.port) as prometheus:
+        prometheus.scrape()
         assert prometheus.value("rlvitals_k3_count_total") == 0
         parts = [("a", 1, 4, 4, 10), ("a", 2, 6, 2, -7), ("b", 1, 5, 14, -1)]
         for run, step, k3, count, reward in parts:
             stats = {"k3": {"sum": k3, "count": count}, "reward": {"sum": reward, "count": count}}
             sidecar.step(run, step, stats | ODD_NAMES)
-        eventually(lambda: prometheus.value("sum(rlvitals_k3_count_total)") == 20)
+        prometheus.scrape()
+        assert prometheus.value("sum(rlvitals_k3_count_total)") == 20
 
         window = "increase(rlvitals_k3_sum_total{0}[5m]) / increase(rlvitals_k3_count_total{0}[5m])"
         assert prometheus.value(window.format('{run="a"}')) == pytest.approx(10 / 6)

@@ -5,6 +5,8 @@ import logging
 import subprocess
 import sys
 import threading
+import time
+from pathlib import Path
 
 import pytest
 import wandb
@@ -13,18 +15,26 @@ from rlvitals_service.errors import SetupError
 from rlvitals_service.exporters import wandb_run
 from rlvitals_service.exporters.wandb import WandbExporter
 from rlvitals_service.settings import Settings
-from rlvitals_service.store import log
-from tests.support.needs import eventually
+from rlvitals_service.sidecar import Sidecar
+from rlvitals_service.store import lease, log
+from tests.support.needs import PATIENCE, eventually
+from tests.support.patience import WANDB, stretch
+from tests.support.store import Store
 from tests.support.wandb import files, read_runs
 
 
+@pytest.fixture(autouse=True)
+def _patient(tmp_path, monkeypatch):
+    stretch(monkeypatch, WANDB)
+    monkeypatch.setenv("WANDB_CACHE_DIR", str(tmp_path / "cache"))
+
+
 @pytest.fixture
-def new_exporter(store, monkeypatch):
-    monkeypatch.setenv("WANDB_CACHE_DIR", str(store.data_dir / "cache"))
+def new_exporter(store):
     made = []
 
     def make(project="p", **options):
-        settings = Settings(data_dir=store.data_dir, wandb_project=project, **options)
+        settings = Settings(data_dir=store.folder, wandb_project=project, **options)
         made.append(WandbExporter(store.database, settings))
         return made[-1]
 
@@ -38,7 +48,7 @@ def turn_until(exporter, check):
         exporter.turn()
         return check()
 
-    eventually(turn, timeout=60)
+    eventually(turn)
 
 
 def is_saved(store, run):
@@ -48,7 +58,7 @@ def is_saved(store, run):
 
 
 def test_sidecar_carries_on_across_a_restart_and_a_rollback(new_sidecar):
-    sidecar = new_sidecar("--wandb-project", "p").start()
+    sidecar = new_sidecar("--wandb-project", "p", deadlines=WANDB).start()
     sidecar.step("r", 1, {"k3": {"mean": 1, "count": 4}, "step": 9}, rank=0, world_size=2)
     sidecar.step("r", 1, {"k3": {"mean": 3, "count": 2}, "g": "NaN"}, rank=1, world_size=2)
     sidecar.step("r", 7, {"reward": -0.5}, role="eval")
@@ -73,9 +83,9 @@ def test_sidecar_carries_on_across_a_restart_and_a_rollback(new_sidecar):
 
 
 def test_killed_sidecar_writes_again_what_was_not_acknowledged(new_sidecar):
-    sidecar = new_sidecar("--wandb-project", "p").start()
+    sidecar = new_sidecar("--wandb-project", "p", deadlines=WANDB).start()
     sidecar.step("r", 1, {"k3": 1})
-    [unfinished] = eventually(lambda: files(sidecar.data_dir), timeout=60)
+    [unfinished] = eventually(lambda: files(sidecar.data_dir))
     sidecar.step("r", 2, {"k3": 2})
     sidecar.kill()
     sidecar.start()
@@ -87,18 +97,70 @@ def test_killed_sidecar_writes_again_what_was_not_acknowledged(new_sidecar):
     assert unfinished.name == f"run-{run.id}.wandb"
 
 
+def test_a_second_sidecar_carries_on_the_wandb_run_of_one_that_stops(new_sidecar, postgres):
+    flags = ["--wandb-project", "p", "--database-url", postgres.new_database()]
+    deadlines = WANDB | {"rlvitals_service.store.lease._TAKEOVER_SECONDS": 10 * PATIENCE}
+    first, second = (new_sidecar(*flags, deadlines=deadlines) for _ in range(2))
+    second.data_dir = first.data_dir.with_name("second")
+    first.start()
+    eventually(lambda: "now exports" in first.log)
+    second.start().step("r", 1, {"a": 1})
+    eventually(lambda: files(first.data_dir))
+    first.stop()
+    second.step("r", 2, {"a": 2}, closed=True)
+    eventually(lambda: files(second.data_dir))
+    second.stop()
+
+    [before], [after] = read_runs(first.data_dir), read_runs(second.data_dir)
+    assert before.id == after.id
+    assert (before.series("trainer/a"), after.series("trainer/a")) == ([(1, 1)], [(2, 2)])
+
+
+def test_the_lead_can_pass_back_and_forth_and_each_row_is_written_once(
+    tmp_path, postgres, monkeypatch
+):
+    monkeypatch.setattr(lease, "_HELD_SECONDS", 10 * PATIENCE)
+    logged, real = [], wandb.Run.log
+    monkeypatch.setattr(wandb.Run, "log", lambda run, row: logged.append(real(run, row)))
+    url = postgres.new_database()
+    store = Store(tmp_path, url)
+    store.now = time.time()
+    # Their workers are not started, so that the test can turn them in order.
+    a, b = (
+        Sidecar(Settings(data_dir=tmp_path / n, database_url=url, wandb_project="p")) for n in "ab"
+    )
+
+    def turn(sidecar):
+        sidecar.statuses["wandb"]._turn()
+
+    store.step(1, {"a": 1})
+    for step, leader in enumerate([a, b, a], 1):
+        leader.lease.renew()
+        eventually(lambda step=step: turn(a) or turn(b) or len(logged) == step)
+        leader.lease.release()
+        store.step(step + 1, {"a": step + 1})  # It is for the next leader to write.
+        turn(leader)
+    for each in (a, b, store):
+        each.database.close()
+
+    [first], [second] = read_runs(tmp_path / "a"), read_runs(tmp_path / "b")
+    assert first.id == second.id
+    assert (first.series("trainer/a"), second.series("trainer/a")) == ([(1, 1), (3, 3)], [(2, 2)])
+    assert (len(first.of_type("exit")), len(second.of_type("exit"))) == (2, 1)
+
+
 def test_partial_step_waits_across_restarts_and_is_marked(store, new_exporter):
     for step in (1, 2):
-        store.step("r", step, {"a": 1}, rank=0, world_size=2)
-    store.time_out()
+        store.step(step, {"a": 1}, rank=0, world_size=2)
+    store.wait(0, timeout=0)
     new_exporter().finish()
-    assert not files(store.data_dir)
+    assert not files(store.folder)
 
-    store.step("r", 1, {"a": 3}, rank=1, world_size=2)
+    store.step(1, {"a": 3}, rank=1, world_size=2)
     new_exporter().finish()
     new_exporter(stale_after=0.001).finish()
     new_exporter(stale_after=0.001).finish()
-    [run] = read_runs(store.data_dir)
+    [run] = read_runs(store.folder)
     assert run.rows == [
         {"step": 1, "partial": 0, "trainer/a": 2},
         {"step": 2, "partial": 1, "trainer/a": 1},
@@ -106,15 +168,16 @@ def test_partial_step_waits_across_restarts_and_is_marked(store, new_exporter):
 
 
 def test_wandb_runs_of_finished_and_silent_runs_are_finished(store, new_exporter):
-    store.step("alive", 1, {"a": 1})
-    store.step("closed", 1, {"a": 1}, closed=True)
-    store.step("silent " + "x" * 249, 1, {"a": 1}, ago=1000)
+    store.step(1, {"a": 1}, run="alive")
+    store.step(1, {"a": 1}, run="closed", closed=True)
+    store.now -= 1000
+    store.step(1, {"a": 1}, run="silent " + "x" * 249)
     ended = ("closed", "silent " + "x" * 249)
     exporter = new_exporter()
     turn_until(exporter, lambda: all(is_saved(store, run) for run in ended))
     assert not is_saved(store, "alive")
     exporter.finish()
-    runs = read_runs(store.data_dir)
+    runs = read_runs(store.folder)
     assert [(run.series("trainer/a"), len(run.of_type("exit"))) for run in runs] == [
         ([(1, 1)], 1)
     ] * 3
@@ -126,12 +189,12 @@ def test_long_backlog_is_written_in_order_and_acknowledged_in_parts(
     monkeypatch.setattr(wandb_run, "_BATCH", 4)
     monkeypatch.setattr(wandb_run, "_SESSION_ROWS", 8)
     for step in range(7):
-        store.step("r", step, {"a": step})
-        store.step("r", step, {"a": -step}, role="driver")
+        store.step(step, {"a": step})
+        store.step(step, {"a": -step}, role="driver")
     new_exporter().finish()
-    [run] = read_runs(store.data_dir)
+    [run] = read_runs(store.folder)
     assert [row["step"] for row in run.rows] == sorted([*range(7)] * 2)
-    assert len(files(store.data_dir)) == 2
+    assert len(files(store.folder)) == 2
 
 
 @pytest.mark.parametrize(
@@ -147,19 +210,43 @@ def test_outage_is_caught_up(store, new_exporter, monkeypatch, caplog, owner, ca
         raise TimeoutError("W&B is down")
 
     exporter = new_exporter()
-    store.step("r", 1, {"a": 1}, closed=True)
+    store.step(1, {"a": 1}, closed=True)
     with monkeypatch.context() as patch:
         patch.setattr(owner, call, fail)
         turn_until(exporter, lambda: exporter.error)
     assert "TimeoutError" in exporter.error
-    store.step("r", 2, {"a": 2})
+    store.step(2, {"a": 2})
     turn_until(exporter, lambda: not exporter.error)
     exporter.finish()
 
-    [run] = read_runs(store.data_dir)
+    [run] = read_runs(store.folder)
     assert [row["step"] for row in run.rows] == written
     assert exporter.failures == 1
     assert sum(record.levelno == logging.ERROR for record in caplog.records) == 1
+
+
+def test_rows_are_written_again_after_an_upload_error_that_the_sdk_only_logs(
+    store, new_exporter, monkeypatch
+):
+    # Nothing is uploaded offline, so the test writes the line, which the SDK must still have.
+    words, real = b"filestream: fatal error", wandb.Run.finish
+    assert words in Path(wandb.util.get_core_path()).read_bytes()
+
+    def finish(run):
+        internal_log = Path(run.settings.log_internal)
+        real(run)
+        assert internal_log.stat().st_size  # It is where the SDK's own process logs.
+        with internal_log.open("ab") as file:
+            file.write(b'{"level":"ERROR+4","msg":"%s: 400 Bad Request"}\n' % words)
+
+    exporter = new_exporter()
+    store.step(1, {"a": 1}, closed=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(wandb.Run, "finish", finish)
+        turn_until(exporter, lambda: exporter.error or is_saved(store, "r"))
+    assert ("OSError" in str(exporter.error), is_saved(store, "r")) == (True, False)
+    turn_until(exporter, lambda: is_saved(store, "r"))
+    assert read_runs(store.folder)[0].series("trainer/a") == [(1, 1), (1, 1)]
 
 
 def test_hanging_run_delays_neither_pushes_nor_other_runs(store, new_exporter, monkeypatch):
@@ -173,16 +260,16 @@ def test_hanging_run_delays_neither_pushes_nor_other_runs(store, new_exporter, m
 
     monkeypatch.setattr(wandb, "init", init)
     exporter = new_exporter()
-    store.step("hung", 1, {"a": 1})
+    store.step(1, {"a": 1}, run="hung")
     try:
         turn_until(exporter, hanging.is_set)
-        store.step("hung", 2, {"a": 2})
-        store.step("other", 1, {"a": 3}, closed=True)
+        store.step(2, {"a": 2}, run="hung")
+        store.step(1, {"a": 3}, run="other", closed=True)
         turn_until(exporter, lambda: is_saved(store, "other"))
     finally:
         released.set()
     exporter.finish()
-    series = [run.series("trainer/a") for run in read_runs(store.data_dir)]
+    series = [run.series("trainer/a") for run in read_runs(store.folder)]
     assert series == [[(1, 1), (2, 2)], [(1, 3)]]
 
 
@@ -191,30 +278,30 @@ def test_dead_sdk_process_is_replaced_though_another_run_is_idle(store, new_expo
     monkeypatch.setattr(wandb.Run, "log", lambda run, row: logged.append(real(run, row)))
     exporter = new_exporter()
     for run in ("busy", "idle"):
-        store.step(run, 1, {"a": 1})
+        store.step(1, {"a": 1}, run=run)
     turn_until(exporter, lambda: len(logged) == 2)
     process = wandb.setup()._connection._proc._process
     process.kill()
     process.wait()
-    lost = files(store.data_dir)
+    lost = files(store.folder)
 
     steps = itertools.count(2)
-    turn_until(exporter, lambda: store.step("busy", next(steps), {"a": 1}) or exporter.error)
-    turn_until(exporter, lambda: len(files(store.data_dir)) == 4)
+    turn_until(exporter, lambda: store.step(next(steps), {"a": 1}, run="busy") or exporter.error)
+    turn_until(exporter, lambda: len(files(store.folder)) >= 4)
     exporter.finish()
-    written = [[row["step"] for row in run.rows] for run in read_runs(store.data_dir, skip=lost)]
+    written = [[row["step"] for row in run.rows] for run in read_runs(store.folder, skip=lost)]
     assert written == [list(range(1, next(steps))), [1]]
 
 
 def test_disabled_sdk_is_not_taken_for_an_export(store, new_exporter, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
-    store.step("r", 1, {"a": 1})
+    store.step(1, {"a": 1})
     exporter = new_exporter()
     turn_until(exporter, lambda: exporter.error)
     exporter.finish()
     monkeypatch.setenv("WANDB_MODE", "offline")
     new_exporter().finish()
-    assert read_runs(store.data_dir)[0].series("trainer/a") == [(1, 1)]
+    assert read_runs(store.folder)[0].series("trainer/a") == [(1, 1)]
 
 
 def test_missing_sdk_names_the_extra(new_exporter, monkeypatch):

@@ -21,7 +21,7 @@ def rows(store):
 
 def launch(store, steps, value, **fields):
     for step in steps:
-        store.step("r", step, {"a": value}, **fields)
+        store.step(step, {"a": value}, **fields)
 
 
 def test_complete_step_is_written_once_though_amended(store):
@@ -38,7 +38,7 @@ def test_resuming_where_the_last_launch_ended_keeps_the_wandb_run(store):
 
 def test_rollback_of_steps_that_were_never_written_keeps_the_wandb_run(store):
     launch(store, [1], 1, attempt=1, rank=0, world_size=2)
-    store.time_out()
+    store.wait(0, timeout=0)
     launch(store, [1], 2, attempt=2)
     assert rows(store) == [(0, "trainer", 1, 2)]
     assert not follow(store).waiting
@@ -65,7 +65,7 @@ def test_late_step_of_the_last_launch_goes_to_its_own_wandb_run(store):
     launch(store, [1], 1, attempt=1)
     launch(store, [1], 2, attempt=2)
     spooled = {"step": 1, "last": True, "time": 1000, "stats": {"a": 1}}
-    store.push("r", spooled, role="driver", attempt=1)
+    store.push(spooled, role="driver", attempt=1)
     launch(store, [1], 2, attempt=2, role="driver")
     launch(store, [1], 2, role="eval")
     assert rows(store)[2:] == [(0, "driver", 1, 1), (1, "driver", 1, 2), (1, "eval", 1, 2)]
@@ -78,7 +78,8 @@ def test_repeated_evaluation_keeps_the_wandb_run(store):
 
 
 def test_replay_writes_a_partial_step_whose_wait_ended_before_the_rollback(store):
-    launch(store, [1], 1, attempt=1, rank=0, world_size=2, ago=2000)
-    store.time_out(ago=1000)
+    launch(store, [1], 1, attempt=1, rank=0, world_size=2)
+    store.wait(1000)
+    store.wait(1000)
     launch(store, [1], 2, attempt=2)
     assert rows(store) == [(0, "trainer", 1, 1), (1, "trainer", 1, 2)]

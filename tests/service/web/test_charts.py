@@ -1,4 +1,5 @@
 import csv
+import time
 
 import pytest
 from playwright.sync_api import expect
@@ -33,6 +34,7 @@ def test_a_drag_zooms_every_chart_and_a_pushed_step_keeps_the_zoom(tab, sidecar,
     expect(page.locator(".verdict dl")).to_contain_text("Step21")
     tab.wait_for_lines("a", [5, 7, 7, 8])
     assert tab.plot("a", "layout.xaxis.range") == [4.5, 8.5]
+    page.clock.set_fixed_time(time.time() + 1)  # However late, the second click makes a pair.
     page.mouse.dblclick(*at(10))
     eventually(lambda: len(tab.traces("b")[0]) == 21)
 
@@ -109,7 +111,7 @@ def test_runs_chosen_on_the_front_page_are_compared(tab, sidecar, run):
         box.check()
     page.get_by_role("button", name="Compare").click()
     tab.wait_for_lines("k3", [0.002] * 2, [0.001] * 2)
-    page.get_by_label(f"Remove {run}-b").click()
+    tab.click(page.get_by_label(f"Remove {run}-b"))
     tab.wait_for_lines("k3", [0.001] * 2)
     page.get_by_label("Compare with").focus()
     page.get_by_label("Compare with").select_option(f"{run}-b")

@@ -48,7 +48,7 @@ def test_it_works_behind_a_path_prefix_even_without_the_slash(proxy, tab, sideca
     tab.wait_for_lines("a", [1, 2])
     tab.page.get_by_role("link", name="rlvitals").click()
     expect(tab.page.get_by_role("link", name=run)).to_be_visible()
-    assert tab.page.url == f"{proxy}/"
+    expect(tab.page).to_have_url(f"{proxy}/")
 
 
 def test_it_welcomes_then_follows_a_run_through_a_restart(new_sidecar, tab):
@@ -56,7 +56,7 @@ def test_it_welcomes_then_follows_a_run_through_a_restart(new_sidecar, tab):
     page = tab.open(sidecar)
     expect(page.locator("pre")).to_contain_text(f'rv.Reporter("my-run", "{sidecar.url}")')
     sidecar.step("first", 0, {"a": 1})
-    page.get_by_role("link", name="first").click()
+    tab.click(page.get_by_role("link", name="first"))
     expect(page.locator(".verdict strong")).to_have_text("Healthy")
     tab.wait_for_lines("a", [1])
 
@@ -88,10 +88,11 @@ def test_files_are_compressed_and_cached(sidecar, name):
 
 def test_the_policy_stops_a_script_that_is_not_the_pages_own(tab, sidecar):
     page = tab.open(sidecar)
-    page.evaluate("""() => {
-        const script = document.createElement("script");
-        script.textContent = "window.ran = true";
-        document.body.append(script);
-    }""")
+    tab.expected.append("Content Security Policy")
+    with page.expect_console_message(lambda line: tab.expected[0] in line.text):
+        page.evaluate("""() => {
+            const script = document.createElement("script");
+            script.textContent = "window.ran = true";
+            document.body.append(script);
+        }""")
     assert page.evaluate("window.ran") is None
-    assert "Content Security Policy" in tab.errors.pop()

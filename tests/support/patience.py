@@ -1,0 +1,31 @@
+"""The product's own deadlines, stretched for tests whose outcome must not depend on speed."""
+
+from tests.support.needs import PATIENCE
+
+_PIPELINE, _WANDB = "rlvitals.reporting.pipeline", "rlvitals_service.exporters.wandb"
+
+REPORTER = {
+    f"{_PIPELINE}.SIDECAR_PATIENCE_SECONDS": PATIENCE,
+    f"{_PIPELINE}.LOCAL_PATIENCE_SECONDS": PATIENCE,
+    # On their timers, one would part a step from its end, and the other add a request.
+    f"{_PIPELINE}.LINGER_SECONDS": 3600,
+    "rlvitals.reporting.sender.HEARTBEAT_SECONDS": 3600,
+}
+WANDB = {
+    f"{_WANDB}._DRAIN_SECONDS": PATIENCE,
+    f"{_WANDB}._FINISH_SECONDS": PATIENCE,
+    "rlvitals_service.sidecar._FINISH_SECONDS": PATIENCE,
+}
+
+
+def stretch(monkeypatch, deadlines):
+    for name, seconds in deadlines.items():
+        monkeypatch.setattr(name, seconds)
+
+
+def stretching(deadlines):
+    """Code that does the same in another process, and fails if a deadline has been renamed."""
+    return "".join(
+        f"import {name.rpartition('.')[0]}; {name}; {name} = {seconds}\n"
+        for name, seconds in deadlines.items()
+    )
