@@ -1,7 +1,9 @@
 """JSON rows: one to a line, in a list, or in the `log_history` of TRL's trainer_state.json."""
 
 import json
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +11,38 @@ from rlvitals_service.importers import text
 from rlvitals_service.importers.tables import Cells
 
 _MAX_DEPTH = 8
+_ROWS_START = re.compile(r'^\s*\[\s*|(?P<history>"log_history")\s*:\s*\[\s*')
+_COMMA = re.compile(r"\s*,\s*")
+_UNFINISHED = re.compile(r"[^\]}\n]*\s*")
 
 
 def document(path: Path, start: int) -> Any:
     """The whole file as one value. None if it has a value on each line."""
     lines = [line for number, line in text.lines(path) if number >= start]
+    whole = "".join(lines)
     try:
-        return json.loads("".join(lines))
+        return json.loads(whole)
     except (ValueError, RecursionError) as error:
         if lines[0].rstrip().endswith("}"):
             return None
         where = text.at(path, start - 1 + getattr(error, "lineno", 1))
-        raise text.fault(where, _not_json(error)) from None
+        is_cut = isinstance(error, json.JSONDecodeError) and _UNFINISHED.fullmatch(whole, error.pos)
+        if not (is_cut and (kept := _before_cut(whole))):
+            raise text.fault(where, _not_json(error)) from None
+        text.report_cut(text.at(path, start - 1 + len(lines)))
+        return kept
+
+
+def _before_cut(whole: str) -> Any:
+    """The complete rows of a list, or of a `log_history`, that breaks off."""
+    rows = []
+    start = before = _ROWS_START.search(whole)
+    with suppress(ValueError):
+        while before:
+            row, end = json.JSONDecoder().raw_decode(whole, before.end())
+            rows.append(row)
+            before = _COMMA.match(whole, end)
+    return {"log_history": rows} if rows and start and start["history"] else rows
 
 
 def of_list(path: Path, rows: Any) -> Iterator[Cells]:

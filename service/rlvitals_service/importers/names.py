@@ -1,6 +1,7 @@
 """What a trainer's names are called here. As of verl 0.9.1 and TRL 1.20."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -27,12 +28,13 @@ class Dialect:
 
     def place(self, name: str) -> tuple[str, str]:
         """A name's role, and its name here."""
+        name = composed(name)
         # A spreadsheet may change a header's case. A trainer's names hold those of data sets.
         name = name.lower() if name.isupper() or not self.prefix else name
         role, short = TRAINER_ROLE, re.sub(r"(?i)^train(er)?/(?=.)", "", name)
         if start := re.match(f"(?i)(?:{self.evaluation})(?=.)", name):
             role, short = EVAL_ROLE, name[start.end() :]
-        if known := self.known.get(short.lower()):
+        if known := self.known.get(_plain(short)):
             return role, known
         if not self.prefix:
             return role, short if role == EVAL_ROLE else name
@@ -86,6 +88,16 @@ PLAIN = Dialect("", {name: name for name in catalog.METRICS}, "", r"(eval|val|va
 
 
 def recognise(names: Iterable[str]) -> Dialect:
-    lowered = [name.lower() for name in names]
+    lowered = list(map(_plain, names))
     found = (d for d in (VERL, TRL) if any(re.match(d.signs, name) for name in lowered))
     return next(found, PLAIN)
+
+
+def composed(name: str) -> str:
+    """With its accents as a keyboard types them. macOS may store them as separate characters."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _plain(name: str) -> str:
+    """`Response Length` as `response_length`."""
+    return "_".join(name.lower().split())

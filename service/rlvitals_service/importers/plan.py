@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from rlvitals import wire
 from rlvitals_service.errors import SetupError
 from rlvitals_service.importers import formats
+from rlvitals_service.importers.names import composed
 from rlvitals_service.importers.rows import name_problem
 from rlvitals_service.store.limits import MAX_LABELS, MAX_METRICS
 
@@ -93,6 +94,8 @@ def read(path: Path, name: str | None = None) -> list[Run]:
             run.entries.append((source, record))
     if name is None:
         return list(runs.values())
+    if composed(name) in runs and name not in runs:
+        name = composed(name)
     if name not in runs and len(runs) > 1:
         raise SetupError(
             f"{path} holds {len(runs)} runs: {', '.join(map(repr, list(runs)[:10]))}. "

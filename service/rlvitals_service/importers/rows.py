@@ -57,6 +57,7 @@ def to_pushes(
     """A push for each step. A log is in the order of events, where a table may have been sorted."""
     runs: defaultdict[str, list[Row]] = defaultdict(list)
     for row in rows:
+        row.run = names.composed(row.run)
         runs[row.run].append(row)
     for found in runs.values():
         for role, placed in _by_role(found, dialect).items():
@@ -74,7 +75,9 @@ def _by_role(rows: list[Row], dialect: names.Dialect | None) -> dict[str, list[R
     for row in rows:
         parts: defaultdict[str, dict[str, Value]] = defaultdict(dict)
         for name, value in row.values.items():
-            role, metric = (row.role, name) if row.role else places[name]
+            role, metric = (
+                (names.composed(row.role), names.composed(name)) if row.role else places[name]
+            )
             if str(parts[role].setdefault(metric, value)) != str(value):
                 raise fault(row.where, f"{name!r} and another name are both {metric!r}. Drop one.")
         # Transformers stamps its evaluations with the epoch, which makes no training step.

@@ -24,6 +24,7 @@ _RUN_COLUMNS = ("run", "run_name")
 _NAME_COLUMNS = ("metric", "tag", "key", "name")
 _EXPORT_COLUMNS = ("metric", "count", "sum")
 _WANDB_RANGE = re.compile("__(min|max)$", re.IGNORECASE)
+_WORDS = re.compile(r"[^\W_]+")
 _NOT_METRICS = {*STEP_COLUMNS, *_TIME_COLUMNS, *_RUN_COLUMNS, "_runtime", ""}
 
 logger = logging.getLogger(__name__)
@@ -128,7 +129,22 @@ class _Table:
                 textual.append(column)
         if textual:
             logger.warning("Left out, as they hold no numbers: %s.", ", ".join(map(repr, textual)))
+        self._check_for_a_rewritten_chart([c for c, (run, _) in found.items() if not run])
         return found
+
+    def _check_for_a_rewritten_chart(self, columns: list[str]) -> None:
+        """W&B follows each line of a chart with its minimum and maximum, which repeat it."""
+        spelt = {tuple(_WORDS.findall(column.lower())): column for column in self.columns}
+        for column in columns:
+            words = _WORDS.findall(column.lower())
+            ends = [spelt.get((*words, end)) for end in ("min", "max")]
+            if all(end and all(c.get(end) == c.get(column) for _, c in self.table) for end in ends):
+                logger.warning(
+                    "%r looks like a column of a W&B chart, but does not read `run - metric`, so "
+                    "all of it is taken as a metric's name. Import the file as W&B wrote it.",
+                    column,
+                )
+                return
 
     def _is_number(self, cell: object) -> bool:
         try:

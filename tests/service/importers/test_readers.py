@@ -3,6 +3,7 @@
 import gzip
 import random
 import sys
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -75,6 +76,50 @@ def test_a_wandb_chart_of_two_runs():
 def test_an_added_column_or_another_case_changes_no_name(saved):
     chart = saved("Step,a - LOSS,a - LOSS__MIN,Comment\n1,2,2,good\n")
     assert values(chart, "a") == {"trainer:loss": {1: 2}}
+
+
+@pytest.mark.parametrize(
+    ("header", "warned"),
+    [
+        ("a - loss,a - loss__MIN,a - loss__MAX", False),
+        ("A   Loss,A   Loss Min,A   Loss Max", True),
+        ("a...loss,a...loss__MIN,a...loss__MAX", True),
+    ],
+)
+def test_a_chart_whose_header_was_rewritten_is_pointed_out(saved, caplog, header, warned):
+    assert values(saved(f"Step,{header}\n1,2,2,2\n2,3,3,3\n"))
+    assert ("looks like a column of a W&B chart" in caplog.text) == warned
+
+
+def test_a_table_with_real_extremes_is_no_chart(saved, caplog):
+    table = saved("step,Response Length,Response Length Min,Response Length Max\n1,2,1,4\n")
+    assert values(table) == {
+        "trainer:response_length": {1: 2},
+        "trainer:response length min": {1: 1},
+        "trainer:response length max": {1: 4},
+    }
+    assert caplog.text == ""
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "run,step,metric,value\nété,1,durée,1\n|été,2,durée,2\n",
+        "run,step,metric,count,sum\nété,1,durée,1,1\n|été,2,durée,1,2\n",
+        '{"run": "été", "step": 1, "durée": 1}\n|{"run": "été", "step": 2, "durée": 2}\n',
+        "|step,été - durée,b - c\n1,1,1\n2,2,2\n",
+    ],
+)
+def test_accents_stored_as_separate_characters_make_no_other_name(saved, text):
+    typed, stored = text.split("|")
+    path = saved(typed + unicodedata.normalize("NFD", stored))
+    assert values(path, "été") == {"trainer:durée": {1: 1, 2: 2}}
+    assert [run.name for run in plan.read(path, unicodedata.normalize("NFD", "été"))] == ["été"]
+
+
+def test_pushes_keep_their_names_exactly(saved):
+    push = '{"run": "e\u0301", "records": [{"step": 1, "stats": {"a\u0301": 1}}]}\n'
+    assert values(saved(push), "e\u0301") == {"trainer:a\u0301": {1: 1}}
 
 
 def test_pushes_in_a_list(saved):
@@ -157,6 +202,7 @@ def test_spellings_of_one_table(saved, text):
         ("step,a\n1,1\n1,2\n", "line 3: step 1 already has another value"),
         ("step,a\n1,1\n3,2\n2,3\n", "line 4: the step goes back to 2"),
         ('{"step": 1, "a": 1}\n{"step": 2,\n{"step": 3}\n', "line 2: it is not JSON"),
+        ('[\n{"step": 1, "a": 1},\n{"step": 2, a},\n{"step": 3', "line 3: it is not JSON"),
         ('{"loss": 1}\n', "no column holds the step"),
         ("step:1 - a:1\nstep:2 - a:1step:3 - a:2\n", "line 2: 'a:1step:3' is not"),
         ("step,a\n", "holds no values"),
@@ -174,6 +220,9 @@ def test_what_is_ambiguous_names_the_line_and_the_cause(saved, text, message):
         "step,a,b\n1,1,2\n2,3",
         'step,a,b\n1,1,2\n2,3,"4',
         '\n{"step": 1, "a": 1, "b": 2}\n{"step": 2, "a": 3',
+        '[\n{"step": 1, "a": 1, "b": 2},\n{"step": 2, "a": 3',
+        '{"epoch": 1, "log_history": [\n{"step": 1, "a": 1, "b": 2},\n{"step": 2, "a',
+        '{"log_history": [\n{"step": 1, "a": 1, "b": 2}],\n"max_steps": 1',
         "\nstep:1 - a:1 - b:2\nstep:2 - a:3",
         "\nstep:1 - a:1 - b:2\nstep:2 - a:3 - b:np.float64(4",
     ],
