@@ -25,6 +25,7 @@ from transformers import (
 )
 
 import rlvitals as rv
+from tests.support.syncs import host_syncs
 
 PAD, EOS, LONGEST = 0, 1, 8
 WORDS = ["<pad>", "<eos>", *"abcdefgh"]
@@ -130,19 +131,27 @@ class ExpectedOfGroups(Expected):
             None if first is None and second is None else (first or 0) + 0.5 * (second or 0)
             for first, second in zip(letters(completions), brevity(completions), strict=True)
         ]
+        self.rewards = rewards
         for row, (ids, reward) in enumerate(zip(completions, rewards, strict=True)):
-            group = set(rewards[row - row % 4 :][:4]) - {None}
             self.add(response_length=sum(written[row]) if written else len(ids))
             self.add(truncated_fraction=ids[-1] not in (EOS, PAD), invalid_fraction=reward is None)
-            self.add(zero_advantage_fraction=reward is None or len(group) < 2)
             if reward is not None:
                 self.add(reward=reward)
 
     def _scored(self, batch, _):
+        if not self.trainer.model.training:
+            return
+        rewards = self.rewards
         if self.rloo:
             old, reference = (each[0].tolist() for each in self.passes)
-            for row in range(len(old)):
+            for row, mask in enumerate(batch["completion_mask"].tolist()):
                 self.scored[self._text(batch, row)] = old[row], reference[row]
+                kl = sum(old[row][t] - reference[row][t] for t in range(len(mask)) if mask[t])
+                if rewards[row] is not None:
+                    rewards[row] -= self.trainer.beta * kl
+        for row, reward in enumerate(rewards):
+            group = set(rewards[row - row % 4 :][:4]) - {None}
+            self.add(zero_advantage_fraction=reward is None or len(group) < 2)
 
     def _text(self, batch, row):
         completion = batch["completion_ids"][row][batch["completion_mask"][row].bool()]
@@ -285,11 +294,12 @@ def main(kind, folder, run, url):
         (ppo_trainer, ExpectedOfPpo) if kind == "PPO" else (group_trainer, ExpectedOfGroups)
     )
     unwatched = make(Path(folder))
-    unwatched.train()
+    expect(unwatched)  # It reads tensors too.
+    syncs = host_syncs(unwatched.train)
     watched = make(Path(folder))
     expected = expect(watched)
     with rv.attach(watched, run, url) as reporter:
-        watched.train()
+        assert host_syncs(watched.train) == syncs
         assert reporter.flush(60)
     assert same_weights(watched, unwatched)
     Path(folder, f"{watched.args.process_index}.json").write_text(json.dumps(expected.values))

@@ -14,6 +14,7 @@ import trl
 
 import rlvitals as rv
 from tests.support.needs import ROOT, free_port, missing
+from tests.support.syncs import host_syncs
 from tests.support.trl import (
     EOS,
     LONGEST,
@@ -90,6 +91,31 @@ def test_other_losses_and_schedules(options, tmp_path, train, sidecar, run):
     assert bool(sidecar.points(run, "clipfrac")) == (options.get("loss_type") != "sapo")
 
 
+@pytest.mark.parametrize(
+    ("kind", "options", "idle"),
+    [
+        ("GRPO", {}, 8),
+        ("GRPO", {"multi_objective_aggregation": "normalize_then_sum"}, 4),
+        ("RLOO", {"reward_clip_range": (0, 1)}, 12),
+    ],
+    ids=["summed", "normalize_then_sum", "clipped"],
+)
+def test_what_teaches_nothing_follows_trls_advantages(kind, options, idle, tmp_path, sidecar, run):
+    # With the weights 1 and 0.5, the groups' sums are all 1, all 1, and 2 to 5.
+    first, second = [0, 1, 2, 3, 1, 1, 1, 1, 2, 3, 4, 5], [2, 0, -2, -4] + [0] * 8
+    trainer = group_trainer(tmp_path, kind, max_steps=1, **options)
+    trainer.reward_funcs = [lambda **_: first, lambda **_: second]
+    with rv.attach(trainer, run, sidecar.url) as reporter:
+        trainer.train()
+        assert reporter.flush(60)
+    assert sum(abs(advantage) < 1e-5 for advantage in trainer._logs["advantages"]) == idle
+    expected = {
+        "reward": {1: [1] * 8 + [2, 3, 4, 5]},
+        "zero_advantage_fraction": {1: [True] * idle + [False] * (12 - idle)},
+    }
+    assert_reported(sidecar, run, expected)
+
+
 def inexact_sampler(prompts, trainer):
     """Rollouts with a tool's token in them, and log-probs that are off or missing."""
     rows = [[*random.choices(range(2, 10), k=random.randrange(3, LONGEST)), EOS] for _ in prompts]
@@ -101,11 +127,9 @@ def inexact_sampler(prompts, trainer):
     }
 
 
-@pytest.mark.filterwarnings("ignore:.*rollout_func")
-@pytest.mark.parametrize("mode", ["token_mask", "sequence_mask", "token_truncate"])
-def test_mismatch_is_measured_before_trls_masks_reject(mode, tmp_path, train, sidecar, run):
+def correcting_trainer(folder, mode="token_mask"):
     trainer = group_trainer(
-        tmp_path,
+        folder,
         rollout_func=inexact_sampler,
         max_steps=2,
         vllm_importance_sampling_mode=mode,
@@ -115,7 +139,13 @@ def test_mismatch_is_measured_before_trls_masks_reject(mode, tmp_path, train, si
     # vLLM needs a GPU, but TRL's correction for it is ordinary tensor code.
     trainer.use_vllm, trainer._last_loaded_step = True, -1
     trainer.vllm_generation = SimpleNamespace(sync_weights=lambda: None)
-    expected = train(trainer)
+    return trainer
+
+
+@pytest.mark.filterwarnings("ignore:.*rollout_func")
+@pytest.mark.parametrize("mode", ["token_mask", "sequence_mask", "token_truncate"])
+def test_mismatch_is_measured_before_trls_masks_reject(mode, tmp_path, train, sidecar, run):
+    expected = train(correcting_trainer(tmp_path, mode))
     assert varies(expected, "k3") and varies(expected, "rejection_fraction")
     assert_reported(sidecar, run, expected)
     assert sidecar.points(run, "k3")[0]["nonfinite"] == 12  # Each rollout's unscored first token.
@@ -171,6 +201,22 @@ def test_it_adds_no_forward_pass_or_collective_and_keeps_no_graph(tmp_path, side
     with rv.attach(watched, run, sidecar.url):
         assert calls(watched) == unwatched
     assert {"forward", "gather", "reduce", True} == set(unwatched)
+
+
+@pytest.mark.filterwarnings("ignore:.*rollout_func")
+@pytest.mark.parametrize(
+    "make",
+    [correcting_trainer, lambda folder: group_trainer(folder, "RLOO", max_steps=1)],
+    ids=["GRPO", "RLOO"],
+)
+def test_it_adds_no_host_sync(make, tmp_path, sidecar, run):
+    unwatched = host_syncs(make(tmp_path).train)
+    watched = make(tmp_path)
+    with rv.attach(watched, run, sidecar.url) as reporter:
+        assert host_syncs(watched.train) == unwatched
+        assert reporter.flush(60)
+    assert {"_local_scalar_dense", "tolist"} <= unwatched.keys()
+    assert sidecar.points(run, "clipfrac")
 
 
 def test_a_subclass_that_calls_trls_loss_is_watched(tmp_path, train, sidecar, run):

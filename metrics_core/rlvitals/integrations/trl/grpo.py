@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 _SCORE, _REWARDS = "_generate_and_score_completions", "_calculate_rewards"
 _FORWARD = "_get_per_token_logps_and_entropies"
-_REWARD_NAMES = (_REWARDS, "rewards_per_func", "reward_weights", "num_generations", "process_slice")
+_REWARD_NAMES = (
+    *(_REWARDS, "rewards_per_func", "reward_weights", "all_process_advantages"),
+    *("num_generations", "process_slice"),
+)
 _LOSS_NAMES = (_FORWARD, "inputs", "per_token_logps", "entropies", "epsilon_low", "epsilon_high")
 _CLIP_NAMES = ("is_low_clipped", "is_high_clipped")
 
@@ -63,15 +66,13 @@ class _Groups(ABC):
         weights = self.trainer.reward_weights.to(parts.device, non_blocking=not parts.is_cpu)
         rewards = (parts * weights).nansum(1).view(-1, seen["num_generations"])
         valid = rewards.isfinite() & ~parts.isnan().all(1).view_as(rewards)
-        best = rewards.masked_fill(~valid, -math.inf).amax(1, keepdim=True)
-        worst = rewards.masked_fill(~valid, math.inf).amin(1, keepdim=True)
+        # Clipping, a KL penalty or normalising each function can part or join equal sums.
+        advantages = seen["all_process_advantages"].view_as(rewards)
+        best = advantages.masked_fill(~valid, -math.inf).amax(1, keepdim=True)
+        worst = advantages.masked_fill(~valid, math.inf).amin(1, keepdim=True)
         teaches = valid & (best > worst)
         rewards, valid, teaches = (each.flatten()[mine] for each in (rewards, valid, teaches))
         shares = {"invalid_fraction": ~valid, "zero_advantage_fraction": ~teaches}
-        if getattr(self.trainer, "multi_objective_aggregation", None) == "normalize_then_sum":
-            del shares["zero_advantage_fraction"]
-            why = "with normalize_then_sum, equal sums of rewards can still teach."
-            self.steps.notes.absent("zero_advantage_fraction", why)
         return measure({"reward": rewards[:, None]}, valid[:, None]) + measure(shares)
 
     @abstractmethod
