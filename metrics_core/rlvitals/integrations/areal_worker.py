@@ -184,7 +184,8 @@ class _Watcher:
             ref_logp=data.get("ref_logp"),
             mismatch=None if self._mismatch_measured else (logp, given["old_logprobs"]),
         )
-        if data.get("teacher_logp") is not None and data.get("rl_loss_weight", 1.0) == 0:
+        only_distils = data.get("teacher_logp") is not None and data.get("rl_loss_weight", 1.0) == 0
+        if only_distils:
             packed.loss = None
             self._notes.absent("clipfrac and policy_loss", "distillation discards the PPO loss.")
         elif "eps_clip" not in given:
@@ -194,11 +195,13 @@ class _Watcher:
         else:
             packed.clipped = computed["clip_mask"]
             self._notes.absent("clipfrac_high and clipfrac_low", "GSPO clips whole sequences.")
-        if rejection := calls.get("rejection"):
+        if (rejection := calls.get("rejection")) and not only_distils:
             packed.kept = rejection.result.loss_mask
             packed.weights = rejection.result.behave_imp_weight
         elif loss.get("m2_threshold") is not None:
             packed.kept = given["loss_mask"]
+        elif rejection:
+            self._notes.absent("rejection_fraction", "distillation discards rejection_sampling.")
         else:
             self._notes.absent("rejection_fraction", "no rejection_sampling or M2PO is in use.")
         if not packed.whole:

@@ -102,8 +102,8 @@ def commit(step, scalars):
     stats_logger.StatsLogger.commit(logger, 0, step, step, scalars)
 
 
-def train(engine, steps=(0, 1)):
-    """Follow `PPOTrainer.train`. Returns each update's gradient."""
+def train(engine, steps=(0, 1), rl_loss_weight=None):
+    """Follow `PPOTrainer.train`, with a teacher if there is a weight. Returns the gradients."""
     engine.initialize(role="actor")
     for step in steps:
         engine.set_version(step)
@@ -119,6 +119,9 @@ def train(engine, steps=(0, 1)):
             if engine.config.should_compute_prox_logp():
                 row["prox_logp"] = sample.old.roll(-1)
             batch.append({name: value[None] for name, value in row.items()})
+            if rl_loss_weight is not None:
+                batch[-1]["teacher_logp"] = 0.5 * sample.old.roll(-1)[None]
+                batch[-1] |= {"rl_loss_weight": rl_loss_weight, "distill_loss_weight": 0.5}
         engine.ppo_update(engine.compute_advantages(batch))
         scalars = stats_tracker.export_all(reduce_group=engine.data_parallel_group)
         commit(step, scalars | {"eval-rollout/reward": 9.0})

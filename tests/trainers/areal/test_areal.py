@@ -2,6 +2,7 @@
 
 import logging
 import logging.handlers
+from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ from rlvitals.reporting import trouble
 from rlvitals.reporting.reporter import _close_all
 from tests.support.needs import eventually
 from tests.support.ranks import assert_pooled, on_ranks
+from tests.support.syncs import host_syncs
 
 config = pytest.importorskip("areal.api.cli_args", reason="needs AReaL; see docs/areal.md")
 job = import_module("tests.trainers.areal.areal_job")
@@ -22,7 +24,17 @@ REJECT = {"rejection_sampling": config.RejectionSamplingConfig(upper=1.3, lower=
 
 @pytest.fixture
 def launch(sidecar, run, tmp_path):
-    def launch(backend="fsdp:d1", *, watches=1, steps=(0, 1), sabotage=None, env=(), **options):
+    def launch(
+        backend="fsdp:d1",
+        *,
+        watches=1,
+        steps=(0, 1),
+        rl_loss_weight=None,
+        sabotage=None,
+        via=None,
+        env=(),
+        **options,
+    ):
         def work():
             heard = logging.handlers.BufferingHandler(100)
             trouble.logger.addHandler(heard)  # AReaL replaces the registry that `getLogger` reads.
@@ -30,7 +42,9 @@ def launch(sidecar, run, tmp_path):
                 watch(run, sidecar.url)
             if sabotage:
                 sabotage()
-            gradients = job.train(job.create(job.actor_config(backend, **options)), steps)
+            engine = job.create(job.actor_config(backend, **options))
+            train = partial(job.train, engine, steps, rl_loss_weight)
+            gradients = via(train) if via else train()
             _close_all()
             return gradients, [record.getMessage() for record in heard.buffer]
 
@@ -92,6 +106,53 @@ def test_each_token_counts_once_and_training_is_unchanged(launch, sidecar, run, 
     own = sidecar.points(run, "areal/ppo_actor/update/grad_norm", role="driver")
     assert [(p["step"], p["count"], p["mean"]) for p in own] == [(0, 1, 1.5), (1, 1, 1.5)]
     assert sidecar.points(run, "areal/eval-rollout/reward", role="driver") == []
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        REJECT,
+        {"m2_threshold": 0.02, "importance_sampling_level": "sequence", "rl_loss_weight": 0.5},
+        {"use_decoupled_loss": False, "recompute_logprob": False, "use_sapo_loss": True},
+    ],
+    ids=["rejection", "m2po-gspo", "sapo"],
+)
+def test_it_adds_no_host_sync(launch, sidecar, run, options):
+    watched, _ = launch(via=host_syncs, **options)
+    assert watched == launch(via=host_syncs, watches=0, **options)[0]
+    assert len(sidecar.points(run, "approxkl")) == len(sidecar.points(run, "k3")) == 2
+
+
+def test_with_offloading_it_does_read_on_the_training_thread(launch):
+    options = REJECT | {"via": host_syncs, "env": {"TMS_INIT_ENABLE": "1"}}
+    [watched], [unwatched] = launch(**options)[0], launch(watches=0, **options)[0]
+    assert watched["cpu"] > unwatched.get("cpu", 0)
+
+
+def test_a_teacher_beside_the_ppo_loss_changes_no_figure(launch, sidecar, run):
+    taught, warnings = launch(rl_loss_weight=0.5, **REJECT)
+    assert taught == launch(rl_loss_weight=0.5, watches=0, **REJECT)[0]
+    assert taught != launch(watches=0, **REJECT)[0]
+    assert_pooled(sidecar, run, 1, expected(1))
+    assert warnings == []
+
+
+def test_pure_distillation_neither_clips_nor_rejects(launch, sidecar, run):
+    taught, warnings = launch(rl_loss_weight=0.0, **REJECT)
+    # AReaL works out the rejection, and then trains on every token all the same.
+    assert taught == launch(rl_loss_weight=0.0, watches=0)[0]
+    absent = dict.fromkeys(["clipfrac", "policy_loss"])
+    assert_pooled(sidecar, run, 1, expected(1, rejecting=False) | absent)
+    assert ["distillation discards" in text for text in warnings] == [True, True]
+
+
+def test_pure_distillation_keeps_m2po(launch, sidecar, run):
+    taught, _ = launch(rl_loss_weight=0.0, m2_threshold=0.02, **REJECT)
+    assert taught != launch(rl_loss_weight=0.0, watches=0)[0]
+    t = tokens(0)
+    rejected, kept = (sidecar.points(run, name)[0] for name in ("rejection_fraction", "approxkl"))
+    own = sidecar.points(run, "areal/ppo_actor/update/n_valid_tokens", role="driver")[0]
+    assert kept["count"] == own["mean"] == len(t.logp) - rejected["sum"] < len(t.logp)
 
 
 def test_a_controllers_workers_watch_themselves(sidecar, tmp_path):

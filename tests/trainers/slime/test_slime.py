@@ -3,6 +3,7 @@
 import logging
 import logging.handlers
 import math
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -11,6 +12,7 @@ import torch
 
 from rlvitals.integrations import packed
 from tests.support.ranks import assert_pooled, on_ranks
+from tests.support.syncs import host_syncs
 
 if not find_spec("slime"):
     pytest.skip("needs slime on PYTHONPATH; see docs/slime.md", allow_module_level=True)
@@ -25,7 +27,9 @@ def init(args):
 
 @pytest.fixture
 def launch(sidecar, run, tmp_path):
-    def launch(layout=(), *, inits=1, rollouts=(0, 1), without=(), env=(), sabotage=None, **flags):
+    def launch(
+        layout=(), *, inits=1, rollouts=(0, 1), without=(), env=(), sabotage=None, via=None, **flags
+    ):
         def work():
             heard = logging.handlers.BufferingHandler(100)
             logging.getLogger("rlvitals").addHandler(heard)
@@ -35,7 +39,8 @@ def launch(sidecar, run, tmp_path):
                 init(args)
             if sabotage:
                 sabotage()
-            return job.train(args, rollouts, without), [r.getMessage() for r in heard.buffer]
+            train = partial(job.train, args, rollouts, without)
+            return via(train) if via else train(), [r.getMessage() for r in heard.buffer]
 
         size = math.prod(dict(layout).values())
         ranks = on_ranks(tmp_path, size, work, {"RLVITALS_URL": sidecar.url, **dict(env)})
@@ -106,6 +111,27 @@ def test_each_token_counts_once_and_training_is_unchanged(launch, sidecar, run, 
     assert [series["labels"] for series in updates] == [{"update": "0"}, {"update": "1"}]
     lengths = sidecar.get("/v1/series", run=run, metric="rejection_fraction", by="response_length")
     assert any(series["labels"] for series in lengths["series"]) == ("cp" not in layout)
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ({}, {"use_tis": True}),
+        ({}, {"use_tis": True, "custom_tis_function_path": f"{job.loss.__name__}.icepop_function"}),
+        ({"cp": 2}, REJECT | {"use_opsm": True, "opsm_delta": 0.0, "advantage_estimator": "gspo"}),
+    ],
+    ids=["tis", "icepop", "sharded-gspo"],
+)
+def test_it_adds_no_host_sync(launch, sidecar, run, layout, options):
+    watched, _ = launch(layout, via=host_syncs, **options)
+    assert watched == launch(layout, via=host_syncs, inits=0, **options)[0]
+    assert len(sidecar.points(run, "rejection_fraction")) == 2
+
+
+def test_with_offloading_it_does_read_on_the_training_thread(launch):
+    options = REJECT | {"via": host_syncs, "env": {"TMS_INIT_ENABLE": "1"}}
+    [watched], [unwatched] = launch(**options)[0], launch(inits=0, **options)[0]
+    assert watched["cpu"] > unwatched.get("cpu", 0)
 
 
 @pytest.mark.parametrize("icepop", [False, True])

@@ -16,11 +16,13 @@ import transfer_queue as tq
 from hydra import compose, initialize_config_module
 from tensordict import TensorDict
 from verl import DataProto
+from verl.trainer.distillation import distillation_ppo_loss
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 from verl.trainer.ppo.utils import Role
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 from verl.utils import tensordict_utils as tu
-from verl.workers.config import ActorConfig, PolicyLossConfig
+from verl.utils.config import omega_conf_to_dataclass
+from verl.workers.config import ActorConfig, DistillationConfig, PolicyLossConfig
 from verl.workers.engine_workers import TrainingWorker
 from verl.workers.utils.losses import ppo_loss
 
@@ -69,6 +71,8 @@ def source(row):
 def column(name, row):
     if name == "ref_logprobs":
         return torch.tensor(BATCH["old_logprobs"][row]) * 1.1
+    if name == "teacher_logprobs":
+        return 0.5 * column("old_logprobs", row) - 0.5
     return torch.tensor(BATCH[name][row]) if row >= 0 else torch.zeros(1)
 
 
@@ -102,6 +106,7 @@ class Engine:
             output = {"log_probs": logp + bias[torch.arange(len(logp)) % 16]}
             if tu.get(data, "calculate_entropy"):
                 output["entropy"] = model_output("entropy", micro)
+            micro["teacher_logprobs"] = model_output("teacher_logprobs", micro).unsqueeze(-1)
             loss, _ = loss_function(model_output=output, data=micro, dp_group=None)
             loss.backward()
         self.gradients.append(bias.grad.numpy().tobytes().hex())
@@ -116,10 +121,10 @@ class Workers:
     """Two data-parallel ranks, and a tensor-parallel twin of the first."""
 
     def __init__(self, config, queue=None):
-        self.queue = queue
+        self.queue, self.distillation = queue, None
         self._dispatch_info = {"actor": list(range(RANKS))}
         actor = config.actor_rollout_ref.actor
-        loss = ActorConfig(
+        actor_config = ActorConfig(
             strategy="fsdp",
             rollout_n=N,
             use_dynamic_bsz=True,
@@ -131,6 +136,13 @@ class Workers:
                 rollout_correction=config.algorithm.rollout_correction,
             ),
         )
+        loss = partial(ppo_loss, config=actor_config)
+        if config.distillation.enabled:
+            settings = omega_conf_to_dataclass(config.distillation.distillation_loss)
+            self.distillation = DistillationConfig(distillation_loss=settings)
+            loss = partial(
+                distillation_ppo_loss, config=actor_config, distillation_config=self.distillation
+            )
         self.workers = [self._worker(Engine(*place), loss) for place in [(0, 1), (1, 1), (0, 0)]]
 
     def _worker(self, engine, loss):
@@ -139,7 +151,7 @@ class Workers:
         worker.profiler.check_enable.return_value = False
         worker.engine_config = mock.Mock(forward_only=False, dynamic_context_parallel=False)
         worker.device_name, worker.flops_counter = "cpu", None
-        worker.set_loss_fn(partial(ppo_loss, config=loss))
+        worker.set_loss_fn(loss)
         return worker
 
     def _data(self, batch):
@@ -298,7 +310,7 @@ def train(kind, name, settings=None, *, invalid=None, earlier_outputs=None, prep
         else:
             trainer, fit = _legacy(config, invalid)
         trainer.actor_rollout_wg = trainer.ref_policy_wg = workers = Workers(config, queue)
-        trainer.ref_in_actor = False
+        trainer.ref_in_actor, trainer.distillation_config = False, workers.distillation
         trainer.checkpoint_manager = mock.Mock(**{"update_weights.return_value": {}})
         trainer.resource_pool_manager = SimpleNamespace(get_n_gpus=lambda: RANKS)
         if prepare:
@@ -315,11 +327,21 @@ REGULARISED = {
     "actor_rollout_ref.actor.entropy_coeff": 0.01,
     "actor_rollout_ref.actor.use_kl_loss": True,
 }
+DISTILLED = {
+    # In V1, verl's policy-gradient distillation fails on its own jagged importance weights.
+    "algorithm.rollout_correction.rollout_is": "null",
+    "distillation.enabled": True,
+    "distillation.distillation_loss.loss_mode": "k1",
+    "distillation.distillation_loss.use_policy_gradient": True,
+    "distillation.distillation_loss.use_task_rewards": False,
+    "distillation.distillation_loss.clip_ratio_low": 0.05,
+    "distillation.distillation_loss.clip_ratio_high": 0.15,
+}
 
 
 def gradients(name):
     """The bytes of every update's gradient, under both trainers and several losses."""
-    cases = [("legacy", REGULARISED), ("v1", {}), ("v1", BYPASS)]
+    cases = [("legacy", REGULARISED), ("v1", {}), ("v1", BYPASS), ("v1", DISTILLED)]
     return [
         [engine.gradients for engine in train(kind, f"{name}-{index}", settings, invalid={1})]
         for index, (kind, settings) in enumerate(cases)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from tests.support.needs import ROOT
+from tests.support.syncs import host_syncs
 
 both_trainers = pytest.mark.parametrize("kind", ["legacy", "v1"])
 
@@ -105,6 +106,97 @@ def test_in_bypass_mode_the_workers_report_mismatch(loop, sidecar, run, kind):
     loop.train(kind, run, loop.BYPASS)
     assert_reported(sidecar, run, observations(loop.BATCH, loop.rows_of(kind), bypass=True)[0])
     assert sidecar.points(f"tests/{run}", "k3", role="driver") == []
+
+
+@both_trainers
+def test_bypass_mode_without_its_loss_is_explained_once(loop, sidecar, run, kind, caplog):
+    loop.train(kind, run, {"algorithm.rollout_correction.bypass_mode": True})
+    assert len(warnings(caplog, "policy_loss.loss_mode=bypass_mode")) == 1
+    for role in ("trainer", "driver"):
+        for name in ("k3", "rejection_fraction"):
+            assert sidecar.points(f"tests/{run}", name, role=role) == []
+    k3 = observations(loop.BATCH, loop.rows_of(kind), bypass=True)[0]["trainer"]["k3"]
+    assert_reported(sidecar, run, {"trainer": {"policy_k3": k3}})
+
+
+@pytest.mark.parametrize(("kind", "as_reward"), [("v1", False), ("legacy", True)])
+def test_a_teacher_beside_the_task_s_loss_changes_no_figure(
+    loop, sidecar, run, kind, as_reward, caplog
+):
+    settings = {
+        "algorithm.rollout_correction.rollout_is": "token",
+        "distillation.distillation_loss.loss_mode": "k3",
+        "distillation.distillation_loss.use_task_rewards": True,
+        "distillation.distillation_loss.use_policy_gradient": as_reward,
+    }
+    loop.train(kind, run, loop.DISTILLED | settings)
+    assert_reported(sidecar, run, observations(loop.BATCH, loop.rows_of(kind))[0])
+    for name in ("ref_k3", "zero_advantage_fraction"):
+        assert not any(sidecar.points(f"tests/{run}", name, role=r) for r in ("trainer", "driver"))
+    assert len(warnings(caplog, "rlvitals (run")) == 1
+
+
+@both_trainers
+@pytest.mark.parametrize("bypass", [False, True])
+def test_distillation_alone_reports_the_clipped_loss_that_trains(loop, sidecar, run, kind, bypass):
+    loop.train(kind, run, loop.DISTILLED | (loop.BYPASS if bypass else {}))
+    new, old, sampler = (
+        np.concatenate([loop.BATCH[name][row] for row in loop.rows_of(kind)])
+        for name in ("new_logprobs", "old_logprobs", "rollout_logprobs")
+    )
+    advantage, ratio = 0.5 * old - 0.5 - new, np.exp(new - (sampler if bypass else old))
+    # In bypass mode verl rejects only inside the task's loss, which it then discards.
+    kept = bypass | (np.abs(old - sampler) <= np.log(1.25))
+    plain, clipped = -advantage * ratio, -advantage * ratio.clip(0.95, 1.15)
+    loss = np.maximum(plain, clipped)
+    loss = np.where(advantage < 0, np.minimum(loss, -3 * advantage), loss)
+    expected = {
+        "approxkl": (np.log(ratio) ** 2 / 2)[kept],
+        "clipfrac": (clipped > plain)[kept],
+        "ratio_outside_fraction": (clipped != plain)[kept],
+        "policy_loss": loss[kept],
+    }
+    assert 0 < expected["clipfrac"].mean() < 1
+    mismatch = {"k3": ratio - 1 - np.log(ratio)} if bypass else {}
+    assert_reported(sidecar, run, {"trainer": expected | mismatch})
+    assert sidecar.points(f"tests/{run}", "rejection_fraction") == []
+
+
+def test_supervised_distillation_has_no_drift_and_says_so(loop, sidecar, run, caplog):
+    settings = {
+        "algorithm.rollout_correction.rollout_is": "token",
+        "distillation.distillation_loss.loss_mode": "k3",
+        "distillation.distillation_loss.use_policy_gradient": False,
+    }
+    loop.train("v1", run, loop.DISTILLED | settings)
+    assert sidecar.points(f"tests/{run}", "approxkl") == []
+    assert len(warnings(caplog, "not reporting policy drift")) == loop.RANKS
+    expected, _ = observations(loop.BATCH, loop.rows_of("v1"))
+    assert_reported(sidecar, run, {"driver": expected["driver"]})
+
+
+@pytest.mark.parametrize("case", ["REGULARISED", "BYPASS", "DISTILLED"])
+def test_the_workers_add_no_host_sync(loop, sidecar, run, case, monkeypatch):
+    """The driver's tensors are on the host already."""
+    from rlvitals.integrations.verl import worker
+
+    def syncs(name):
+        counts = []
+
+        def count(trainer):
+            for each in trainer.actor_rollout_wg.workers:
+                each.train_mini_batch = lambda data, train=each.train_mini_batch: counts.append(
+                    host_syncs(lambda: train(data=data))
+                )
+
+        loop.train("v1", name, getattr(loop, case), prepare=count)
+        return counts
+
+    watched = syncs(run)
+    monkeypatch.setattr(worker, "TICKET", "none")  # Then no batch seems to be the actor's.
+    assert watched == syncs(f"{run}-unwatched") != []
+    assert len(sidecar.points(f"tests/{run}", "clipfrac")) == 2
+    assert sidecar.points(f"tests/{run}-unwatched", "clipfrac") == []
 
 
 def test_entropy_and_reference_come_from_the_loss_that_uses_them(loop, sidecar, run):

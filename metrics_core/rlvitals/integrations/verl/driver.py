@@ -148,8 +148,8 @@ class Driver:
         step = self._trained = self.trainer.global_steps
         tokens = self._mismatch(batch) + self._old_entropy()
         self.reporter.log(step, tokens.label({"data_source": rollouts.sources}))
-        scores, algorithm = batch["token_level_scores"], self._config.algorithm
-        self.reporter.log(step, reward_stats(scores, rollouts, algorithm, self.notes))
+        scores = batch["token_level_scores"]
+        self.reporter.log(step, reward_stats(scores, rollouts, self._config, self.notes))
         limit = self._config.actor_rollout_ref.rollout.response_length
         self.reporter.log(step, length_stats(rollouts, limit))
 
@@ -166,7 +166,12 @@ class Driver:
         elif not rule.get("bypass_mode"):
             self.notes.absent(both, "this trainer does not call verl's rollout correction.")
         elif self._loss_mode != "bypass_mode":
-            self.notes.absent(both, "in bypass mode they need policy_loss.loss_mode=bypass_mode.")
+            self.notes.absent(
+                both,
+                "in bypass mode only the loss corrects, and this one doesn't. Read policy_k3 for "
+                "k3, or change training with policy_loss.loss_mode=bypass_mode and "
+                "policy_loss.rollout_correction, under actor_rollout_ref.actor.",
+            )
         return Stats()
 
     def _old_entropy(self) -> Stats:

@@ -17,6 +17,7 @@ from rlvitals.integrations.verl import driver, launch, legacy, v1, worker
 from rlvitals.integrations.verl.hooks import TESTED
 
 _HOOKS: dict[str, Callable[[ModuleType], None]] = {
+    "verl.trainer.distillation.losses": worker.hook_distillation,
     "verl.trainer.ppo.core_algos": worker.hook_algorithms,
     "verl.trainer.ppo.ray_trainer": legacy.hook,
     "verl.trainer.ppo.rollout_corr_helper": driver.hook_correction,

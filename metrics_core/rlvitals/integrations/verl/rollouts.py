@@ -70,13 +70,14 @@ def estimate(call: Call, rollouts: Rollouts, notes: Notes) -> Any:
     return call["data"]
 
 
-def reward_stats(scores: Tensor, rollouts: Rollouts, algorithm: Any, notes: Notes) -> Stats:
+def reward_stats(scores: Tensor, rollouts: Rollouts, config: Any, notes: Notes) -> Stats:
     """Measure `scores`, which are per token and from before any KL penalty, once per rollout."""
     finals = rollouts.finals
     rewards, valid = scores.sum(-1)[finals], rollouts.valid(finals)
     groups = [rollouts.groups[row] for row in finals]
-    # A KL penalty makes equal rewards unequal.
-    estimator = None if algorithm.use_kl_in_reward else algorithm.adv_estimator
+    # A KL penalty makes equal rewards unequal, and a teacher teaches whatever they are.
+    shaped = config.algorithm.use_kl_in_reward or (config.get("distillation") or {}).get("enabled")
+    estimator = None if shaped else config.algorithm.adv_estimator
     if estimator in ESTIMATORS:
         stats = group_advantages(rewards, groups, valid=valid).stats
     else:

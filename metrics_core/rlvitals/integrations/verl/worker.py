@@ -11,6 +11,7 @@ from rlvitals.integrations.verl.launch import TICKET, Ticket
 from rlvitals.reporting.reporter import Reporter
 from rlvitals.stats import Stats
 from rlvitals.tensors.measure import measure
+from rlvitals.tensors.mismatch import mismatch_stats
 from rlvitals.tensors.policy import policy_stats
 
 
@@ -26,12 +27,20 @@ def hook_losses(module: ModuleType) -> None:
     around(module, "kl_penalty", "ref_logprob", hook=recorder("reference"))
 
 
+def hook_distillation(module: ModuleType) -> None:
+    around(module, "get_policy_loss_fn", "name", hook=_distillation_loss)
+
+
 def hook_algorithms(module: ModuleType) -> None:
     around(module, "agg_loss", "loss_mat", "loss_mask", hook=recorder("aggregated"))
 
 
 def _policy_loss(call: Call) -> Any:
     return wrapped(call(), recorder("policy"))
+
+
+def _distillation_loss(call: Call) -> Any:
+    return wrapped(call(), recorder("distillation"))
 
 
 def _train(call: Call) -> Any:
@@ -69,7 +78,7 @@ class _Watch:
     def __init__(self, worker: Any, ticket: Ticket) -> None:
         self._ticket = ticket
         self._notes = Notes(ticket["run"])
-        self._saw_policy = self._discards_loss = False
+        self._saw_policy = self._only_distils = False
         self.update = 0
         self.reporter: Reporter | None = None
         with self._notes.harmless("starting a worker's reporter"):
@@ -109,7 +118,7 @@ class _Watch:
 
     def watching(self, loss: Any) -> Any:
         distilling = getattr(loss, "keywords", {}).get("distillation_config")
-        self._discards_loss = distilling is not None and not getattr(
+        self._only_distils = distilling is not None and not getattr(
             getattr(distilling, "distillation_loss", None), "use_task_rewards", True
         )
 
@@ -126,11 +135,16 @@ class _Watch:
         return watched
 
     def _measure(self, seen: Seen, model_output: Mapping[str, Any]) -> Stats:
-        [policy] = seen["policy"]
+        # Without task rewards verl discards the task's loss, and trains on the teacher's own.
+        [policy] = seen["distillation" if self._only_distils else "policy"]
         config, mask, stats = policy["config"], policy["response_mask"], Stats()
-        for correction in seen["correction"]:  # In bypass mode the loss itself rejects tokens.
-            stats += correction_stats(correction)
-            _, mask, _ = correction.result
+        for correction in seen["correction"]:  # In bypass mode the task's loss rejects tokens.
+            if self._only_distils:
+                self._notes.absent("rejection_fraction", "distillation discards the rejection.")
+                stats += mismatch_stats(policy["log_prob"], correction["rollout_log_prob"], mask)
+            else:
+                stats += correction_stats(correction)
+                _, mask, _ = correction.result
         entropy = model_output.get("entropy")
         stats += policy_stats(
             policy["log_prob"],
@@ -144,8 +158,6 @@ class _Watch:
             entropy=next((c.result for c in seen["aligned"] if c["tensor"] is entropy), None),
             ref_logp=next((c["ref_logprob"] for c in seen["reference"]), None),
         )
-        if self._discards_loss:
-            return stats
         for call in seen["aggregated"]:
             if call.result is policy.result[0]:
                 return stats + measure({"policy_loss": call["loss_mat"]}, call["loss_mask"])
@@ -153,10 +165,10 @@ class _Watch:
         return stats
 
     def _clips_as_ppo(self, config: Any) -> bool:
-        if self._discards_loss:
-            self._notes.absent("clipfrac and policy_loss", "distillation discards the PPO loss.")
-            return False
-        mode = config.policy_loss.get("loss_mode", "vanilla")
+        if self._only_distils:
+            mode = config.policy_loss_mode
+        else:
+            mode = config.policy_loss.get("loss_mode", "vanilla")
         if mode == "bypass_mode":
             mode = config.policy_loss.get("rollout_correction").get("loss_type", "ppo_clip")
         if mode in ("vanilla", "ppo_clip"):
