@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rlvitals.stats import Stats
-from rlvitals.tensors.kernels import finite, flag
+from rlvitals.tensors.kernels import finite
 from rlvitals.tensors.layouts import Grid, Offsets, Tokens, unpack
 from rlvitals.tensors.rows import Rows
 from rlvitals.tensors.table import Columns, Kernel, Planes, Slots, tabulate
@@ -56,7 +56,7 @@ def _critic(
     high = torch.add(old_values, clip, out=slots["clipped"])
     clipped_error = torch.clamp(values, low, high, out=slots["loss"]).sub_(returns).abs_()
     error = torch.sub(values, returns, out=slots["valid"]).abs_()
-    clipped = flag(torch.gt, clipped_error, error, slots["clipped"])
+    clipped = torch.gt(clipped_error, error, out=slots["clipped"])
     raw = torch.maximum(clipped_error, error, out=slots["valid"]).square_().mul_(0.5).div_(mask)
     loss, valid = finite(raw, slots["loss"], slots["valid"])
     return {"loss": loss, "valid": valid, "clipped": clipped.mul_(valid)}

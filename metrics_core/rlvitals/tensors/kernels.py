@@ -1,19 +1,23 @@
 """The per-token arithmetic that kernels share.
 
-Masks and flags are floats, 0 or 1: on a CPU, `torch.where` and operators that give bools cost as
-much as several arithmetic passes. An operator that overwrites its input is about twice as fast as
-one that starts on a cold plane, so slots are reused wherever they can be.
+Eagerly, masks and flags are floats, 0 or 1: on a CPU, `torch.where` and operators that give bools
+cost as much as several arithmetic passes. An operator that overwrites its input is about twice as
+fast as one that starts on a cold plane, so slots are reused wherever they can be.
+
+For a compiler there are no slots, and masks and flags are bools.
 """
 
 import math
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from rlvitals.catalog import LOG_RATIO_LIMIT
+from rlvitals.tensors.rows import Array
 
 Slot = Tensor | None
 Slots = Mapping[str, Slot]
@@ -34,9 +38,9 @@ def _cpu_constant(value: float, dtype: torch.dtype) -> Tensor:
 
 
 def flag(compare: Callable[..., Tensor], a: Tensor, b: Tensor | float, out: Slot) -> Tensor:
-    """A comparison such as `torch.gt`, as 0 or 1 in the dtype of `a`."""
+    """A comparison such as `torch.gt`, as a flag."""
     if out is None:
-        return compare(a, b).to(a.dtype)
+        return compare(a, b)
     return compare(a, constant(b, a) if isinstance(b, float) else b, out=out)
 
 
@@ -47,9 +51,16 @@ def finite(raw: Tensor, out: Slot, valid_out: Slot) -> tuple[Tensor, Tensor]:
     """
     if out is None:  # The compiler does not vectorise the NaN test inside `nan_to_num`.
         valid = raw.abs() < math.inf
-        return torch.where(valid, raw, 0.0), valid.to(raw.dtype)
+        return torch.where(valid, raw, 0.0), valid
     value = torch.nan_to_num(raw, 0.0, 0.0, 0.0, out=out)
-    return value, flag(torch.eq, raw, value, valid_out)
+    return value, torch.eq(raw, value, out=valid_out)
+
+
+def zero_or_nan(value: Tensor, out: Slot) -> Tensor:
+    """0 where `value` is finite, and elsewhere NaN, with which every comparison is false."""
+    if out is None:  # A compiler may take `value - value` for 0.
+        return torch.where(value.abs() < math.inf, 0.0, math.nan)
+    return torch.sub(value, value, out=out)
 
 
 def log_ratio(slots: Slots, mask: Tensor, logp: Tensor, other: Tensor) -> Planes:
@@ -59,7 +70,10 @@ def log_ratio(slots: Slots, mask: Tensor, logp: Tensor, other: Tensor) -> Planes
         The planes `valid`, `unclamped`, `x`, `k2` and `k3`, which are zero where `valid` is, and
         `ratio`, which is 1 there. The slots `series` and `near` are free again afterwards.
     """
-    raw = torch.addcdiv(logp, other, mask, value=-1, out=slots["valid"])
+    if slots["valid"] is None:
+        raw = torch.where(mask, logp - other, math.nan)
+    else:
+        raw = torch.addcdiv(logp, other, mask, value=-1, out=slots["valid"])
     unclamped, valid = finite(raw, slots["unclamped"], slots["valid"])
     x = torch.clamp(unclamped, -LOG_RATIO_LIMIT, LOG_RATIO_LIMIT, out=slots["x"])
     # On a CPU `exp2` takes half as long as `exp`.
@@ -67,6 +81,14 @@ def log_ratio(slots: Slots, mask: Tensor, logp: Tensor, other: Tensor) -> Planes
     k2 = torch.addcmul(constant(0.0, x), x, x, value=0.5, out=slots["k2"])
     k3 = _k3(slots, x, ratio, k2)
     return {"valid": valid, "unclamped": unclamped, "x": x, "ratio": ratio, "k2": k2, "k3": k3}
+
+
+def host_k2(x: Array) -> Array:
+    return x * x / 2
+
+
+def host_k3(x: Array) -> Array:
+    return np.where(np.abs(x) < 1e-4, host_k2(x) * (1 + x / 3 + x * x / 12), np.expm1(x) - x)
 
 
 def _k3(slots: Slots, x: Tensor, ratio: Tensor, k2: Tensor) -> Tensor:

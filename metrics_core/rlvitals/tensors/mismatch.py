@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from rlvitals.stats import Stats
-from rlvitals.tensors.kernels import flag, log_ratio
+from rlvitals.tensors.kernels import flag, host_k2, host_k3, log_ratio
 from rlvitals.tensors.layouts import Grid, Offsets, Tokens, unpack
 from rlvitals.tensors.rows import Rows, share
 from rlvitals.tensors.table import Columns, Kernel, Planes, Slots, tabulate
@@ -52,7 +52,7 @@ def rejection_stats(mask: Tokens, kept: Tokens, *, cu_seqlens: Offsets | None = 
 def mismatch_planes(slots: Slots, mask: Tensor, logp: Tensor, rollout_logp: Tensor) -> Planes:
     planes = log_ratio(slots, mask, logp, rollout_logp)
     planes["abs"] = torch.abs(planes["x"], out=slots["abs"])
-    planes["saturated"] = flag(torch.ne, planes["x"], planes["unclamped"], slots["saturated"])
+    planes["saturated"] = torch.ne(planes["x"], planes["unclamped"], out=slots["saturated"])
     return planes
 
 
@@ -82,6 +82,7 @@ MISMATCH = Kernel(
     mismatch_planes,
     _mismatch_metrics,
     values=("x", "abs", "k2", "k3"),
+    images={"abs": np.abs, "k2": host_k2, "k3": host_k3},
     flags=("valid", "saturated"),
     scratch=("ratio",),
     borrowed={"unclamped": "saturated", "series": "abs", "near": "ratio"},

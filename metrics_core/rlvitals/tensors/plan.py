@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from rlvitals.criteria import CRITERIA
 from rlvitals.rules import Correction, Reject, Weights
 from rlvitals.tensors.kernels import Slot, constant, flag
 from rlvitals.tensors.mismatch import MISMATCH, mismatch_planes
+from rlvitals.tensors.rows import Array
 from rlvitals.tensors.table import Kernel, Planes, Slots
 
 
@@ -89,10 +91,16 @@ def _plan(correction: Correction) -> Plan:
     kept = flags[-1] if flags else "valid"
     flags += ["weighted"] * (per_token is not None and per_token.zero)
     extra = [rule for rule in by_sequence if rule.plane not in MISMATCH.values]
+    values = MISMATCH.values if per_token is None else (*MISMATCH.values, "weight")
+    peaked = [rule.plane for rule in by_sequence if rule.reduce == "max"]
+    images = {name: image for name, image in MISMATCH.images.items() if name not in peaked}
+    if per_token is not None and not per_token.zero:
+        images["weight"] = partial(_clamped_ratio, per_token.low, per_token.high)
     kernel = Kernel(
         _planes,
         MISMATCH.metrics,
-        values=MISMATCH.values if per_token is None else (*MISMATCH.values, "weight"),
+        values=(*[name for name in values if name not in images], *images),
+        images=images,
         flags=(*MISMATCH.flags, *flags),
         totals=tuple([rule.plane for rule in extra if rule.reduce != "max"]),
         peaks=tuple([rule.plane for rule in extra if rule.reduce == "max"]),
@@ -129,6 +137,10 @@ def _weighing(weights: Weights) -> Weighing:
     low = 0.0 if weights.lower is None or weights.mode == "truncate" else weights.lower
     high = math.inf if weights.upper is None else _fit(weights.upper)
     return Weighing(weights.level, weights.mode == "zero", float(low), high)
+
+
+def _clamped_ratio(low: float, high: float, x: Array) -> Array:
+    return np.exp(x).clip(low, high)
 
 
 def _fit(bound: float) -> float:
@@ -175,12 +187,12 @@ def _planes(slots: Slots, mask: Tensor, logp: Tensor, rollout_logp: Tensor, *res
 def _inside(value: Tensor, low: float, high: float, out: Slot) -> Tensor:
     if low == -math.inf:
         return flag(torch.le, value, high, out)
-    return flag(torch.eq, torch.clamp(value, low, high, out=out), value, out)
+    return torch.eq(torch.clamp(value, low, high, out=out), value, out=out)
 
 
 def _under(mask: Tensor, gap: Tensor, out: Slot) -> Tensor:
     """Put -∞ in place of NaN and outside the mask, and leave other infinities as they are."""
     if out is None:
-        return torch.where((mask > 0) & (gap > -math.inf), gap, -math.inf)
+        return torch.where(mask & (gap > -math.inf), gap, -math.inf)
     gap.addcdiv_(constant(0.0, gap), mask)
     return gap.nan_to_num_(-math.inf, math.inf, -math.inf)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rlvitals.stats import Stats
-from rlvitals.tensors.kernels import finite, flag, log_ratio
+from rlvitals.tensors.kernels import flag, host_k2, host_k3, log_ratio, zero_or_nan
 from rlvitals.tensors.layouts import Grid, Offsets, Tokens, unpack
 from rlvitals.tensors.measure import as_given
 from rlvitals.tensors.rows import Array, Rows
@@ -98,10 +98,10 @@ def _clipping(
     high: float,
 ) -> Planes:
     planes = _drift(slots, mask, logp, old_logp, low, high)
-    raw = torch.div(advantages, planes["valid"], out=slots["scored"])
-    advantages, planes["scored"] = finite(raw, slots["low"], slots["scored"])
-    planes["high"] = flag(torch.gt, advantages, 0.0, slots["high"]).mul_(planes["above"])
-    planes["low"] = flag(torch.lt, advantages, 0.0, slots["low"]).mul_(planes["below"])
+    zero = zero_or_nan(advantages, slots["scored"])
+    planes["high"] = torch.gt(advantages, zero, out=slots["high"]).mul_(planes["above"])
+    planes["low"] = torch.lt(advantages, zero, out=slots["low"]).mul_(planes["below"])
+    planes["scored"] = torch.lt(zero, planes["valid"], out=slots["scored"])
     return planes
 
 
@@ -144,6 +144,7 @@ _DRIFT = Kernel(
     _drift,
     _drift_metrics,
     values=("x", "ratio", "k2", "k3"),
+    images={"ratio": np.exp, "k2": host_k2, "k3": host_k3},
     flags=("valid", "above", "below"),
     borrowed={"unclamped": "x", "series": "above", "near": "below"},
 )

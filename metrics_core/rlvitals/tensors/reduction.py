@@ -55,9 +55,9 @@ def reduce(
 ) -> Tensor:
     """Return cells `[columns, rows, 1]`.
 
-    The columns are the sums of the values, the flags and the mask; then the values' lows, their
-    highs and the roots of their m2; then the totals and the peaks. An empty row's values
-    have only a sum.
+    The columns are the sums of the values, the flags and the mask; then the roots of the
+    values' m2, their lows, and the highs of those that are no images; then the totals and the
+    peaks. An empty row's values have only a sum.
     """
     if torch.compiler.is_compiling():
         return _fused(kernel, mask, inputs, constants, dtype, copies, tallies)
@@ -120,7 +120,7 @@ def _eager(
         values, means = space.values, torch.div(space.totals, space.counts, out=space.roots)
         torch.lerp(means, values, slots["valid"], out=values)
         torch.amin(values, 2, True, out=space.lows)
-        torch.amax(values, 2, True, out=space.highs)
+        torch.amax(space.peaked, 2, True, out=space.highs)
         torch.linalg.vector_norm(values.sub_(means), 2, 2, True, out=space.roots)
     for name, column in space.extras.items():
         (torch.sum if name in kernel.totals else torch.amax)(slots[name], 1, True, out=column)
@@ -137,11 +137,11 @@ def _fused(
     tallies: Tallies,
 ) -> Tensor:
     names = (*kernel.names(), *kernel.borrowed)
-    mask = (mask != 0).to(dtype)
+    mask = mask != 0
     inputs = [each.to(dtype) for each in inputs]
     planes = kernel.compute(dict.fromkeys(names), mask, *inputs, *constants)
     _collect(planes, copies, tallies)
-    valid = planes["valid"] > 0 if kernel.values else mask
+    valid = planes["valid"] if kernel.values else mask
     # Integer and float64 sums need no compensation, whose code would depend on the row's length.
     flags = [*[planes[name] for name in kernel.flags], mask]
     counts = [each.int().sum(1, True, dtype=torch.int32) for each in flags]
@@ -151,10 +151,11 @@ def _fused(
         sums.append(total)
         roots.append(m2.sqrt())
         lows.append(torch.where(valid, planes[name], math.inf).amin(1, True))
-        highs.append(torch.where(valid, planes[name], -math.inf).amax(1, True))
+        if name not in kernel.images:
+            highs.append(torch.where(valid, planes[name], -math.inf).amax(1, True))
     totals = [planes[name].sum(1, True) for name in kernel.totals]
     peaks = [planes[name].amax(1, True) for name in kernel.peaks]
-    columns = (*sums, *counts, *lows, *highs, *roots, *totals, *peaks)
+    columns = (*sums, *counts, *roots, *lows, *highs, *totals, *peaks)
     return torch.stack([each.to(dtype) for each in columns])
 
 
@@ -175,12 +176,13 @@ def _collect(planes: Mapping[str, Tensor], copies: Copies, tallies: Tallies) -> 
     for name, counts in tallies:
         bins = _bins(planes[name]).flatten()
         # `bincount` would wait for the device, to learn the size of its result.
-        counts.index_add_(0, bins, counts.new_ones(()).expand_as(bins))
+        counts.index_add_(0, bins, constant(1, counts).expand_as(bins))
 
 
 def _bins(scores: Tensor) -> Tensor:
     """A float's exponent and first few mantissa bits are its bin, here counted from the lowest."""
     wide = scores.dtype == torch.float64
     bits, mantissa, bias = (torch.int64, 52, 1023) if wide else (torch.int32, 23, 127)
-    top = scores.view(bits) >> (mantissa - BINS_PER_OCTAVE.bit_length() + 1)
-    return top.sub_(bias * BINS_PER_OCTAVE + LOWEST_BIN).clamp_(0, FINITE_BINS - 1)
+    raw = scores.view(bits)
+    top = torch.bitwise_right_shift(raw, constant(mantissa - BINS_PER_OCTAVE.bit_length() + 1, raw))
+    return top.sub_(constant(bias * BINS_PER_OCTAVE + LOWEST_BIN, raw)).clamp_(0, FINITE_BINS - 1)

@@ -51,6 +51,8 @@ class Kernel:
         metrics: Names the metrics, on the host.
         values: Planes to summarise. They are finite, and zero where the plane `valid` is.
         flags: Planes of 0 and 1 to count. If there are values, the first flag is `valid`.
+        images: The last of the values, each as a monotone or convex function of the first. Its
+            highest lies at one end of the first's range, so the device need not look for it.
         totals: Planes of which only each row's sum is wanted, on the device.
         peaks: Likewise for each row's highest value.
         scratch: Further slots, for intermediates.
@@ -61,6 +63,7 @@ class Kernel:
     metrics: Callable[[Columns], dict[str, Rows]]
     values: tuple[str, ...]
     flags: tuple[str, ...]
+    images: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict)
     scratch: tuple[str, ...] = ()
     borrowed: Mapping[str, str] = field(default_factory=dict)
     totals: tuple[str, ...] = ()
@@ -77,10 +80,10 @@ class Kernel:
         return cells[(self.values + self.flags).index(plane)]
 
     def peak_of(self, cells: Tensor, plane: str) -> Tensor:
-        """Each row's highest of a value or a peak, `[rows, 1]`. An empty row's may be NaN."""
+        """Each row's highest of a peak or a value that is no image. An empty row's may be NaN."""
         if plane in self.peaks:
             return cells[self.peaks.index(plane) - len(self.peaks)]
-        return cells[2 * len(self.values) + len(self.flags) + 1 + self.values.index(plane)]
+        return cells[3 * len(self.values) + len(self.flags) + 1 + self.values.index(plane)]
 
 
 class Table:
@@ -151,7 +154,8 @@ def _unstack(kernel: Kernel, cells: Array) -> tuple[dict[str, Rows], dict[str, A
     if not k:
         return {}, counts
     n = counts["valid"]
-    lows, highs, roots = cells[k + len(flags) : 4 * k + len(flags)].reshape(3, k, len(n))
+    roots, lows = cells[k + len(flags) : 3 * k + len(flags)].reshape(2, k, len(n))
+    highs = _highs(kernel, lows, cells[3 * k + len(flags) :])
     lows, highs = np.where(n > 0, lows, np.inf), np.where(n > 0, highs, -np.inf)
     m2, nonfinite = np.where(lows < highs, roots * roots, 0.0), counts["mask"] - n
     values = {
@@ -159,3 +163,11 @@ def _unstack(kernel: Kernel, cells: Array) -> tuple[dict[str, Rows], dict[str, A
         for i, name in enumerate(kernel.values)
     }
     return values, counts
+
+
+def _highs(kernel: Kernel, lows: Array, found: Array) -> Array:
+    """The highest of every value: those that the device `found`, and then the images'."""
+    known, ends = len(kernel.values) - len(kernel.images), np.array([lows[0], found[0]])
+    highs = np.array([*found[:known], *[image(ends).max(0) for image in kernel.images.values()]])
+    # The device's lows were rounded another way.
+    return np.where(ends[0] == ends[1], lows, np.maximum(highs, lows))

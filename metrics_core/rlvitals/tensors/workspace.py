@@ -23,6 +23,7 @@ class Workspace:
         slots: Each plane by name.
         summed: The values, the flags and the mask.
         values: The values alone.
+        peaked: Those that are no images.
         cells: The chunk's result, as `reduce` describes it. The other attributes are its columns.
     """
 
@@ -31,10 +32,10 @@ class Workspace:
         for name, lender in kernel.borrowed.items():
             self.slots[name] = self.slots[lender]
         k, extras = len(kernel.values), kernel.totals + kernel.peaks
-        sizes = [k + len(kernel.flags) + 1, k, k, k, len(extras)]
-        self.summed, self.values = stack[: sizes[0]], stack[:k]
+        sizes = [k + len(kernel.flags) + 1, k, k, k - len(kernel.images), len(extras)]
+        self.summed, self.values, self.peaked = stack[: sizes[0]], stack[:k], stack[: sizes[3]]
         self.cells = stack.new_empty((sum(sizes), stack.shape[1], 1))
-        self.sums, self.lows, self.highs, self.roots, rest = self.cells.split_with_sizes(sizes)
+        self.sums, self.roots, self.lows, self.highs, rest = self.cells.split_with_sizes(sizes)
         self.totals, self.counts = self.sums[:k], self.sums[k]
         self.extras = {name: rest[i] for i, name in enumerate(extras)}
 
