@@ -117,13 +117,12 @@ class Alerter:
         return alerts[0]
 
     def _check(self, tx: Transaction, stream: streams.Stream, dry: bool) -> Monitor | None:
-        monitor = self._open(tx, stream.run, dry)
         # Steps that are still to be judged are progress that the state does not show yet.
-        behind = bool(log.read(tx, self._follower.position(tx), 1, stream.id))
-        timeout = self._settings.step_timeout
-        return (
-            None if behind or not monitor.check_liveness(stream, time.time(), timeout) else monitor
-        )
+        if log.read(tx, self._follower.position(tx), 1, stream.id):
+            return None
+        monitor = self._open(tx, stream.run, dry)
+        changed = monitor.check_liveness(stream, time.time(), self._settings.step_timeout)
+        return monitor if changed else None
 
     def _follow(self, monitor: Monitor, change: log.Change) -> None:
         try:

@@ -8,6 +8,7 @@ from typing import Literal
 
 import msgspec
 
+from rlvitals_service.alerts import draws
 from rlvitals_service.alerts.scales import Point, Scale, least_noise, stabilise
 
 Shape = Literal["spike", "shift", "ramp", "creep", "level"]
@@ -22,6 +23,7 @@ _RAMP_NOISE = 0.8  # Wander is slow, so a window's mean is hardly steadier than 
 _ANCHOR_STEPS = 40
 _LIMIT_WINDOW = 5
 _DURING = 20
+_ABSENT_STEPS = 25
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,8 @@ class Track(msgspec.Struct):
 
     Attributes:
         anchor: The best level that the run has held for a while, and the step where it did.
+        absent: How many steps have closed since the latest with a value.
+        longest_absence: The most that did before a value came again.
     """
 
     usual: list[Point] = []
@@ -98,10 +102,23 @@ class Track(msgspec.Struct):
     relapsed: bool = False
     anchor: Point | None = None
     since_anchor: int = 0
+    absent: int = 0
+    longest_absence: int = 0
 
     @property
     def latest(self) -> Point | None:
         return max(self.usual[-1:] + self.during[-1:], key=lambda point: point.step, default=None)
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether values have stopped coming, allowing for a metric that skips steps."""
+        return self.absent >= max(_ABSENT_STEPS, 2 * self.longest_absence)
+
+    def attend(self, present: bool) -> None:
+        if not present:
+            self.absent += 1
+        elif self.absent:
+            self.absent, self.longest_absence = 0, max(self.absent, self.longest_absence)
 
     def roll_back(self, step: int) -> None:
         self.usual = [point for point in self.usual if point.step < step]
@@ -169,10 +186,9 @@ def _sudden(
     if not (
         detector.matters(detector.level(latest), baseline, part)
         and detector.matters(median(latest), baseline)
-    ):
+    ) or _is_chance(detector, points[:before], points[before:]):
         return None
-
-    scaled = [scaled_value(detector, each.value, each) for each in points]
+    scaled = _scaled(detector, points, before, window)
 
     def jump(end: int, width: int) -> float:
         start = end - width
@@ -183,7 +199,7 @@ def _sudden(
     def usual_jump(width: int) -> float:
         return _size([jump(end, width) for end in range(width + 2, before + 1)])
 
-    single = max(usual_jump(1), _floor(detector, points))
+    single = max(usual_jump(1), least_noise(detector.scale, points[-1].units))
     noise = max(single * math.sqrt(1.3 / window), usual_jump(window)) if window > 1 else single
     margin = detector.sigmas * noise * _doubt(before / window**0.5)
     if jump(len(points), window) <= margin:
@@ -201,12 +217,14 @@ def _ramp(detector: Detector, points: list[Point], values: list[float]) -> Findi
     level = detector.level(values[-_RAMP_WINDOW:])
     if not detector.matters(level, baseline) or abs(level - baseline) < detector.ramp_change:
         return None
-    scaled = [scaled_value(detector, each.value, each) for each in points]
+    if _is_chance(detector, points[:end], points[-_RAMP_WINDOW:]):
+        return None
+    scaled = _scaled(detector, points, end, _RAMP_WINDOW)
     centre = detector.level(scaled[:end])
     spread = 1.4826 * median(abs(each - centre) for each in scaled[:end])
     if detector.scale == "linear":
         spread = _size([each - centre for each in scaled[:end]])
-    noise = max(spread, _floor(detector, points)) * _RAMP_NOISE
+    noise = max(spread, least_noise(detector.scale, points[-1].units)) * _RAMP_NOISE
     margin = detector.sigmas * noise * _doubt(end)
     if sum(scaled[-_RAMP_WINDOW:]) / _RAMP_WINDOW - centre <= margin:
         return None
@@ -253,6 +271,10 @@ def _past_limit(detector: Detector, points: Sequence[Point]) -> Finding | None:
     excess = sign * (stabilise(detector.scale, level) - stabilise(detector.scale, limit))
     if len(recent) < 3 or excess <= 2 * noise:
         return None
+    if _is_lumpy(detector, latest):
+        units = len(recent) * draws.learn(points[:-_LIMIT_WINDOW], recent)
+        if draws.surprise_at(limit, level, units) <= 2:
+            return None
     return Finding("level", len(recent), None)
 
 
@@ -271,12 +293,21 @@ def scaled_value(detector: Detector, value: float, point: Point) -> float:
     return detector.sign * stabilise(detector.scale, value, point.units)
 
 
-def _floor(detector: Detector, points: Sequence[Point]) -> float:
-    units = points[-1].units
-    if detector.scale == "share" and units is None:
-        # A share that is often exactly zero moves in lumps, larger than its history may show.
-        return least_noise("share") + 0.04 * fmean(not each.value for each in points)
-    return least_noise(detector.scale, units)
+def _scaled(detector: Detector, points: list[Point], end: int, window: int) -> list[float]:
+    """The series on its scale, for comparing the latest `window` steps with those up to `end`."""
+    if _is_lumpy(detector, points[-1]):
+        units = draws.learn(points[:end], points[-window:])
+        return [detector.sign * stabilise("share", each.value, units) for each in points]
+    return [scaled_value(detector, each.value, each) for each in points]
+
+
+def _is_lumpy(detector: Detector, point: Point) -> bool:
+    """Whether it is a share of an unknown number of draws, which may be very few."""
+    return detector.scale == "share" and point.units is None
+
+
+def _is_chance(detector: Detector, before: Sequence[Point], latest: Sequence[Point]) -> bool:
+    return _is_lumpy(detector, latest[-1]) and draws.surprise(before, latest) <= detector.sigmas
 
 
 def _size(residuals: Sequence[float]) -> float:

@@ -20,8 +20,8 @@ from rlvitals_service.store.series import BY_RANK, Window
 from rlvitals_service.store.streams import Contents
 
 STEPS_READ = 5
+ASSUMED_UNITS = 200.0
 _MANY_RANKS = 128  # With more, one earlier step is read, since every rank's record is decoded.
-_ASSUMED_UNITS = 200.0
 
 
 @dataclass
@@ -61,6 +61,7 @@ class Evidence:
         self._now = Window(change.stream, first_step, change.step, change.attempt)
         self._usual = usual[-STEPS_READ:]
 
+    @np.errstate(all="ignore")  # Absurd values overflow, and then no part stands out.
     def explain(
         self, contents: Contents, metric: str, detector: Detector, units: float | None
     ) -> Cause:
@@ -106,7 +107,7 @@ class Evidence:
                 _count(table),
                 _mean(table),
                 math.sqrt(np.nan_to_num(table[:, Column.M2]).sum()) / _count(table),
-                (units or _ASSUMED_UNITS) * _count(sizes[value]) / total,
+                (units or ASSUMED_UNITS) * _count(sizes[value]) / total,
                 [_mean(row[None]) for row in before.get(value, ()) if row[Column.COUNT]],
             )
             for value, table in now.items()

@@ -1,11 +1,10 @@
 """Grouping a run's alerts, so that one incident gives one notification and one resolution."""
 
 from collections.abc import Callable, Iterator
-from typing import Literal
 
 import msgspec
 
-from rlvitals_service.alerts.model import SEVERITIES, Alert, AlertState, Notification
+from rlvitals_service.alerts.model import SEVERITIES, Alert, AlertState, Notification, Resolution
 from rlvitals_service.alerts.rules import LIVENESS
 
 RELATED_STEPS = 25
@@ -72,11 +71,6 @@ class Incidents(msgspec.Struct):
         return due
 
 
-def resolve(
-    alert: Alert,
-    now: float,
-    why: Literal["recovered", "rollback", "disabled"],
-    step: int | None = None,
-) -> None:
+def resolve(alert: Alert, now: float, why: Resolution, step: int | None = None) -> None:
     alert.state, alert.resolved_at, alert.resolution = "resolved", now, why
     alert.resolved_step = step

@@ -11,6 +11,7 @@ from rlvitals_service.store.database import Transaction, Upsert, matching
 
 Severity = Literal["info", "warning", "critical"]
 AlertState = Literal["firing", "resolved"]
+Resolution = Literal["recovered", "rollback", "disabled", "unreported"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 
 
@@ -46,7 +47,7 @@ class Alert(msgspec.Struct, kw_only=True):
     fired_at: float
     resolved_at: float | None = None
     resolved_step: int | None = None
-    resolution: Literal["recovered", "rollback", "disabled"] | None = None
+    resolution: Resolution | None = None
     escalated: bool = False
     acknowledged: bool = False
     muted_until: float | None = None

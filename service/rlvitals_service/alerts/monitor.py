@@ -6,9 +6,9 @@ from statistics import median
 import msgspec
 
 from rlvitals.summary import Summary
-from rlvitals_service.alerts import detect, liveness, phrases, rules, wording
+from rlvitals_service.alerts import detect, draws, liveness, phrases, rules, wording
 from rlvitals_service.alerts.detect import Finding, Track
-from rlvitals_service.alerts.diagnosis import STEPS_READ, Cause, Evidence
+from rlvitals_service.alerts.diagnosis import ASSUMED_UNITS, STEPS_READ, Cause, Evidence
 from rlvitals_service.alerts.incidents import Incidents, resolve
 from rlvitals_service.alerts.model import Alert, Notification
 from rlvitals_service.alerts.rules import Rule, Signal
@@ -21,12 +21,14 @@ from rlvitals_service.store.log import Change, Kind
 _READ_TOGETHER = ("trainer", "driver")
 _USUAL_STEPS = 30
 
+_Reading = tuple[Signal, str, Track, Point]
+
 
 class RoleState(msgspec.Struct):
     """What the rules remember of one role.
 
     Attributes:
-        tracks: By `_key`.
+        tracks: By their keys in `Rule.keyed`.
         findings: For each firing rule, the key of the signal that fired, and what it found.
         clean_steps: How many have closed since the latest with a non-finite value.
     """
@@ -121,29 +123,27 @@ class Monitor:
         self._check_nonfinite(change, role, stats, firing.get("nonfinite"))
         for rule in self._rules.values():
             if rule.signals and rule.role in (None, change.role):
+                seen = _read(change, role, rule, stats)
                 if rule.name in firing:
-                    self._check_end(change, role, rule, stats, firing[rule.name])
-                else:
-                    self._check_start(change, role, rule, stats)
+                    self._check_end(change, role, rule, seen, firing[rule.name])
+                elif seen:
+                    self._check_start(change, role, rule, seen)
 
     def _check_start(
-        self, change: Change, role: RoleState, rule: Rule, stats: Mapping[str, Summary]
+        self, change: Change, role: RoleState, rule: Rule, seen: list[_Reading]
     ) -> None:
-        fresh: list[tuple[Signal, str, Track, Point]] = []
-        for index, signal in enumerate(rule.signals):
-            if point := rules.point(signal.metric, change.step, stats):
-                key = _key(rule, index)
-                track = role.tracks.get(key) or role.tracks.setdefault(key, Track())
-                latest = track.latest
-                if latest and latest.step == point.step:  # An amendment is judged afresh.
-                    track.roll_back(point.step)
-                if not latest or latest.step <= point.step:
-                    fresh.append((signal, key, track, point))
-                elif any(each.step == point.step for each in track.usual[-_USUAL_STEPS:]):
-                    # A late rank's record: tried on a copy, which is kept only if it fires.
-                    trial = msgspec.structs.replace(track)
-                    trial.roll_back(point.step)
-                    fresh.append((signal, key, trial, point))
+        fresh: list[_Reading] = []
+        for signal, key, track, point in seen:
+            latest = track.latest
+            if latest and latest.step == point.step:  # An amendment is judged afresh.
+                track.roll_back(point.step)
+            if not latest or latest.step <= point.step:
+                fresh.append((signal, key, track, point))
+            elif any(each.step == point.step for each in track.usual[-_USUAL_STEPS:]):
+                # A late rank's record: tried on a copy, which is kept only if it fires.
+                trial = msgspec.structs.replace(track)
+                trial.roll_back(point.step)
+                fresh.append((signal, key, trial, point))
         for signal, key, track, point in fresh:
             finding = detect.detect(signal.detector, track, point)
             lead, _, lead_track, lead_point = fresh[0]
@@ -159,19 +159,19 @@ class Monitor:
             track.admit(signal.detector, point)
 
     def _check_end(
-        self,
-        change: Change,
-        role: RoleState,
-        rule: Rule,
-        stats: Mapping[str, Summary],
-        alert: Alert,
+        self, change: Change, role: RoleState, rule: Rule, seen: list[_Reading], alert: Alert
     ) -> None:
         key, finding = role.findings[rule.name]
-        signals = {_key(rule, index): signal for index, signal in enumerate(rule.signals)}
-        if (signal := signals.get(key)) is None:
+        if (signal := rule.keyed.get(key)) is None:
             return resolve(self._note(alert), change.at, "disabled")
         track = role.tracks[key]
-        point = rules.point(signal.metric, change.step, stats)
+        if track.is_abandoned:
+            alert.message += (
+                f" {signal.metric} then had no value for {track.absent} steps, "
+                "so it is not known to have recovered."
+            )
+            return resolve(self._note(alert), change.at, "unreported")
+        point = next((point for _, name, _, point in seen if name == key), None)
         if point is None or (track.latest and point.step <= track.latest.step):
             return None
         if track.has_ended(signal.detector, finding, point):
@@ -232,6 +232,8 @@ class Monitor:
             noun = "the rise in k3"
         else:
             units = point.units and point.units * len(shows)
+            if not units and detector.scale == "share":
+                units = max(ASSUMED_UNITS, draws.learn(track.usual, shows) * len(shows))
             cause = evidence.explain(stream.contents, shown.metric, detector, units)
             noun = "it" if baseline is None else "the fall" if detector.falling else "the rise"
         what = wording.change(rule.title, shown.metric, point, baseline, detector, finding)
@@ -278,7 +280,7 @@ class Monitor:
         for name in ("k3", "approxkl"):
             for role in sorted(together, key=lambda role: role == change.role):
                 tracks = self.state.roles.get(role, RoleState()).tracks
-                track = tracks.get(_key(rules.BUILT_IN[name], 0), Track())
+                track = tracks.get(next(iter(rules.BUILT_IN[name].keyed)), Track())
                 point = (
                     rules.point(name, change.step, stats) if role == change.role else track.latest
                 )
@@ -302,9 +304,19 @@ class Monitor:
         return alert
 
 
-def _key(rule: Rule, index: int) -> str:
-    """It names the metric too, so that a rule that is edited to watch another starts afresh."""
-    return f"{rule.name}:{index}:{rule.signals[index].metric}"
+def _read(
+    change: Change, role: RoleState, rule: Rule, stats: Mapping[str, Summary]
+) -> list[_Reading]:
+    """The rule's signals that have a value at this step. The others' tracks note its absence."""
+    seen = []
+    for key, signal in rule.keyed.items():
+        track = role.tracks.get(key)
+        if point := rules.point(signal.metric, change.step, stats):
+            track = track or role.tracks.setdefault(key, Track())
+            seen.append((signal, key, track, point))
+        if track and (point or change.kind is Kind.CLOSED):
+            track.attend(point is not None)
+    return seen
 
 
 def _moved(signal: Signal, track: Track, point: Point) -> bool:

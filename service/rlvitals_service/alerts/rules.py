@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from rlvitals.summary import Summary
 from rlvitals_service.alerts.detect import Detector
@@ -17,6 +18,7 @@ _CLUSTER_SIZES = {
     "invalid_fraction": 2,
     "zero_advantage_fraction": 8,
 }
+_TOKEN_SHARES = (TOKENS, "zero_weight_fraction", "clipfrac", "effective_sample_size")
 _UNEVEN_LENGTHS = 2  # Long sequences dominate a token share, as if there were half as many.
 
 
@@ -45,6 +47,11 @@ class Rule:
     critical_from: float | None = None
     role: str | None = None
     advice: str | None = None
+
+    @cached_property
+    def keyed(self) -> dict[str, Signal]:
+        """A key names the metric too, so that a rule edited to watch another starts afresh."""
+        return {f"{self.name}:{n}:{each.metric}": each for n, each in enumerate(self.signals)}
 
 
 _MASKING = Detector("share", min_change=0.015, min_ratio=1.5, sigmas=4.5, windows=(1, 3), warm_up=5)
@@ -150,7 +157,9 @@ def point(metric: str, step: int, stats: Mapping[str, Summary]) -> Point | None:
     summary = stats.get(metric)
     if summary is None or (mean := summary.mean) is None:
         return None
-    return Point(step, mean, _units(metric, summary, stats))
+    units = _units(metric, summary, stats)
+    counts_tokens = units is None and metric in _TOKEN_SHARES and _is_counted(summary)
+    return Point(step, mean, units, summary.count if counts_tokens else None)
 
 
 def _units(metric: str, summary: Summary, stats: Mapping[str, Summary]) -> float | None:

@@ -10,11 +10,17 @@ _TINY = 1e-12
 
 
 class Point(NamedTuple):
-    """A metric at one step. For a share, `units` counts the independent draws behind it."""
+    """A metric at one step.
+
+    Attributes:
+        units: For a share, the independent draws behind it, if the sender's counts tell.
+        count: Failing that, the tokens that it is a share of, if those are counted.
+    """
 
     step: int
     value: float
     units: float | None = None
+    count: int | None = None
 
 
 def stabilise(scale: Scale, value: float, units: float | None = None) -> float:

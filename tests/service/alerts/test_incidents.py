@@ -125,3 +125,27 @@ def test_a_limit_holds_for_as_long_as_it_is_passed_and_follows_the_config(store)
 def test_an_imported_run_has_alerts_but_notifies_nobody(watched):
     watched.steps(5, lambda _: watched.masked(0.9), imported=True)
     assert (len(watched.alerts()), watched.notifications) == (1, [])
+
+
+def test_an_alert_ends_when_its_metric_stops_and_fires_again_if_it_returns_bad(watched):
+    watched.around(40, rejection_fraction=0.02, loss=1)
+    watched.around(5, rejection_fraction=0.2, loss=1)
+    watched.around(24, loss=1)
+    assert [alert.state for alert in watched.alerts()] == ["firing"]
+    watched.around(1, loss=1)
+    [alert] = watched.alerts()
+    assert (alert.state, alert.resolution, alert.resolved_step) == ("resolved", "unreported", None)
+    assert "rejection_fraction then had no value for 25 steps" in alert.message
+    assert [each.state for each in watched.notifications] == ["firing", "resolved"]
+    watched.around(1, rejection_fraction=0.2, loss=1)
+    assert [alert.state for alert in watched.alerts()] == ["resolved", "firing"]
+
+
+def test_a_metric_that_is_sent_rarely_is_waited_for(store):
+    watched = Watched(store, alerts={"rules": {"low": {"metric": "score", "below": 0.5}}})
+    for score in (0.9, 0.1, 0.1, 0.1):
+        watched.around(1, score=score, loss=1)
+        watched.around(49, loss=1)
+    assert [(alert.step, alert.state) for alert in watched.alerts()] == [(50, "firing")]
+    watched.around(49, loss=1)
+    assert [alert.resolution for alert in watched.alerts()] == ["unreported"]

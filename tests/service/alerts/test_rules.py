@@ -91,6 +91,7 @@ def test_a_late_record_that_amends_the_latest_step_is_judged(watched, store):
     assert [alert.step for alert in watched.alerts()] == [29]
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_absurd_values_stop_no_alerts(watched):
     for value in (1e308, -1e308, 0, 1e-320):
         watched.steps(20, lambda _, v=value: dict.fromkeys([fault[1] for fault in FAULTS], v))
@@ -159,3 +160,52 @@ def test_a_fault_that_keeps_returning_does_not_flap(watched):
         watched.around(1, rejection_fraction=0.25)
         watched.around(5, rejection_fraction=0.02)
     assert [alert.state for alert in watched.alerts()] == ["resolved", "firing"]
+
+
+@pytest.mark.parametrize("sequences", [8, 16])
+@pytest.mark.parametrize(
+    ("metric", "chance"),
+    [
+        ("rejection_fraction", 0.005),
+        ("rejection_fraction", 0.15),
+        ("invalid_fraction", 0.01),
+        ("truncated_fraction", 0.01),
+    ],
+)
+def test_a_bare_share_of_a_tiny_batch_is_quiet_until_a_real_fault(
+    watched, metric, chance, sequences
+):
+    def share(chance):
+        return {metric: sum(watched.rng.random() < chance for _ in range(sequences)) / sequences}
+
+    watched.steps(300, lambda _: share(chance))
+    watched.steps(10, lambda _: share(0.9))
+    [alert] = watched.alerts()
+    assert 300 <= alert.step <= 303
+
+
+@pytest.mark.parametrize(("sequences", "fires"), [(16, False), (1024, True)])
+def test_token_counts_tell_one_lost_sequence_from_many(watched, sequences, fires):
+    watched.steps(60, lambda _: _tokens_only(watched.masked(0, sequences)))
+    tokens = watched.masked(0, sequences)["rejection_fraction"]["count"]
+    lost = tokens // (25 if fires else 10)  # 4% of a large batch, or a long one of 16 sequences.
+    watched.steps(1, lambda _: {"rejection_fraction": {"sum": lost, "count": tokens}})
+    assert [alert.step for alert in watched.alerts()] == [60] * fires
+
+
+def test_the_token_fraction_alone_names_a_rank_that_loses_a_tenth(watched):
+    watched.steps(60, lambda _: _tokens_only(watched.masked(0.002, 256)), ranks=4)
+    rates = [0.002, 0.002, 0.1, 0.002]
+    watched.steps(1, lambda rank: _tokens_only(watched.masked(rates[rank], 256)), ranks=4)
+    assert [(alert.step, alert.suspects) for alert in watched.alerts()] == [(60, [{"rank": "2"}])]
+
+
+@pytest.mark.parametrize(("steps", "rate"), [(1, 0.3), (3, 0.06)])
+def test_a_bare_share_that_was_always_zero_still_fires(watched, steps, rate):
+    watched.around(40, rejection_fraction=0)
+    watched.around(steps, rejection_fraction=rate)
+    assert [alert.step for alert in watched.alerts()] == [39 + steps]
+
+
+def _tokens_only(stats):
+    return {"rejection_fraction": stats["rejection_fraction"]}
