@@ -62,6 +62,9 @@ class Summary(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, 
         return merge((self, other))
 
 
+_EMPTY = Summary()
+
+
 def _ratio(total: float | None, count: int) -> float | None:
     return total / count if count and total is not None and math.isfinite(total) else None
 
@@ -70,32 +73,40 @@ def merge(parts: Sequence[Summary]) -> Summary:
     """Pool any number of summaries. Variances merge by Chan's formula."""
     if len(parts) == 1:
         return parts[0]
-    nonfinite = min(sum([part.nonfinite for part in parts]), _MOST)
-    by = _merge_breakdowns(parts)
-    filled = [part for part in parts if part.count]
-    if not filled:
-        return Summary(nonfinite=nonfinite, by=by)
-    if len(filled) == 1:
-        return msgspec.structs.replace(filled[0], nonfinite=nonfinite, by=by)
-
-    count = min(sum([part.count for part in filled]), _MOST)
-    total = sum([part.sum for part in filled])
-    mean = total / count
+    # One plain loop, because the sidecar runs it on every value that it is sent.
+    count = nonfinite = batches = 0
+    total = mean_sum = 0.0
     m2: float | None = 0.0
-    mean_sum, batches = 0.0, 0
-    for part in filled:
-        part_mean = part.sum / part.count
-        batches += part.batches
-        mean_sum += part_mean * part.batches if part.mean_sum is None else part.mean_sum
+    low: float | None = math.inf
+    high: float | None = -math.inf
+    is_sliced, last = False, _EMPTY
+    for part in parts:
+        nonfinite += part.nonfinite
+        if part.by:
+            is_sliced = True
+        if not (n := part.count):
+            continue
+        last, mean = part, part.sum / n
         if m2 is None or part.m2 is None:
             m2 = None
         else:
-            m2 += part.m2 + part.count * (part_mean - mean) * (part_mean - mean)
-    lows = [part.min for part in filled if part.min is not None]
-    highs = [part.max for part in filled if part.max is not None]
-    low = min(lows) if len(lows) == len(filled) else None
-    high = max(highs) if len(highs) == len(filled) else None
-    return Summary(count, total, m2, low, high, nonfinite, min(batches, _MOST), mean_sum, by)
+            gap = mean - total / count if count else 0.0
+            m2 += part.m2 + gap * gap * (count * n / (count + n))
+        if low is not None and (part.min is None or part.min < low):
+            low = part.min
+        if high is not None and (part.max is None or part.max > high):
+            high = part.max
+        count += n
+        total += part.sum
+        batches += part.batches
+        mean_sum += mean * part.batches if part.mean_sum is None else part.mean_sum
+
+    by = _merge_breakdowns(parts) if is_sliced else None
+    if count + nonfinite + batches > _MOST:
+        count, nonfinite, batches = (min(each, _MOST) for each in (count, nonfinite, batches))
+    if count == last.count:
+        return msgspec.structs.replace(last, nonfinite=nonfinite, by=by)
+    return Summary(count, total, m2, low, high, nonfinite, batches, mean_sum, by)
 
 
 def merge_named(mappings: Iterable[Mapping[str, Summary]]) -> dict[str, Summary]:
@@ -129,9 +140,7 @@ def _bare(summary: Summary) -> Summary:
     return msgspec.structs.replace(summary, by=None) if summary.by else summary
 
 
-def _merge_breakdowns(parts: Sequence[Summary]) -> dict[str, dict[str, Summary]] | None:
+def _merge_breakdowns(parts: Sequence[Summary]) -> dict[str, dict[str, Summary]]:
     labels = {label for part in parts if part.by for label in part.by}
-    if not labels:
-        return None
     observed = [part for part in parts if part.count or part.nonfinite or part.by]
     return {label: merge_named(split(part, label) for part in observed) for label in sorted(labels)}

@@ -4,28 +4,17 @@ import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 
-import msgspec
-import sqlalchemy as sa
-
 from rlvitals import wire
 from rlvitals.readings import Readings
 from rlvitals_service.errors import RequestError
-from rlvitals_service.steps import Sender, add_seq, has_seq
-from rlvitals_service.store import codec, limits, schema, streams
+from rlvitals_service.steps import add_seq, has_seq
+from rlvitals_service.store import codec, limits, streams
 from rlvitals_service.store.closing import StepUpdate
-from rlvitals_service.store.database import Transaction, Upsert, matching
+from rlvitals_service.store.database import Transaction
 from rlvitals_service.store.records import Record, to_bits
+from rlvitals_service.store.roster import Roster
 
 Outcome = wire.Reply | RequestError
-
-_senders = schema.senders
-_PROCESS = sa.select(*streams.SENDER_COLUMNS, _senders.c.seen).where(
-    matching(_senders, "stream", "rank", "started")
-)
-_LAST_NUMBER = sa.select(sa.func.max(_senders.c.number)).where(
-    matching(_senders, "stream", "attempt")
-)
-_SAVE_SENDER = Upsert(_senders, fixed=("rank", "started"))
 
 
 class Prepared:
@@ -86,14 +75,16 @@ def ingest(tx: Transaction, batch: Sequence[Prepared], now: float) -> list[Outco
             outcomes |= {index: limits.exceeded("role", limit, cure) for index in indices}
             continue
         update = StepUpdate(tx, stream, now)
+        roster = Roster(tx, stream.id, [batch[index].push for index in indices])
         accepted: dict[int, list[Record]] = {}
         for index in indices:
             try:
-                accepted[index] = _accept(tx, update, batch[index])
+                accepted[index] = _accept(tx, roster, update, batch[index])
             except RequestError as refusal:
                 outcomes[index] = refusal
         if accepted:
             stream.heard_at = now
+            roster.save()
             update.apply()
         for index, records in accepted.items():
             duplicates = len(batch[index].data) - len(records)
@@ -107,6 +98,13 @@ def ingest(tx: Transaction, batch: Sequence[Prepared], now: float) -> list[Outco
 def _admit(contents: streams.Contents, prepared: Prepared) -> None:
     step = max([record.step for record in prepared.push.records], default=contents.slices_from)
     moved_on = abs(step - contents.slices_from) >= limits.SLICE_WINDOW
+    if not moved_on and (
+        prepared.metrics <= contents.metrics
+        and prepared.labels <= contents.labels
+        and prepared.sliced <= contents.sliced
+        and prepared.slices <= contents.slices
+    ):
+        return
     slices = set() if moved_on else contents.slices
     in_window = f"slices in {limits.SLICE_WINDOW:,} steps"
     limits.check("stats", "metric names", contents.metrics, prepared.metrics, limits.MAX_METRICS)
@@ -132,16 +130,19 @@ def _open(tx: Transaction, run: str, role: str, now: float) -> streams.Stream | 
     return None if full else streams.Stream(tx.new_id(), run, role, now, now)
 
 
-def _accept(tx: Transaction, update: StepUpdate, prepared: Prepared) -> list[Record]:
+def _accept(
+    tx: Transaction, roster: Roster, update: StepUpdate, prepared: Prepared
+) -> list[Record]:
     """Update the push's sender, and give `update` the records that are not repeats."""
     push, stream, now = prepared.push, update.stream, update.now
-    sender, seen, seen_elsewhere = _identify(tx, stream.id, push)
+    process, others = roster.identify(push)
+    sender, seen = process.sender, process.seen
     _admit(stream.contents, prepared)  # Nothing is changed before this, and nothing refused after.
     finished_before = sender.finished
     records = []
     for record, readings, data in zip(push.records, prepared.readings, prepared.data, strict=True):
         if (seq := record.seq) is not None:
-            if has_seq(seen, seq) or any(has_seq(other, seq) for other in seen_elsewhere):
+            if has_seq(seen, seq) or (others and any(has_seq(each.seen, seq) for each in others)):
                 continue
             add_seq(seen, seq)
         sender.high_step = max(sender.high_step, record.step)
@@ -159,29 +160,6 @@ def _accept(tx: Transaction, update: StepUpdate, prepared: Prepared) -> list[Rec
     # Without `started`, records after the closing push can only be from a new process.
     relaunched = push.started is None and bool(records)
     sender.closed = push.closed or (bool(sender.closed) and not relaunched)
-    row = msgspec.structs.asdict(sender)
-    tx.run(_SAVE_SENDER, stream=stream.id, seen=msgspec.msgpack.encode(seen), **row)
+    roster.keep(process)
     update.add(push.attempt, records, finished_before, sender.finished)
     return records
-
-
-def _identify(
-    tx: Transaction, stream: int, push: wire.Push
-) -> tuple[Sender, list[int], list[list[int]]]:
-    """The push's sender, its delivered `seq`s, and those it delivered under another attempt."""
-    started = push.started or 0.0
-    found, seen, elsewhere = None, [], []
-    for *fields, data in tx.rows(_PROCESS, stream=stream, rank=push.rank, started=started):
-        sender = Sender(*fields)
-        if (sender.attempt, sender.world_size) == (push.attempt, push.world_size):
-            found, seen = sender, msgspec.msgpack.decode(data)
-        else:
-            elsewhere.append(msgspec.msgpack.decode(data))
-    if found is None:
-        last = tx.value(_LAST_NUMBER, stream=stream, attempt=push.attempt)
-        number = 0 if last is None else last + 1
-        if number >= limits.MAX_PROCESSES:
-            limit = f"{limits.MAX_PROCESSES:,} processes in an attempt"
-            raise limits.exceeded("started", limit, "Keep `started` the same for a process's life.")
-        found = Sender(push.attempt, number, push.rank, push.world_size, started)
-    return found, seen, elsewhere
