@@ -32,6 +32,14 @@ _SUPERSEDE = (
     .where(_steps.c.counted, _steps.c.attempt < bindparam("by"))
     .values(counted=sa.false(), announced=sa.null())
 )
+_LATEST_BEFORE = (
+    sa.select(_steps.c.step, schema.changes.c.data)
+    .join_from(_steps, schema.changes, schema.changes.c.id == _steps.c.change)
+    .where(matching(_steps, "stream"), _steps.c.step < bindparam("before"))
+    .where(_steps.c.counted, _steps.c.announced.is_not(None))
+    .order_by(_steps.c.step.desc())
+    .limit(1)
+)
 _SAVE_STEP = Upsert(_steps)
 _INSERT_RECORD = sa.insert(schema.records)
 _INSERT_CHANGE = sa.insert(schema.changes)
@@ -55,6 +63,7 @@ class StepUpdate:
         self._displaced: dict[Key, set[int]] = {}
         self._senders_of = streams.sender_cache(tx, stream.id)
         self._changes: list[dict[str, Any]] = []
+        self._withdrawn: list[int] = []
 
     def add(self, attempt: int, arrived: Iterable[Record], before: int, after: int) -> None:
         """Take a sender's new records, and the move of its finished step that they caused."""
@@ -84,6 +93,11 @@ class StepUpdate:
         tx.run_many(_SAVE_STEP, [step.to_row() for step in self._steps.values()])
         if self._changes:
             tx.run_many(_INSERT_CHANGE, self._changes)
+            if self._withdrawn:
+                for step, data in tx.rows(
+                    _LATEST_BEFORE, stream=stream.id, before=min(self._withdrawn)
+                ):
+                    self._totals.show(step, codec.decode(data).stats)
             totals.save(tx, stream.id, self._totals)
         streams.save(tx, stream)
 
@@ -219,6 +233,7 @@ class StepUpdate:
 
     def _withdraw(self, kind: Kind, step: int, attempt: int) -> None:
         self._totals.withdraw(step, MAX_INTEGER if kind is Kind.ROLLBACK else step)
+        self._withdrawn.append(step)
         self._log(kind, step, attempt, State.OPEN, self.now, None)
 
     def _log(

@@ -155,6 +155,22 @@ def test_counters_never_go_back_over_a_rollback_and_a_crash(new_sidecar):
     assert state() == [31, 4, 2]
 
 
+def test_a_rollback_takes_the_gauges_back_to_the_last_step_that_still_counts(new_sidecar):
+    sidecar = new_sidecar().start()
+
+    def gauges():
+        found = samples(sidecar.get("/metrics"), run="r", role="trainer")
+        return [found.get(f"rlvitals_{name}") for name in ("step", "k3", "entropy")]
+
+    sidecar.step("r", 0, {"reward": 1}, attempt=1)
+    for step in (1, 2, 3):
+        sidecar.step("r", step, {"k3": step, "entropy": 10 * step}, attempt=1)
+    sidecar.step("r", 3, {"k3": 7}, attempt=2, rank=0, world_size=2)
+    assert gauges() == [2, 2, 20]
+    sidecar.step("r", 3, {"k3": 9}, attempt=2, rank=1, world_size=2)
+    assert gauges() == [3, 8, 20]
+
+
 def test_promql_over_the_counters_gives_the_pooled_value(new_sidecar, tmp_path):
     sidecar = new_sidecar().start()
     sidecar.push("a")
