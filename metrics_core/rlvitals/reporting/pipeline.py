@@ -40,6 +40,7 @@ class Pipeline:
     def __init__(
         self, identity: Identity, root: Path, transport: Transport, trouble: Trouble
     ) -> None:
+        self.identity = identity
         self._trouble = trouble
         self._spool = Spool(root, identity, trouble)
         self._sender = Sender(self._spool, transport, trouble)

@@ -164,6 +164,7 @@ def test_a_resume_replaces_the_steps_after_its_checkpoint(same_trainer, tmp_path
     }
     expected.values.clear()
     if not same_trainer:
+        assert reporter.flush(60)
         reporter.close()
         trainer = group_trainer(tmp_path, **options)
         expected = ExpectedOfGroups(trainer)

@@ -92,7 +92,7 @@ def test_a_forked_child_neither_frees_nor_keeps_its_parents_lock(nowhere, run, s
         reporter.close()
         assert Lock(found[0]).held
     """
-    result = trainer(code, nowhere, run, spool)
+    result = trainer(code, nowhere, run, spool, patient=False)
     assert result.returncode == 0, result.stderr
 
 
@@ -126,9 +126,9 @@ def test_its_threads_import_nothing(new_stub, run, spool, stats):
             reporter.log(0, {stats})
             reporter.flush(60)
     """
-    result = trainer(code, stub.url, run, spool)
+    result = trainer(code, stub.url, run, spool, patient=False)
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
-    assert len(stub.records) == 1
+    assert stub.steps == [0]
 
 
 def test_it_loads_no_heavy_library(stub, run, spool):

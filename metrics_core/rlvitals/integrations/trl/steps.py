@@ -29,7 +29,7 @@ class TrainerReporter(Reporter):
     def start_over(self, url: str | None = None) -> None:
         """Begin the next attempt, on which all ranks agree because each adds one."""
         if self._pipeline:
-            attempt = self._pipeline._spool.identity.attempt + 1
+            attempt = self._pipeline.identity.attempt + 1
             self._become(self._target[0], url or self._target[1], attempt)
 
     def _become(self, run: str, url: str | None, attempt: int | None) -> None:
