@@ -1,7 +1,7 @@
 """Telling a real change in one series from its noise, which is learnt from its own history."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Literal
@@ -68,8 +68,10 @@ class Detector:
         return sum(values) / len(values) if self.scale == "linear" else median(values)
 
     def matters(self, level: float, baseline: float, part: float = 1.0) -> bool:
-        factor = 1 - 1 / self.min_ratio if self.falling else self.min_ratio - 1
-        change = self.sign * (level - baseline)
+        if self.falling:
+            change, factor = baseline - level, 1 - 1 / self.min_ratio
+        else:
+            change, factor = level - baseline, self.min_ratio - 1
         return change > part * max(self.min_change, factor * abs(baseline))
 
 
@@ -107,7 +109,9 @@ class Track(msgspec.Struct):
 
     @property
     def latest(self) -> Point | None:
-        return max(self.usual[-1:] + self.during[-1:], key=lambda point: point.step, default=None)
+        if self.during and not (self.usual and self.usual[-1].step >= self.during[-1].step):
+            return self.during[-1]
+        return self.usual[-1] if self.usual else None
 
     @property
     def is_abandoned(self) -> bool:
@@ -161,15 +165,13 @@ class Track(msgspec.Struct):
 def detect(detector: Detector, track: Track, point: Point) -> Finding | None:
     points = [*track.usual, point]
     values = [each.value for each in points]
-    for window in detector.windows:
-        if finding := _sudden(detector, points, values, window):
+    if max(values) - min(values) >= detector.min_change:  # Or no change among them can matter.
+        for window in detector.windows:
+            if finding := _sudden(detector, points, values, window):
+                return finding
+        if finding := _ramp(detector, points, values) or _streak(detector, values):
             return finding
-    return (
-        _ramp(detector, points, values)
-        or _streak(detector, values)
-        or _creep(detector, track, points, values)
-        or _past_limit(detector, points)
-    )
+    return _creep(detector, track, points, values) or _past_limit(detector, points)
 
 
 def _sudden(
@@ -186,23 +188,36 @@ def _sudden(
     if not (
         detector.matters(detector.level(latest), baseline, part)
         and detector.matters(median(latest), baseline)
-    ) or _is_chance(detector, points[:before], points[before:]):
+    ):
         return None
-    scaled = _scaled(detector, points, before, window)
+    scale = _scaler(detector, points[:before], points[before:])
 
-    def jump(end: int, width: int) -> float:
+    def jump(scaled: list[float], end: int, width: int) -> float:
         start = end - width
         return detector.level(scaled[start:end]) - detector.level(
             scaled[max(0, start - local) : start]
         )
 
-    def usual_jump(width: int) -> float:
-        return _size([jump(end, width) for end in range(width + 2, before + 1)])
+    def margin_for(noise: float) -> float:
+        return detector.sigmas * noise * _doubt(before / window**0.5)
 
-    single = max(usual_jump(1), least_noise(detector.scale, points[-1].units))
-    noise = max(single * math.sqrt(1.3 / window), usual_jump(window)) if window > 1 else single
-    margin = detector.sigmas * noise * _doubt(before / window**0.5)
-    if jump(len(points), window) <= margin:
+    recent = [scale(each) for each in points[-window - local :]]
+    rise = jump(recent, len(recent), window)
+    pooling = math.sqrt(1.3 / window) if window > 1 else 1.0
+    least = least_noise(detector.scale, points[-1].units)
+    # Most candidates fall here, before the costly look at the whole history.
+    if rise <= margin_for(least * pooling) or _is_chance(
+        detector, points[:before], points[before:]
+    ):
+        return None
+    history = [scale(each) for each in points[:before]]
+
+    def usual_jump(width: int) -> float:
+        return _size([jump(history, end, width) for end in range(width + 2, before + 1)])
+
+    noise = max(usual_jump(1), least) * pooling
+    margin = margin_for(max(noise, usual_jump(window)) if window > 1 else noise)
+    if rise <= margin:
         return None
     calm_below = scaled_value(detector, baseline, points[-1]) + margin / 2
     return Finding("spike" if window == 1 else "shift", window, baseline, calm_below)
@@ -219,7 +234,7 @@ def _ramp(detector: Detector, points: list[Point], values: list[float]) -> Findi
         return None
     if _is_chance(detector, points[:end], points[-_RAMP_WINDOW:]):
         return None
-    scaled = _scaled(detector, points, end, _RAMP_WINDOW)
+    scaled = list(map(_scaler(detector, points[:end], points[-_RAMP_WINDOW:]), points))
     centre = detector.level(scaled[:end])
     spread = 1.4826 * median(abs(each - centre) for each in scaled[:end])
     if detector.scale == "linear":
@@ -293,12 +308,14 @@ def scaled_value(detector: Detector, value: float, point: Point) -> float:
     return detector.sign * stabilise(detector.scale, value, point.units)
 
 
-def _scaled(detector: Detector, points: list[Point], end: int, window: int) -> list[float]:
-    """The series on its scale, for comparing the latest `window` steps with those up to `end`."""
-    if _is_lumpy(detector, points[-1]):
-        units = draws.learn(points[:end], points[-window:])
-        return [detector.sign * stabilise("share", each.value, units) for each in points]
-    return [scaled_value(detector, each.value, each) for each in points]
+def _scaler(
+    detector: Detector, before: Sequence[Point], latest: Sequence[Point]
+) -> Callable[[Point], float]:
+    """What puts points on the detector's scale, for comparing these two stretches."""
+    if _is_lumpy(detector, latest[-1]):
+        units = draws.learn(before, latest)
+        return lambda point: detector.sign * stabilise("share", point.value, units)
+    return lambda point: scaled_value(detector, point.value, point)
 
 
 def _is_lumpy(detector: Detector, point: Point) -> bool:

@@ -1,7 +1,9 @@
 """Scales on which a metric's noise hardly depends on its level, so that one z-score fits all."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Literal
+
+import msgspec
 
 Scale = Literal["share", "log", "linear"]
 
@@ -9,7 +11,7 @@ _LEAST_NOISE = {"share": 0.008, "log": 0.03, "linear": 0.0}
 _TINY = 1e-12
 
 
-class Point(NamedTuple):
+class Point(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """A metric at one step.
 
     Attributes:
@@ -17,6 +19,7 @@ class Point(NamedTuple):
         count: Failing that, the tokens that it is a share of, if those are counted.
     """
 
+    # The field order is part of the database format: only append.
     step: int
     value: float
     units: float | None = None

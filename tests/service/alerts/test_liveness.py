@@ -1,9 +1,13 @@
 """Silence, missing ranks and stalls, on a clock that the test sets."""
 
+import time
+
 import pytest
 
 from rlvitals_service.alerts.liveness import Pace, check
+from rlvitals_service.clock import Watch
 from rlvitals_service.steps import Sender
+from rlvitals_service.store.log import Follower
 
 
 def found(heard, now, step_seconds=10, world_size=None, regular=True, **fields):
@@ -50,3 +54,17 @@ def test_a_relaunch_gets_time_to_start_up_but_not_for_ever():
     pace.see_launch([sender], 500.0)
     for sender.heard_at, expected in [(4000.0, []), (4200.0, ["stalled"])]:
         assert list(check([sender], pace, sender.heard_at, 120, True)) == expected
+
+
+def test_the_state_of_a_run_that_is_behind_is_not_decoded(watched, store, monkeypatch):
+    store.now = time.time()
+    watched.around(1, loss=1)
+    loads = []
+    monkeypatch.setattr(Watch, "listened_for", lambda _self, seconds: seconds)
+    monkeypatch.setattr(Follower, "load", lambda _self, _tx, run, *_: loads.append(run))
+    watched.alerter.check_liveness()
+    assert loads == []
+    watched.alerts()
+    loads.clear()
+    watched.alerter.check_liveness()
+    assert loads[0] == "r"
