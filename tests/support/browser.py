@@ -42,11 +42,6 @@ class Tab:
     def address(self):
         return parse_qs(urlsplit(self.page.evaluate("location.href")).query)
 
-    def click(self, target):
-        """Press and release at once. A live page may redraw `target` between the two."""
-        target.click(trial=True)
-        target.dispatch_event("click")
-
     def card(self, title):
         heading = self.page.get_by_role("heading", name=title, exact=True)
         card = self.page.locator("article").filter(has=heading)

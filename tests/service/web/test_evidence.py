@@ -30,7 +30,7 @@ def break_rank_2(sidecar, run):
 def test_an_alert_leads_to_its_suspect(tab, sidecar, run):
     page = tab.open(sidecar, search=run)
     break_rank_2(sidecar, run)
-    tab.click(page.get_by_role("link", name="Mask rate 2"))
+    page.get_by_role("link", name="Mask rate 2").click()
     [alert] = sidecar.alerts(run=run)
     assert tab.address == {"run": [run], "alert": [str(alert["id"])]}
     page.reload()  # As a notification's link does.
@@ -56,7 +56,7 @@ def test_an_alert_is_acknowledged_and_muted_and_outlives_a_rollback(tab, sidecar
     break_rank_2(sidecar, run)
     page = tab.open(sidecar, run=run)
     for button in ("Acknowledge", "Mute 24 h"):
-        tab.click(page.get_by_role("button", name=button))
+        page.get_by_role("button", name=button).click()
     expect(page.locator(".alert")).to_contain_text("acknowledged · muted until")
     [alert] = sidecar.alerts(run=run)
     assert (alert["acknowledged"], alert["muted_until"] > alert["fired_at"]) == (True, True)
@@ -64,7 +64,7 @@ def test_an_alert_is_acknowledged_and_muted_and_outlives_a_rollback(tab, sidecar
     sidecar.step(run, 30, {"rejection_fraction": {"sum": 20, "count": 1000}}, attempt=1)
     expect(page.locator(".verdict strong")).to_have_text("Healthy")
     page.get_by_text("1 resolved alert").click()
-    tab.click(page.locator(".alert").get_by_role("link", name="Evidence"))
+    page.locator(".alert").get_by_role("link", name="Evidence").click()
     eventually(lambda: tab.traces("Mask rate")[0][-1] == 860 / 4000)
 
 
@@ -82,7 +82,7 @@ def test_names_with_html_stay_text(tab, sidecar, run):
     page = tab.open(sidecar, search=run)
     expect(page.locator(".why a")).to_be_visible()
     assert markup() == 0
-    tab.click(page.get_by_role("link", name=name, exact=True))
+    page.get_by_role("link", name=name, exact=True).click()
     expect(page.locator("h1")).to_have_text(name)
     expect(page.locator("h3")).to_have_text(["k3", HTML, "k3", HTML])
     page.get_by_label("Compare with").focus()

@@ -56,7 +56,7 @@ def test_it_welcomes_then_follows_a_run_through_a_restart(new_sidecar, tab):
     page = tab.open(sidecar)
     expect(page.locator("pre")).to_contain_text(f'rv.Reporter("my-run", "{sidecar.url}")')
     sidecar.step("first", 0, {"a": 1})
-    tab.click(page.get_by_role("link", name="first"))
+    page.get_by_role("link", name="first").click()
     expect(page.locator(".verdict strong")).to_have_text("Healthy")
     tab.wait_for_lines("a", [1])
 

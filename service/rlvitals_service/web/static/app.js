@@ -2,6 +2,7 @@
 
 import * as address from "./address.js";
 import { closeCharts, loadPlotly } from "./charts/plot.js";
+import { keepClicks } from "./clicks.js";
 import { data, loadAlerts, loadCatalog, loadRuns, onChange } from "./data.js";
 import { fill } from "./dom.js";
 import { listen } from "./live.js";
@@ -82,6 +83,7 @@ addEventListener("keydown", (event) => {
   search.focus();
 });
 
+keepClicks();
 address.onChange(route);
 onChange(render);
 theme.install(byId("theme"), route);

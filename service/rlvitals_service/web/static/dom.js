@@ -16,24 +16,53 @@ export function h(selector, ...children) {
   return element;
 }
 
-/** Replace the children if they differ, keeping the keyboard's focus in its place. */
-export function fill(parent, ...children) {
-  const next = h("div", children);
-  if (next.innerHTML === parent.innerHTML) return;
-  const controls = () => [...parent.querySelectorAll("a, button, input, select")];
-  const focused = controls().indexOf(document.activeElement);
-  parent.replaceChildren(...next.childNodes);
-  controls()[focused]?.focus({ preventScroll: true });
+/**
+ * Make the children look like these. Nodes are changed in place, because a new one would lose the
+ * user's press, focus, selection and scrolling. A node keeps its listeners too, so one that has any,
+ * or that stands for an item of a list, needs a `data-key` to say which it is.
+ */
+export const fill = (parent, ...children) => patch(parent, h("div", children));
+
+const identity = (node) => `${node.nodeName} ${node.dataset?.key}`;
+
+function patch(node, model) {
+  const spare = new Map();
+  for (const child of node.childNodes) kept(spare, identity(child), () => []).push(child);
+  const children = [...model.childNodes].map((wanted) => {
+    const old = spare.get(identity(wanted))?.shift();
+    if (old && !old.isEqualNode(wanted)) update(old, wanted);
+    return old ?? wanted;
+  });
+  const focused = document.activeElement;
+  const place = [...node.children].indexOf(focused);
+  arrange(node, children);
+  if (!focused?.isConnected) node.children[place]?.focus({ preventScroll: true });
 }
 
-/** Put lasting elements in order, moving only those that are out of place. */
-export function arrange(parent, elements) {
-  const wanted = new Set(elements);
-  for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
-  let next = parent.firstElementChild;
-  for (const element of elements) {
-    if (element === next) next = next.nextElementSibling;
-    else parent.insertBefore(element, next);
+function update(node, model) {
+  if (node instanceof Text) {
+    node.data = model.data;
+    return;
+  }
+  for (const name of node.getAttributeNames()) {
+    if (!model.hasAttribute(name)) node.removeAttribute(name);
+  }
+  for (const { name, value } of model.attributes) node.setAttribute(name, value);
+  patch(node, model);
+}
+
+const isInUse = (node) =>
+  node.matches?.(":active, :focus-within") || node.contains(getSelection().anchorNode);
+
+/** Put lasting nodes in order. Moving one is as bad as replacing it, so one in use stays put. */
+export function arrange(parent, nodes) {
+  const wanted = new Set(nodes);
+  for (const child of [...parent.childNodes]) if (!wanted.has(child)) child.remove();
+  let next = parent.firstChild;
+  for (const node of nodes) {
+    const isAhead = () => next?.compareDocumentPosition(node) === Node.DOCUMENT_POSITION_FOLLOWING;
+    if (node === next || (isAhead() && isInUse(node))) next = node.nextSibling;
+    else parent.insertBefore(node, next);
   }
 }
 

@@ -14,7 +14,7 @@ function action(alert, label, route, query) {
     await act(() => post(`alerts/${alert.id}/${route}`, query));
     loadAlerts();
   }
-  return h("button", { onclick }, label);
+  return h("button", { onclick, "data-key": label }, label);
 }
 
 function ending({ state, resolution, resolved_step: step }) {
@@ -43,7 +43,7 @@ function item(alert) {
   const href = freshLink({ run: alert.run, alert: alert.id });
   return h(
     "li.alert",
-    { "aria-current": isOpen && "true" },
+    { "data-key": alert.id, "aria-current": isOpen && "true" },
     pill(isFiring ? alert.severity : "idle", isFiring ? alert.severity : "resolved"),
     h("div", h("p", alert.message), h("small", suspects, facts.filter(Boolean).join(" · "))),
     h(

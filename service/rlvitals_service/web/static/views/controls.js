@@ -47,7 +47,7 @@ export function menu(label, choose) {
   function show(options, chosen) {
     fill(
       element,
-      options.map(([value, text]) => h("option", { value }, text)),
+      options.map(([value, text]) => h("option", { value, "data-key": value }, text)),
     );
     if (element.value !== `${chosen}`) element.value = chosen;
   }

@@ -103,6 +103,8 @@ export function evidenceView() {
     const [role, metric] = JSON.parse(value);
     change({ role, metric }, true);
   });
+  const refresh = () => cards.forEach((card) => card.refresh());
+  let span;
 
   function render() {
     const found = subject();
@@ -117,12 +119,11 @@ export function evidenceView() {
       element,
       isReady ? plan(found).map(([name, make]) => kept(cards, name, make).element) : [nothing],
     );
+    // The window follows the run's last step, which is learnt after the event that announces it.
+    const had = span;
+    span = JSON.stringify(found.window);
+    if (had !== span) refresh();
   }
 
-  return {
-    element,
-    control: picker.element,
-    render,
-    refresh: () => cards.forEach((card) => card.refresh()),
-  };
+  return { element, control: picker.element, render, refresh };
 }

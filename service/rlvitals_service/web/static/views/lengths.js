@@ -31,6 +31,7 @@ export function lengthsCard() {
     const rows = [...now].map(([length, { mean, count }]) =>
       h(
         suspects(LENGTH_LABEL).includes(length) ? "tr.suspect" : "tr",
+        { "data-key": length },
         h("td", length),
         h("td", integer(count)),
         usual && h("td", percent(usual.get(length)?.mean)),

@@ -68,7 +68,7 @@ function row(name, onChoose) {
       h("small", `${run.state} · heard ${ago(run.heard_at)}`),
     );
     const href = alert && freshLink({ run: name, alert: alert.id });
-    fill(why, alert && [h("a", { href }, alert.message), more]);
+    fill(why, alert && [h("a", { href, "data-key": alert.id }, alert.message), more]);
     fill(step, integer(run.step));
     fill(reporting, ranks(run.roles[0]));
     const had = metrics;

@@ -30,6 +30,7 @@ export function worstCard() {
         ];
         return h(
           suspects("rank").includes(`${rank}`) ? "tr.suspect" : "tr",
+          { "data-key": `${step} ${rank} ${id}` },
           cells.map((text) => h("td", text)),
         );
       });
