@@ -182,7 +182,7 @@ def to_summary(stat: Stat | Number) -> Summary:
         batches, mean_sum = stat.batches, _number(stat.mean_sum)
     by = _breakdown(stat) if stat.by else None
     if by:
-        _check_sums(by, total)
+        _check_sums(by, total, count)
     return Summary(count, total, m2, low, high, stat.nonfinite, batches, mean_sum, by)
 
 
@@ -246,8 +246,10 @@ def _breakdown(stat: Stat) -> dict[str, dict[str, Summary]]:
     return by
 
 
-def _check_sums(by: Mapping[str, Mapping[str, Summary]], total: float) -> None:
+def _check_sums(by: Mapping[str, Mapping[str, Summary]], total: float, count: int) -> None:
     for label, parts in by.items():
         sums = [part.sum for part in parts.values()]
-        if abs(sum(sums) - total) > 1e-5 * sum(map(abs, sums)):
+        # Rounding goes by the size of the observations, which may cancel, as advantages do.
+        size = sum([abs(p.sum) + math.sqrt(p.count * (p.m2 or 0.0)) for p in parts.values()])
+        if abs(sum(sums) - total) > 1e-5 * size + 1e-12 * count:
             raise ValueError(f"`by.{label}` sums to {sum(sums)}, not {total}. Send its parts only.")

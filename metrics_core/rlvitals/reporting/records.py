@@ -47,6 +47,21 @@ def to_records(entries: Iterable[Entry], trouble: Trouble) -> Iterator[wire.Reco
     yield from _drain(groups, times)
 
 
+def without_slices(encoded: bytes) -> bytes | None:
+    """The same record with its totals only. None if it has no slices, or can't be read."""
+    try:
+        record = msgspec.json.decode(encoded, type=wire.Record)
+    except msgspec.DecodeError:
+        return None
+    sliced = [stat for stat in record.stats.values() if isinstance(stat, wire.Stat) and stat.by]
+    if not (record.slice or sliced):
+        return None
+    record.slice = {}
+    for stat in sliced:
+        stat.by = None
+    return msgspec.json.encode(record)
+
+
 def _drain(groups: dict[_Group, list[Readings]], times: dict[_Group, float]) -> list[wire.Record]:
     records = []
     for (step, labels), parts in groups.items():

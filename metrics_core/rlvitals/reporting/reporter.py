@@ -62,7 +62,8 @@ class Reporter:
         self._earlier_error = _unhandled_error()
         self._pipeline: Pipeline | None = None
         self._accepting: Pipeline | None = None
-        if not enabled or not identity.enabled_by_environment():
+        self._enabled = enabled and identity.enabled_by_environment()
+        if not self._enabled:
             return
         transport = Transport(url or identity.setting("URL"), token or identity.setting("TOKEN"))
         root = Path(spool_dir or identity.setting("SPOOL_DIR") or files.default_root())
@@ -122,13 +123,25 @@ class Reporter:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         _close([self], error)
 
+    def __copy__(self, _memo: object = None) -> Reporter:
+        """A copy of a trainer goes on reporting to the same run."""
+        return self
+
+    __deepcopy__ = __copy__
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickling a trainer, as for a spawned worker, gives a reporter that sends nothing."""
+        return self.__dict__ | dict.fromkeys(("_pipeline", "_accepting", "_earlier_error"))
+
     def _ignore(self) -> None:
-        if self._pipeline is None:
+        if not self._enabled:
             return
-        if self._pid == os.getpid():
+        if self._pipeline and self._pid == os.getpid():
             self._trouble.lose("closed", "ignored a call made after close(). Make a new Reporter.")
         else:
-            self._trouble.warn("forked", "ignored a call in a forked child. Make a Reporter there.")
+            self._trouble.warn(
+                "copy", "ignored a call in a forked child or after pickling. Make a Reporter there."
+            )
 
 
 def _close(reporters: list[Reporter], error: BaseException | None) -> None:

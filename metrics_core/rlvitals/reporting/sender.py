@@ -6,6 +6,7 @@ import time
 
 from rlvitals import wire
 from rlvitals.reporting.identity import Identity
+from rlvitals.reporting.records import without_slices
 from rlvitals.reporting.spool import Orphan, Spool, orphans, read_records
 from rlvitals.reporting.transport import Failed, Refused, Transport
 from rlvitals.reporting.trouble import Trouble
@@ -130,9 +131,20 @@ class Sender:
         elif len(records) > 1 and outcome.field not in Identity.__struct_fields__:
             self._deliver(identity, records[: len(records) // 2])
             self._deliver(identity, records[len(records) // 2 :])
+        elif len(records) == 1 and self._deliver_totals(identity, records[0]):
+            self._trouble.lose(
+                "slices",
+                f"sent records without their slices, which the sidecar refused: {outcome.problem} "
+                "Give each label fewer values, and pass sample ids as ids=.",
+            )
         else:
             where = self._spool.set_aside(body)
             self._trouble.lose("refused", f"the sidecar refused records: {outcome.problem} {where}")
+
+    def _deliver_totals(self, identity: Identity, record: bytes) -> bool:
+        """Too many slices must not cost a step its totals and its end."""
+        bare = without_slices(record)
+        return bare is not None and isinstance(self._push(identity.push([bare])), wire.Reply)
 
     def _push(self, body: bytes) -> wire.Reply | Refused:
         """Retry until there is a verdict. Repeats are safe, since each record has its `seq`."""

@@ -16,7 +16,7 @@ from rlvitals.stats import Stats
 from rlvitals.tensors.breakdown import to_readings
 from rlvitals.tensors.groups import Groups, group_index
 from rlvitals.tensors.labels import Labels
-from rlvitals.tensors.layouts import unpack
+from rlvitals.tensors.layouts import moved, unpack
 from rlvitals.tensors.parcel import Parcel
 from rlvitals.tensors.rows import singles
 
@@ -76,7 +76,7 @@ def group_advantages(
     if valid is not None:
         flags = _column("valid", valid, len(given))
         flags = flags.bool() & ~flags.isnan()
-        sound &= flags.to(given.device, non_blocking=flags.is_cpu)
+        sound &= moved(flags, given.device)
 
     size = _group_sums(sound.long(), index)
     counts = sound & (size >= min_group_size)
@@ -177,14 +177,14 @@ def _select(column: Any, rows: list[int]) -> Any:
 def _column(name: str, values: Any, rollouts: int | None = None) -> Tensor:
     if values is None:
         raise TypeError(f"{name} is None. Give one number per rollout.")
-    _, data, offsets = unpack(name, values)
-    shape = tuple(data.shape)
-    if offsets is not None or not shape or shape[1:] not in ((), (1,)):
-        found = f"shape {shape}" if offsets is None else "several values per rollout"
+    column = unpack(name, values)
+    shape = tuple(column.data.shape)
+    if not column.is_dense or not shape or shape[1:] not in ((), (1,)):
+        found = f"shape {shape}" if column.is_dense else "several values per rollout"
         raise ValueError(f"{name} has {found}. Flatten or sum it to one number per rollout.")
     if rollouts not in (None, shape[0]):
         raise ValueError(f"{name} has {shape[0]} values. Give one for each of {rollouts} rollouts.")
-    return data.flatten()
+    return column.data.flatten()
 
 
 def _check_metadata(metadata: object, rollouts: int) -> None:

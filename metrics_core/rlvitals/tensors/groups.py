@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rlvitals.tensors.layouts import moved
+
 Groups = Tensor | Sequence[Any] | NDArray[Any]
 """One id per sequence: any integers or strings, in any order."""
 
@@ -28,8 +30,7 @@ def group_index(groups: Groups, sequences: int, device: torch.device) -> Tensor:
         index = _of_tensor(groups)
     else:
         index = _of_values(groups.tolist() if isinstance(groups, np.ndarray) else groups, sequences)
-    # Only a copy from the host is safe to use before it has finished.
-    return index.to(device, non_blocking=index.is_cpu)
+    return moved(index, device)
 
 
 def _of_tensor(ids: Tensor) -> Tensor:

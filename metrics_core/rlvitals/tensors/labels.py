@@ -1,6 +1,7 @@
 """The caller's labels and ids for the sequences of one micro-batch."""
 
 from collections.abc import Iterable, Mapping
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 from rlvitals import wire
 from rlvitals.detail import LENGTH_LABEL
 from rlvitals.summary import UNLABELLED
+from rlvitals.tensors.layouts import together
 from rlvitals.tensors.parcel import Parcel
 
 
@@ -17,18 +19,23 @@ class PerSequence:
     """A private copy of one value per sequence. A tensor stays on its device until it is read."""
 
     def __init__(self, name: str, values: Any, sequences: int) -> None:
-        self._values: Parcel | list[Any]
-        if isinstance(values, list | tuple) and any(isinstance(each, Tensor) for each in values):
-            values = torch.cat([torch.as_tensor(each).flatten() for each in values])
         if isinstance(values, Tensor):
-            flat = values.detach().flatten() if values.ndim else values.detach().expand(sequences)
-            dtype = torch.float32 if flat.dtype == torch.bfloat16 else flat.dtype  # Not in NumPy.
-            size, self._values = flat.numel(), Parcel(flat.to(dtype, copy=True))
+            items = [values if values.ndim else values.expand(sequences)]
         elif isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping):
-            self._values = values.ravel().tolist() if isinstance(values, np.ndarray) else [*values]
-            size = len(self._values)
+            items = values.ravel().tolist() if isinstance(values, np.ndarray) else [*values]
         else:
-            size, self._values = sequences, [values] * sequences
+            items = [values] * sequences
+        self._values: list[Any] = []
+        size = 0
+        for are_tensors, run in groupby(items, lambda item: isinstance(item, Tensor)):
+            some = list(run)
+            if are_tensors:
+                flat = torch.cat([each.detach().flatten() for each in together(name, some)])
+                # NumPy has no bfloat16.
+                self._values.append(Parcel(flat.float() if flat.dtype == torch.bfloat16 else flat))
+            else:
+                self._values += some
+            size += flat.numel() if are_tensors else len(some)
         if size != sequences:
             raise ValueError(
                 f"{name} has {size} values but these statistics have {sequences} sequences. Give "
@@ -36,8 +43,8 @@ class PerSequence:
             )
 
     def texts(self) -> list[str]:
-        values = self._values
-        return list(map(_text, values.open()[0] if isinstance(values, Parcel) else values))
+        runs = [each.open()[0] if isinstance(each, Parcel) else [each] for each in self._values]
+        return [_text(value) for run in runs for value in run]
 
 
 class Labels:

@@ -33,6 +33,11 @@ class Unpacked(NamedTuple):
     data: Tensor
     offsets: Tensor | None = None
 
+    @property
+    def is_dense(self) -> bool:
+        """It is not ragged, or it is an empty list, which may stand for either."""
+        return self.offsets is None or self.offsets.shape[0] == 1
+
 
 def unpack(name: str, value: Tokens | float | None) -> Unpacked:
     """Accept any layout. The result may share memory with `value`."""
@@ -47,16 +52,31 @@ def unpack(name: str, value: Tokens | float | None) -> Unpacked:
     elif isinstance(value, Tensor):
         data, offsets = _join(name, value.unbind())
     elif isinstance(value, list | tuple) and not value:
-        data, offsets = torch.zeros(0), torch.zeros(1, dtype=torch.int64)
+        data, offsets = torch.zeros(0, device="cpu"), torch.tensor([0], device="cpu")
     elif isinstance(value, list | tuple) and _is_sized(value[0]):
-        data, offsets = _join(name, [_tensor(name, each) for each in value])
+        data, offsets = _join(name, together(name, value))
     elif isinstance(value, list | tuple) and any(isinstance(each, Tensor) for each in value):
-        data = _stack(name, [_tensor(name, each) for each in value])
+        data = _stack(name, together(name, value))
     else:
         data = _tensor(name, value)
     if data.is_complex() or (offsets is not None and data.ndim != 1):
         raise ValueError(f"{name} must hold one real number per token. Select or reduce the rest.")
     return Unpacked(name, data.detach() if data.requires_grad else data, offsets)
+
+
+def together(name: str, values: Iterable[Any]) -> list[Tensor]:
+    """A list's items as tensors on one device. Numbers and None, which is NaN, join the rest."""
+    tensors = [_tensor(name, each) for each in values]
+    devices = [each.device for each in tensors if not each.is_cpu]
+    return [moved(each, devices[0]) for each in tensors] if devices else tensors
+
+
+def moved(data: Tensor, device: torch.device) -> Tensor:
+    """Copy to `device`, without waiting for it if the copy is from the host."""
+    if data.device == device or not data.is_cpu:
+        return data.to(device)
+    # A copy from pinned memory is deferred, and the caller may change it meanwhile.
+    return (data.clone() if data.is_pinned() else data).to(device, non_blocking=True)
 
 
 def repack(data: Tensor, like: Any) -> Tensor | list[Tensor]:
@@ -144,7 +164,7 @@ class Grid:
 
     def is_per_sequence(self, value: Unpacked) -> bool:
         shapes = ((self.sequences,), (self.sequences, 1))
-        return value.offsets is None and value.data.shape in shapes
+        return value.is_dense and value.data.shape in shapes
 
     def per_token(self, value: Unpacked) -> Tensor:
         """Arrange a value per token as `[rows, width]`. Ignore whatever is not under `mask`."""
@@ -213,8 +233,7 @@ class Grid:
                 f"{self._first.name} is on {self.device} but another argument is on "
                 f"{data.device}. Move them to one device."
             )
-        # A copy from pinned memory is deferred, and the caller may change it meanwhile.
-        return (data.clone() if data.is_pinned() else data).to(self.device, non_blocking=True)
+        return moved(data, self.device)
 
     def misfit(self, value: Unpacked, hint: str) -> ValueError:
         return ValueError(
@@ -305,7 +324,7 @@ def _cu_seqlens(cu_seqlens: Offsets, first: Unpacked) -> Tensor:
             f"cu_seqlens is for packed 1-D tensors, but {first.name} has {_describe(first)}. "
             "Leave cu_seqlens out."
         )
-    offsets = torch.as_tensor(cu_seqlens)
+    offsets = torch.as_tensor(cu_seqlens, device=getattr(cu_seqlens, "device", "cpu"))
     too_few = offsets.numel() < (2 if first.data.numel() else 1)
     if offsets.ndim != 1 or too_few or offsets.is_floating_point():
         raise ValueError(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rlvitals.tensors.groups import Groups, group_index
-from rlvitals.tensors.layouts import Grid, Offsets, Tokens, Unpacked, unpack
+from rlvitals.tensors.layouts import Grid, Offsets, Tokens, Unpacked, together, unpack
 from rlvitals.tensors.table import precision
 
 _MODES = ("token_mean", "seq_mean", "prompt_mean", "constant")
@@ -148,7 +148,7 @@ def _attached(loss: Any, first: Unpacked) -> Tensor:
             return loss.values()
         loss = loss.unbind()
     if isinstance(loss, list | tuple) and any(isinstance(each, Tensor) for each in loss):
-        return torch.cat([torch.as_tensor(each).reshape(-1) for each in loss])
+        return torch.cat([each.reshape(-1) for each in together(first.name, loss)])
     return first.data
 
 

@@ -12,7 +12,7 @@ from rlvitals.stats import Part, Stats
 from rlvitals.tensors.breakdown import to_readings
 from rlvitals.tensors.kernels import finite
 from rlvitals.tensors.labels import Labels
-from rlvitals.tensors.layouts import Grid, Offsets, Tokens, Unpacked, unpack
+from rlvitals.tensors.layouts import Grid, Offsets, Tokens, Unpacked, moved, unpack
 from rlvitals.tensors.parcel import Parcel
 from rlvitals.tensors.rows import Rows, singles
 from rlvitals.tensors.table import Columns, Kernel, Planes, Slots, Table, tabulate
@@ -47,7 +47,7 @@ def measure(
     if flags.data.is_cpu:  # Follow the values, because bringing them here would wait for them.
         for value in unpacked:
             if value.data.ndim and not value.data.is_cpu:
-                flags = flags._replace(data=flags.data.to(value.data.device, non_blocking=True))
+                flags = flags._replace(data=moved(flags.data, value.data.device))
                 break
     grid = Grid(flags, flags, cu_seqlens)
     return Stats(*[_masked(value, grid) for value in unpacked])

@@ -56,7 +56,7 @@ def summarise(metrics: Mapping[str, Rows], only: list[int] | None = None) -> dic
 def _summary(n: float, total: float, m2: float, low: float, high: float, bad: float) -> Summary:
     if not n:
         return Summary(nonfinite=int(bad))
-    return Summary(int(n), total, m2 if low < high else 0.0, low, high, int(bad))
+    return Summary(int(n), total, 0.0 if low >= high else m2, low, high, int(bad))
 
 
 def _between(n: Array, total: Array, mean: Array) -> Array:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rlvitals.readings import Readings
@@ -115,7 +116,7 @@ class Table:
         if rest:
             check_offsets(rest, self._tokens, "cu_seqlens or a ragged argument")
         with np.errstate(over="ignore", invalid="ignore"):  # Huge values have no variance.
-            values, counts = _unstack(self._kernel, cells[..., 0].astype(np.float64))
+            values, counts = _unstack(self._kernel, cells[..., 0])
             if owner is not None:
                 starts = np.flatnonzero(np.diff(owner, prepend=-1))
                 values = {name: rows.merged(starts) for name, rows in values.items()}
@@ -148,16 +149,17 @@ def precision(*inputs: Tensor) -> torch.dtype:
     return torch.float64 if torch.float64 in [each.dtype for each in inputs] else torch.float32
 
 
-def _unstack(kernel: Kernel, cells: Array) -> tuple[dict[str, Rows], dict[str, Array]]:
+def _unstack(kernel: Kernel, found: NDArray[Any]) -> tuple[dict[str, Rows], dict[str, Array]]:
+    cells = found.astype(np.float64)
     k, flags = len(kernel.values), (*kernel.flags, "mask")
     counts = dict(zip(flags, cells[k : k + len(flags)], strict=True))
     if not k:
         return {}, counts
     n = counts["valid"]
     roots, lows = cells[k + len(flags) : 3 * k + len(flags)].reshape(2, k, len(n))
-    highs = _highs(kernel, lows, cells[3 * k + len(flags) :])
+    highs = _highs(kernel, lows, cells[3 * k + len(flags) :]).astype(found.dtype).astype(np.float64)
     lows, highs = np.where(n > 0, lows, np.inf), np.where(n > 0, highs, -np.inf)
-    m2, nonfinite = np.where(lows < highs, roots * roots, 0.0), counts["mask"] - n
+    m2, nonfinite = np.where(lows >= highs, 0.0, roots * roots), counts["mask"] - n
     values = {
         name: Rows(n, cells[i], m2[i], lows[i], highs[i], nonfinite)
         for i, name in enumerate(kernel.values)

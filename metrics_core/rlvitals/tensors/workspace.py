@@ -47,16 +47,17 @@ class _Reused(threading.local):
     """
 
     def __init__(self) -> None:
-        self.memory = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self.memory: Tensor | None = None
         self.spaces: dict[tuple[Kernel, torch.Size, torch.dtype], Workspace] = {}
 
-    def get(self, kernel: Kernel, shape: torch.Size, dtype: torch.dtype) -> Workspace:
+    def get(self, kernel: Kernel, like: Tensor, dtype: torch.dtype) -> Workspace:
+        shape = like.shape
         if (space := self.spaces.get((kernel, shape, dtype))) is None:
             count, stride = len(kernel.names()), shape.numel() + _STAGGER
             size = count * stride * dtype.itemsize
-            if size > len(self.memory):
+            if self.memory is None or size > len(self.memory):
                 self.spaces.clear()
-                self.memory = self.memory.new_empty(size)
+                self.memory = like.new_empty(size, dtype=torch.uint8)
             elif len(self.spaces) >= _MAX_SHAPES:
                 self.spaces.clear()
             stack = (
@@ -72,5 +73,5 @@ _reused = _Reused()
 def workspace(kernel: Kernel, like: Tensor, dtype: torch.dtype) -> Workspace:
     """Planes shaped like `like`. Use them in inference mode, until this thread's next call."""
     if like.is_cpu and type(like) is Tensor and like.numel():
-        return _reused.get(kernel, like.shape, dtype)
+        return _reused.get(kernel, like, dtype)
     return Workspace(kernel, like.new_empty((len(kernel.names()), *like.shape), dtype=dtype))

@@ -1,7 +1,9 @@
 """What `log` accepts, and what the sidecar makes of it."""
 
+import copy
 import gc
 import logging
+import pickle
 import threading
 import weakref
 
@@ -13,6 +15,7 @@ import rlvitals as rv
 from rlvitals import wire
 from rlvitals.readings import Readings
 from rlvitals.reporting import pipeline
+from rlvitals_service.store import limits
 from tests.core.reporting.stub import each_once, log_steps, means
 from tests.support.needs import PATIENCE
 
@@ -292,3 +295,40 @@ def test_a_warning_gets_through_a_trainer_s_logging_config(new_reporter, stub, w
     reporter.log(0, {"a": "words"})
     reporter.flush(30)
     assert len(warned()) == 1
+
+
+def test_slices_whose_values_cancel_are_accepted(new_reporter, sidecar, run, warned):
+    reporter, rng = new_reporter(sidecar.url), np.random.default_rng(0)
+    for step in range(20):
+        values = rng.normal(size=(2, 4)) * 10.0 ** (step - 10)
+        centred = (values - values.mean(1, keepdims=True)).T.reshape(8, 1)
+        reporter.log(step, rv.measure({"a": centred}, np.ones((8, 1))).label({"g": [0, 1] * 4}))
+        reporter.end_step(step)
+    assert reporter.flush(PATIENCE)
+    assert not warned()
+    assert [point["count"] for point in sidecar.points(run, "a")] == [8] * 20
+
+
+def test_too_many_slices_cost_only_the_slices(new_reporter, sidecar, run, warned):
+    reporter, n = new_reporter(sidecar.url), limits.MAX_SLICES + 1
+    stats = rv.measure({"a": torch.full((n, 1), 2.0)}, torch.ones(n, 1))
+    reporter.log(0, stats.label({"prompt": range(n)}))
+    reporter.end_step(0)
+    assert not reporter.flush(PATIENCE)
+    assert [(p["mean"], p["count"], p["state"]) for p in sidecar.points(run, "a")] == [
+        (2, n, "complete")
+    ]
+    (warning,) = warned()
+    assert "without their slices" in warning
+
+
+def test_a_trainer_that_holds_a_reporter_can_be_copied(new_reporter, sidecar, run, warned):
+    trainer = {"reporter": new_reporter(sidecar.url)}
+    log_steps(copy.deepcopy(trainer)["reporter"], [0])
+    with pickle.loads(pickle.dumps(trainer))["reporter"] as elsewhere:
+        log_steps(elsewhere, [1])
+    log_steps(trainer["reporter"], [2])
+    assert trainer["reporter"].flush(PATIENCE)
+    assert means(sidecar, run) == each_once([0, 2])
+    (warning,) = warned()
+    assert "after pickling" in warning

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import rlvitals as rv
 from rlvitals.stats import nbytes
@@ -65,6 +66,37 @@ def test_no_call_reads_a_value(layout):
     stats = everything(**batch(layout, "meta"))
     with pytest.raises(NotImplementedError, match="meta"):
         stats.summaries()
+
+
+def test_numbers_in_a_list_join_its_tensors_on_their_device():
+    one, row = torch.ones((), device="meta"), torch.ones(2, device="meta")
+    assert rv.group_advantages([one, None, 2.0], [0, 0, 0]).advantages.is_meta
+    assert rv.aggregate_loss([row, []], [row, []]).total.is_meta
+
+
+def test_labels_may_mix_tensors_with_other_values():
+    rewards = rv.group_advantages([1, 2, 4, 8], [0] * 4).stats
+    labelled = rewards.label({"v": [torch.tensor(1), None, torch.tensor(2), "2"]})
+    parts = labelled.summaries()["reward"].by["v"]
+    assert {value: part.sum for value, part in parts.items()} == {"1": 1, "": 2, "2": 12}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_default_device_changes_nothing(layout):
+    arguments = batch(layout)
+    with torch.device("meta"):
+        stats = everything(**arguments)
+    assert stats.summaries() == everything(**arguments).summaries()
+
+
+def test_a_dry_run_on_fake_tensors_leaves_no_trace():
+    def dry_then_real():
+        with FakeTensorMode():
+            rv.mismatch_stats(*torch.zeros(3, 4, 6))
+        return rv.mismatch_stats(*torch.ones(3, 4, 6)).summaries()["k3"]
+
+    with ThreadPoolExecutor(1) as thread:  # Its scratch memory is yet to be made.
+        assert thread.submit(dry_then_real).result().count == 24
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

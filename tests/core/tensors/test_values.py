@@ -64,6 +64,33 @@ def test_an_empty_batch_is_normal(empty, packing):
     assert set(stats.summaries().values()) == {rv.Summary()}
 
 
+@pytest.mark.parametrize("empty", [torch.zeros(0, 4), []])
+def test_an_empty_list_is_a_value_for_each_of_no_sequences(empty):
+    scored = rv.group_advantages([], [], valid=[])
+    stats = (
+        scored.stats
+        + rv.policy_stats(empty, empty, empty, advantages=[])
+        + rv.rejection_stats(empty, [])
+        + rv.measure({"a": []}, empty)
+    )
+    assert set(stats.summaries().values()) == {rv.Summary()}
+    assert scored.advantages.shape == (0,)
+    assert rv.aggregate_loss(empty, empty, kept=[]).mean == 0
+
+
+def test_values_that_are_all_capped_have_one_extreme():
+    rule = rv.Correction(rv.Weights("token", upper=1.3))
+    logp = torch.tensor([1.0, 2.0, 3.0])
+    weight = rv.correct(logp, 0 * logp, logp, rule).stats.summaries()["is_weight"]
+    assert (weight.min, weight.max, weight.variance) == (weight.max, pytest.approx(1.3), 0)
+
+
+def test_a_sum_that_overflows_has_no_variance():
+    zeros, huge = torch.zeros(3), torch.tensor([3e38, 3e38, 1.0])
+    entropy = rv.policy_stats(zeros, zeros, huge, entropy=huge).summaries()["entropy"]
+    assert (entropy.mean, entropy.variance) == (None, None)
+
+
 def test_a_nan_is_counted_apart():
     logp, rollout_logp = torch.tensor([-1.0, -1, -1]), torch.tensor([-1, NAN, -1.5])
     k3 = rv.mismatch_stats(logp, rollout_logp, [1, 1, 1]).summaries()["k3"]
