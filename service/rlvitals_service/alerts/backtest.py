@@ -14,7 +14,7 @@ _BATCH = 500
 
 
 class Backtest(msgspec.Struct):
-    """What the rules would have raised. `incidents` counts the notifications of a beginning.
+    """What the rules would have raised. `incidents` counts those that would have notified.
 
     The rules on silence and stalling are left out, because heartbeats are not kept.
     """
@@ -34,5 +34,5 @@ def replay(tx: Transaction, run: str, config: AlertConfig) -> Backtest:
             monitor.follow(change)
             steps += change.kind is log.Kind.CLOSED
         position = changes[-1].id
-    incidents = sum(each.state == "firing" for each in monitor.notifications)
+    incidents = len({each.incident for each in monitor.notifications})
     return Backtest(run, steps, incidents, list(monitor.changed.values()))

@@ -13,8 +13,11 @@ _RELATED_SECONDS = 300.0
 
 
 class Incident(msgspec.Struct):
+    """`notified_critical` is for the receivers that take nothing less."""
+
     alerts: list[Alert]
     notified: bool = False
+    notified_critical: bool = False
 
     def takes(self, alert: Alert) -> bool:
         latest = self.alerts[-1]
@@ -60,9 +63,11 @@ class Incidents(msgspec.Struct):
         for incident in list(self.open):
             firing = [alert for alert in incident.alerts if alert.state == "firing"]
             loud = [a for a in firing if a.severity != "info" and not a.is_muted(now)]
-            if loud and not incident.notified:
-                incident.notified = True
-                incident.alerts.sort(key=lambda alert: alert not in loud)
+            critical = any(alert.severity == "critical" for alert in loud)
+            if (loud and not incident.notified) or (critical and not incident.notified_critical):
+                if not incident.notified:
+                    incident.alerts.sort(key=lambda alert: alert not in loud)
+                incident.notified, incident.notified_critical = True, critical
                 due.append(incident.notification("firing", now))
             elif not firing:
                 self.open.remove(incident)

@@ -57,7 +57,7 @@ class Alert(msgspec.Struct, kw_only=True):
 
 
 class Notification(msgspec.Struct):
-    """An incident begins or ends. The first alert leads it, and is the same one both times."""
+    """An incident begins, turns critical or ends. The same first alert leads it each time."""
 
     incident: int
     run: str

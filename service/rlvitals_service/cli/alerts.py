@@ -16,7 +16,11 @@ from rlvitals_service.errors import SetupError
 app = typer.Typer()
 
 _COLOURS = {"info": "blue", "warning": "yellow", "critical": "red"}
-_ENDINGS = {"rollback": "undone by a rollback", "disabled": "its rule was disabled"}
+_ENDINGS = {
+    "rollback": "undone by a rollback",
+    "disabled": "its rule was disabled",
+    "unreported": "its metric is no longer sent",
+}
 AlertId = Annotated[int, typer.Argument(metavar="ID", help="From `rlvitals alerts`.")]
 
 

@@ -62,4 +62,4 @@ def test_the_driver_s_mask_rate_is_read_with_the_trainer_s_drift(watched, store)
         store.step(step, watched.masked(0.5 if step == 30 else 0.02), role="driver")
     alert = next(each for each in watched.alerts() if each.rule == "mask_rate")
     assert (alert.role, "learning rate" in alert.message) == ("driver", True)
-    assert len(watched.notifications) == 1
+    assert len({each.incident for each in watched.notifications}) == 1

@@ -1,11 +1,17 @@
 """Grouping, restarts, rollbacks, muting and the config."""
 
+from functools import partial
+
 import msgspec
 import pytest
 
 from rlvitals_service import settings
+from rlvitals_service.alerts.alerter import Alerter
 from rlvitals_service.alerts.backtest import replay
+from rlvitals_service.alerts.delivery import kinds, outbox
+from rlvitals_service.clock import Watch
 from rlvitals_service.errors import SetupError
+from tests.support.alertmanager import Inbox
 from tests.support.alerts import Watched
 
 HEALTHY = {"rejection_fraction": 0.02, "k3": 0.001, "reward": 0.8}
@@ -149,3 +155,26 @@ def test_a_metric_that_is_sent_rarely_is_waited_for(store):
     assert [(alert.step, alert.state) for alert in watched.alerts()] == [(50, "firing")]
     watched.around(49, loss=1)
     assert [alert.resolution for alert in watched.alerts()] == ["unreported"]
+
+
+def test_each_receiver_hears_once_of_an_incident_that_turns_critical(watched, store):
+    for count, rate in [(40, 0.02), (10, 0.2), (10, 0.8), (10, 0.02)]:
+        watched.around(count, rejection_fraction=rate)
+    with Inbox() as chat, Inbox() as pager:
+        loaded = settings.load(
+            receivers=[
+                {"type": "webhook", "name": "chat", "url": chat.url},
+                {"type": "webhook", "name": "pager", "url": pager.url, "min_severity": "critical"},
+            ]
+        )
+        receivers = kinds.build(loaded)
+        Alerter(store.database, loaded, Watch(), partial(outbox.enqueue, receivers)).catch_up(60)
+        for receiver in receivers:
+            courier = outbox.Courier(store.database, receiver)
+            while courier.turn():
+                pass
+    for inbox, severity in [(chat, "warning"), (pager, "critical")]:
+        told = [(body["state"], body["severity"]) for body in inbox.bodies]
+        assert told == [("firing", severity), ("resolved", "critical")]
+    with store.database.read() as tx:
+        assert replay(tx, "r", loaded.alerts).incidents == 1

@@ -33,15 +33,17 @@ logger = logging.getLogger(__name__)
 
 
 def enqueue(receivers: Sequence[Receiver], tx: Transaction, notification: Notification) -> None:
-    """Queue a row for each receiver. An incident's end goes to those that got its beginning."""
+    """A receiver hears of an incident once, when it is severe enough, and then of its end."""
     run, key = notification.run, str(notification.incident)
+    told = _told.load(tx, run, key, list[str]) or []
     if notification.state == "firing":
         level = SEVERITIES.index(notification.severity)
-        names = [r.name for r in receivers if level >= SEVERITIES.index(r.min_severity)]
+        untold = [each for each in receivers if each.name not in told]
+        names = [r.name for r in untold if level >= SEVERITIES.index(r.min_severity)]
         if names:
-            _told.save(tx, run, key, names)
+            _told.save(tx, run, key, told + names)
     else:
-        names = _told.load(tx, run, key, list[str]) or []
+        names = told
         _told.forget(tx, run, key)
     data = msgspec.msgpack.encode(notification)
     for name in names:

@@ -70,6 +70,7 @@ def details(notification: Notification) -> str:
     lines = [alert.message for alert in notification.alerts]
     if notification.state == "resolved":
         ending = {"rollback": "Undone by a rollback", "disabled": "Its rule was disabled"}
+        ending["unreported"] = "Its metric is no longer sent"
         step = "" if lead.resolved_step is None else f" at step {lead.resolved_step}"
         lines[0] = f"{ending.get(lead.resolution or '', 'Recovered')}{step}. It was: {lines[0]}"
     elif lead.worst:

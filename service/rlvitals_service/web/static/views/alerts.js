@@ -21,6 +21,7 @@ function ending({ state, resolution, resolved_step: step }) {
   if (state === "firing") return null;
   if (resolution === "rollback") return "undone by a rollback";
   if (resolution === "disabled") return "its rule was disabled";
+  if (resolution === "unreported") return "its metric is no longer sent";
   return step == null ? "recovered" : `recovered at step ${integer(step)}`;
 }
 
