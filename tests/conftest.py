@@ -45,8 +45,9 @@ def new_sidecar(tmp_path):
     """Make a sidecar of this test's own from command-line flags. Call `.start()` on it."""
     made = []
 
-    def make(*flags, **options):
-        made.append(Sidecar(tmp_path, *flags, **options))
+    def make(*flags, folder=tmp_path, **options):
+        folder.mkdir(exist_ok=True)
+        made.append(Sidecar(folder, *flags, **options))
         return made[-1]
 
     yield make

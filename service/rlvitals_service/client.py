@@ -54,7 +54,7 @@ class Client:
         except urllib3.exceptions.HTTPError as error:
             raise SetupError(
                 f"Can't reach the sidecar at {self.url} ({error.__cause__ or error}). "
-                "Start it with `rlvitals serve`, or give --url."
+                + self._transport.cure(error, "give --url")
             ) from None
 
     def _decode(self, reply: urllib3.BaseHTTPResponse) -> Any:

@@ -1,6 +1,7 @@
 """The commands that read and manage runs, against a real sidecar."""
 
 import csv
+import gzip
 import json
 import subprocess
 import sys
@@ -82,6 +83,17 @@ def test_export_then_delete(sidecar, run, tmp_path):
     assert sidecar.command("delete", run, "--yes").returncode == 0
     assert "no run named" in sidecar.command("export", run, "-o", target).stderr
     assert len(target.read_text().splitlines()) == 1001
+
+
+def test_an_export_goes_where_and_how_its_name_says(sidecar, run, tmp_path):
+    sidecar.step(run, 1, {"a": 5})
+    link, target = tmp_path / "link.json.gz", tmp_path / "target"
+    link.symlink_to(target)
+    assert sidecar.command("export", run, "-o", link).returncode == 0
+    assert link.is_symlink()
+    assert json.loads(gzip.decompress(target.read_bytes()))["records"][0]["stats"]["a"]["sum"] == 5
+    assert sidecar.command("export", run, "-o", "/dev/stdout").stdout.startswith("run,role,")
+    assert "Is a directory" in sidecar.command("export", run, "-o", ".").stderr
 
 
 def test_doctor_passes_a_healthy_setup_and_stores_nothing(new_sidecar, tmp_path):

@@ -68,7 +68,7 @@ class Transport:
             return Failed(
                 "unreachable",
                 f"can't reach the sidecar at {self.url} ({self._quote(error.__cause__ or error)}). "
-                "Start it with `rlvitals serve`, or set RLVITALS_URL.",
+                + self.cure(error, "set RLVITALS_URL"),
             )
         return self._judge(response, data)
 
@@ -86,6 +86,16 @@ class Transport:
             redirect=False,
             preload_content=False,
         )
+
+    def cure(self, error: Exception, point_elsewhere: str) -> str:
+        """What to do about a request that got no answer."""
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return "Use the name on its certificate, and set SSL_CERT_FILE if that is your own."
+        if isinstance(error, urllib3.exceptions.SSLError):
+            return "If it serves without TLS, begin its address with http://."
+        if isinstance(error, urllib3.exceptions.ProtocolError) and self.url.startswith("http:"):
+            return "It hung up. If it serves with TLS, begin its address with https://."
+        return f"Start it with `rlvitals serve`, or {point_elsewhere}."
 
     def close(self) -> None:
         self._http.clear()
@@ -121,8 +131,8 @@ class Transport:
 def _parse(url: str) -> Url:
     # The message doesn't repeat the address, which may hold a password.
     wrong = ValueError(
-        "url (or RLVITALS_URL) is not a sidecar's address. Give one like "
-        f"http://host:{wire.DEFAULT_PORT}, with no query or password; pass a token as token=."
+        "The url (or RLVITALS_URL) is not a sidecar's address. Give one like "
+        f"http://host:{wire.DEFAULT_PORT}, with no query or password; give a token apart from it."
     )
     try:
         text = url.strip()

@@ -31,7 +31,7 @@ def import_file(
     token: Token = None,
 ) -> None:
     """Load a past run into the sidecar. Repeating it adds only what is new."""
-    from rlvitals_service.importers import plan, upload
+    from rlvitals_service.importers import comparing, plan, upload
 
     client = None if dry_run else Client(url, token)
     console = Console(stderr=True)
@@ -41,7 +41,7 @@ def import_file(
         results = [each.describe() for each in runs]
         if client:
             # Every run is compared before any is sent, so that a refusal stores nothing.
-            wanted = [plan.missing(each, upload.stored(client, each.name)) for each in runs]
+            wanted = [comparing.missing(each, upload.stored(client, each.name)) for each in runs]
             total, sent = sum(map(len, wanted)), 0
             for each, entries, result in zip(runs, wanted, results, strict=True):
                 result["added"] = 0

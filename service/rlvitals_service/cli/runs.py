@@ -1,12 +1,13 @@
 """The commands on whole runs: `runs`, `export` and `delete`."""
 
+import gzip
 import shutil
 import sys
 import time
 from collections import Counter
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, BinaryIO
 
 import typer
 from rich.console import Console
@@ -73,22 +74,33 @@ def export(
     token: Token = None,
 ) -> None:
     """Write a run's pooled values as CSV, or all of its records as JSON Lines."""
-    lines = as_json or (output is not None and output.suffix.lower() in (".jsonl", ".ndjson"))
+    endings = {ending.lower() for ending in output.suffixes[-2:]} if output else set()
+    lines = as_json or endings & {".json", ".jsonl", ".ndjson"}
     kind = kind or (Format.jsonl if lines else Format.csv)
     query = {"run": run, "format": kind.value, "role": role, "from": first, "to": last}
     with Client(url, token).open("GET", "/v1/export", **query) as reply:
         if output is None:
             return shutil.copyfileobj(reply, sys.stdout.buffer)
-        # An export that breaks off must not pass for a whole one, or destroy an earlier one.
-        draft = output.with_name(f"{output.name}.part")
         try:
-            with draft.open("wb") as file:
-                shutil.copyfileobj(reply, file)
-            draft.replace(output)
+            _save(reply, output)
         except OSError as error:
             raise SetupError(f"Can't write {output}: {error.strerror}.") from None
-        finally:
-            draft.unlink(missing_ok=True)
+
+
+def _save(reply: BinaryIO, output: Path) -> None:
+    """An export that breaks off must not pass for a whole one, or destroy an earlier one."""
+    opener = gzip.open if output.suffix.lower() == ".gz" else open
+    if output.exists() and not output.is_file():  # A pipe or a device can't be replaced.
+        with opener(output, "wb") as file:
+            return shutil.copyfileobj(reply, file)
+    output = output.resolve()
+    draft = output.with_name(f"{output.name}.part")
+    try:
+        with opener(draft, "wb") as file:
+            shutil.copyfileobj(reply, file)
+        draft.replace(output)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def delete(

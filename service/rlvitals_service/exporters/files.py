@@ -2,6 +2,8 @@
 
 import csv
 import io
+import random
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -51,17 +53,21 @@ def pushes(database: Database, stream: streams.Stream, window: Window) -> Iterat
 
     A record that came without `seq` gets one, so that pushing the file twice is harmless.
     """
+    # Some of the records may have been given theirs by another sidecar, whose ids are like these.
+    first_seq = _ADDED_SEQ + random.Random(stream.created_at).getrandbits(51)
     senders: dict[tuple[int, int], Sender] = {}
     while True:
         with database.read() as tx:
             page = records.of_next_steps(tx, stream.id, window.first, window.last, _PAGE)
-            if any((record.attempt, record.sender) not in senders for record in page):
+            if any(r.merged or (r.attempt, r.sender) not in senders for r in page):
                 senders = _senders(tx, stream)
         if not page:
             break
         window = replace(window, first=page[-1].step + 1)
         wanted = [record for record in page if window.attempt in (None, record.attempt)]
-        yield b"".join(_push(stream, senders[r.attempt, r.sender], [r]) for r in wanted)
+        sent = [(senders[r.attempt, r.sender], _to_wire(r, first_seq)) for r in wanted]
+        sent += _progress(wanted, senders)
+        yield b"".join(_push(stream, sender, [record]) for sender, record in sent)
     ended = [s for s in senders.values() if s.closed and window.attempt in (None, s.attempt)]
     yield b"".join(_push(stream, sender, []) for sender in ended)
 
@@ -72,20 +78,38 @@ def _senders(tx: Transaction, stream: streams.Stream) -> dict[tuple[int, int], S
     return {(sender.attempt, sender.number): sender for sender in found}
 
 
-def _push(stream: streams.Stream, sender: Sender, sent: list[records.Record]) -> bytes:
+def _to_wire(record: records.Record, first_seq: int) -> wire.Record:
+    return wire.to_record(
+        record.step,
+        record.readings(),
+        seq=first_seq + record.id if record.seq is None else record.seq,
+        last=bool(record.last),
+        time=record.time,
+        merged=bool(record.merged),
+    )
+
+
+def _progress(
+    page: list[records.Record], senders: dict[tuple[int, int], Sender]
+) -> Iterator[tuple[Sender, wire.Record]]:
+    """Empty records that say how far senders got whose own were compacted into another's."""
+    placed: defaultdict[int, int] = defaultdict(int)
+    for record in reversed(page):
+        own = 1 << record.sender
+        absorbed = int.from_bytes(record.merged or b"", "little") & ~own & ~placed[record.attempt]
+        placed[record.attempt] |= absorbed | own if record.last else 0
+        for number in range(absorbed.bit_length()):
+            if absorbed >> number & 1:
+                sender = senders[record.attempt, number]
+                ended = sender.last_step is not None and sender.last_step >= record.step
+                last = ended and bool(record.last)
+                yield sender, wire.Record(record.step, last=last, time=record.time)
+
+
+def _push(stream: streams.Stream, sender: Sender, sent: list[wire.Record]) -> bytes:
     push = wire.Push(
         stream.run,
-        [
-            wire.to_record(
-                record.step,
-                record.readings(),
-                seq=_ADDED_SEQ + record.id if record.seq is None else record.seq,
-                last=bool(record.last),
-                time=record.time,
-                merged=bool(record.merged),
-            )
-            for record in sent
-        ],
+        sent,
         stream.role,
         sender.rank,
         sender.world_size,

@@ -39,7 +39,8 @@ def batches(run: Run, entries: list[Entry]) -> Iterator[wire.Push]:
             for sender, records in waiting.items():
                 names = {name for record in records for name in record.stats}
                 unpooled = sorted(names & run.roles[sender.role].unpooled)
-                yield wire.Push(run.name, records, *sender, ends[sender] <= index, unpooled, True)
+                closed = ends[sender] <= index and sender in run.closable
+                yield wire.Push(run.name, records, *sender, closed, unpooled, True)
             waiting.clear()
             size = count = 0
 

@@ -224,7 +224,7 @@ class Database:
             self._file_lock.acquire(blocking=False)
         except filelock.Timeout:
             raise SetupError(
-                f"Another sidecar is using {path.parent}. Stop it, or choose another --data-dir."
+                f"Another sidecar is using {path.parent}. Stop it, or choose another folder."
             ) from None
 
 

@@ -36,15 +36,19 @@ class Prepared:
         self.size = sum(map(len, self.data)) + 256 * (len(self.data) + 1)
         self.metrics: set[str] = set()
         self.sliced: set[str] = set()
-        values: defaultdict[str, set[str]] = defaultdict(set)
-        for readings in self.readings:
+        values: defaultdict[tuple[int, str], set[str]] = defaultdict(set)
+        for record, readings in zip(push.records, self.readings, strict=True):
             self.metrics.update(readings.stats)
             for name, by in [(name, s.by) for name, s in readings.stats.items() if s.by]:
                 self.sliced.add(name)
                 for label, parts in by.items():
-                    values[label].update(parts)
-        self.labels = set(values)
-        self.slices = {zlib.crc32(f"{k}={v}".encode()) for k in values for v in values[k]}
+                    values[record.step - record.step % limits.SLICE_WINDOW, label].update(parts)
+        self.labels = {label for _, label in values}
+        self.slices: dict[int, set[int]] = {}
+        """Hashes of the labels and their values, by the first step of each window."""
+        for (window, label), texts in values.items():
+            hashes = [zlib.crc32(f"{label}={text}".encode()) for text in texts]
+            self.slices.setdefault(window, set()).update(hashes)
 
 
 def _read(push: wire.Push, index: int) -> Readings:
@@ -96,30 +100,25 @@ def ingest(tx: Transaction, batch: Sequence[Prepared], now: float) -> list[Outco
 
 
 def _admit(contents: streams.Contents, prepared: Prepared) -> None:
-    step = max([record.step for record in prepared.push.records], default=contents.slices_from)
-    moved_on = abs(step - contents.slices_from) >= limits.SLICE_WINDOW
-    if not moved_on and (
-        prepared.metrics <= contents.metrics
-        and prepared.labels <= contents.labels
-        and prepared.sliced <= contents.sliced
-        and prepared.slices <= contents.slices
-    ):
-        return
-    slices = set() if moved_on else contents.slices
-    in_window = f"slices in {limits.SLICE_WINDOW:,} steps"
     limits.check("stats", "metric names", contents.metrics, prepared.metrics, limits.MAX_METRICS)
-    limits.check("slice", "slice labels", contents.labels, prepared.labels, limits.MAX_LABELS)
-    limits.check("slice", in_window, slices, prepared.slices, limits.MAX_SLICES)
-    sliced = contents.sliced | prepared.sliced
-    slices = slices | prepared.slices if prepared.slices else slices
-    if len(sliced) * len(slices) > limits.MAX_SLICED_VALUES:
-        limit = f"{limits.MAX_SLICED_VALUES:,} for sliced metrics times {in_window}"
-        raise limits.exceeded("slice", limit, "Slice fewer metrics, or by fewer values.")
-    contents.sliced, contents.slices = sliced, slices
+    if prepared.slices:
+        _admit_slices(contents, prepared)
     contents.metrics |= prepared.metrics
+
+
+def _admit_slices(contents: streams.Contents, prepared: Prepared) -> None:
+    limits.check("slice", "slice labels", contents.labels, prepared.labels, limits.MAX_LABELS)
+    in_window = f"slices in {limits.SLICE_WINDOW:,} steps"
+    sliced = contents.sliced | prepared.sliced
+    for window, new in sorted(prepared.slices.items()):
+        known = contents.slices if window == contents.slices_from else set()
+        limits.check("slice", in_window, known, new, limits.MAX_SLICES)
+        slices = known if new <= known else known | new
+        if len(sliced) * len(slices) > limits.MAX_SLICED_VALUES:
+            limit = f"{limits.MAX_SLICED_VALUES:,} for sliced metrics times {in_window}"
+            raise limits.exceeded("slice", limit, "Slice fewer metrics, or by fewer values.")
+    contents.sliced, contents.slices, contents.slices_from = sliced, slices, window
     contents.labels |= prepared.labels
-    if moved_on:
-        contents.slices_from = step
 
 
 def _open(tx: Transaction, run: str, role: str, now: float) -> streams.Stream | None:

@@ -18,7 +18,7 @@ class Contents(msgspec.Struct):
     Attributes:
         resumes: Every attempt, with the lowest step that it marked `last`.
         sliced: The metrics that have a slice.
-        slices: Hashes of the labels and values seen since about the step `slices_from`.
+        slices: Hashes of the labels and values seen in the window that starts at `slices_from`.
     """
 
     resumes: dict[int, int | None] = {}

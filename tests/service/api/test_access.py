@@ -15,6 +15,8 @@ import pytest
 import urllib3
 
 from rlvitals import wire
+from rlvitals_service.client import Client
+from rlvitals_service.errors import SetupError
 from rlvitals_service.store import limits
 from tests.support.alertmanager import Inbox
 from tests.support.browser import chromium
@@ -114,6 +116,9 @@ def test_a_reporter_pushes_over_tls_with_a_token(tmp_path):
             subprocess.run([sys.executable, "-c", script], env=env, check=True)
             http = urllib3.PoolManager(ca_certs=str(cert), headers={"Authorization": "Bearer t"})
             found = http.request("GET", f"{url}/v1/series?run=r&metric=a").json()
+            for address, cure in ((url, "SSL_CERT_FILE"), (url.replace("s:", ":"), "https://")):
+                with pytest.raises(SetupError, match=f"[.] .*{cure}"):
+                    Client(address).get("/v1/runs")
         finally:
             process.terminate()
     assert found["series"][0]["points"][0]["mean"] == 5
@@ -158,13 +163,14 @@ def test_a_flood_in_one_commit_costs_only_its_own_push(store):
     assert (refused, store.column("count")) == ([1, len(outcomes) - 1], {1: 2})
 
 
-def test_a_new_slice_every_step_is_no_flood(store):
-    for first in range(0, 12_000, 500):
-        steps = range(first, first + 500)
-        reply = store.push(
-            *({"step": s, "slice": {"version": s}, "stats": {"a": 1}} for s in steps)
-        )
-        assert reply.accepted == 500
+@pytest.mark.parametrize("batch", [450, 2700])
+def test_new_slices_every_step_are_no_flood_however_they_are_batched(store, batch):
+    for first in range(0, 2700, batch):
+        steps = range(first, first + batch)
+        labelled = [{"step": s, "slice": dict.fromkeys("abcdefgh", s)} for s in steps]
+        assert store.push(*(each | {"stats": {"a": 1}} for each in labelled)).accepted == batch
+    flood = [{"step": 2700, "slice": {"a": -n}, "stats": {"a": 1}} for n in range(5000)]
+    assert "10,000 slices" in str(store.push(*flood))
 
 
 def test_other_routes_take_only_small_bodies(sidecar):

@@ -11,7 +11,8 @@ from rlvitals_service.cli import app
 from rlvitals_service.cli.importing import import_file
 from rlvitals_service.client import Client, RefusedError
 from rlvitals_service.errors import SetupError
-from rlvitals_service.importers import plan, upload
+from rlvitals_service.importers import comparing, plan, upload
+from tests.support.needs import eventually
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -102,12 +103,67 @@ def test_our_exports_round_trip(sidecar, run, load):
         assert sidecar.points(f"{run}-3", metric) == expected
 
 
+def pushes_of(sidecar, run):
+    return sidecar.request("GET", "/v1/export", fields={"run": run, "format": "jsonl"}).data
+
+
+def import_into(sidecar, run, data, path):
+    path.write_bytes(data)
+    done = sidecar.command("import", path, "--run", run, "--json")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)["runs"][0]["added"]
+
+
+def test_a_compacted_run_round_trips_and_can_be_imported_again(new_sidecar, tmp_path):
+    sidecar, path = new_sidecar("--keep-rank-steps", "5").start(), tmp_path / "file"
+
+    def send(attempt, steps):
+        for rank in range(2):
+            records = [{"step": s, "last": True, "stats": {"a": s / 7 + rank}} for s in steps]
+            sidecar.push("r", *records, rank=rank, world_size=2, attempt=attempt)
+
+    def unranked(run):
+        found = sidecar.get("/v1/series", run=run, metric="a", by="rank")["series"]
+        return sum(len(each["points"]) for each in found if not each["labels"])
+
+    send(1, range(40))
+    assert import_into(sidecar, "early", pushes_of(sidecar, "r"), path) == 80
+    send(2, range(40, 80))
+    eventually(lambda: unranked("r") == 75)
+    export = pushes_of(sidecar, "r")
+    for copy in ("copy", "early"):
+        assert import_into(sidecar, copy, export, path) > 0
+        assert sidecar.points(copy, "a") == sidecar.points("r", "a")
+        assert {point["state"] for point in sidecar.points(copy, "a")} == {"complete"}
+        eventually(lambda copy=copy: unranked(copy) == 75)
+        assert import_into(sidecar, copy, export, path) == 0
+
+
+def test_a_run_that_went_on_in_another_sidecar_loses_no_record(new_sidecar, tmp_path):
+    first, second = (new_sidecar(folder=tmp_path / name).start() for name in "ab")
+    path = tmp_path / "file"
+    # The second sidecar gives the new records the ids that the first gave the old ones.
+    first.push("other", *[{"step": 0} for _ in range(15)])
+    first.push("r", *[{"step": s, "last": True, "stats": {"a": s}} for s in range(10)])
+    import_into(second, "r", pushes_of(first, "r"), path)
+    second.push("r", *[{"step": s, "last": True, "stats": {"a": s}} for s in range(10, 20)])
+    import_into(second, "copy", pushes_of(second, "r"), path)
+    assert sums(second, "copy", "a") == {step: (step, 1) for step in range(20)}
+
+
+@pytest.mark.parametrize(("closed", "state"), [(False, "open"), (True, "complete")])
+def test_an_unfinished_step_is_not_imported_as_whole(sidecar, run, load, closed, state):
+    sidecar.push(run, {"step": 1, "stats": {"a": 1}}, closed=closed)
+    load(pushes_of(sidecar, run).decode(), f"{run}-2")
+    assert [point["state"] for point in sidecar.points(f"{run}-2", "a")] == [state]
+
+
 def test_a_large_run_goes_in_small_pushes_of_which_the_last_closes(tmp_path):
     path = tmp_path / "wide.csv"
     header = ",".join(f"m{index}" for index in range(200))
     path.write_text(f"step,{header}\n" + "".join(f"{s}{',1' * 200}\n" for s in range(200)))
     [run] = plan.read(path)
-    pushes = list(upload.batches(run, plan.missing(run, [])))
+    pushes = list(upload.batches(run, comparing.missing(run, [])))
     assert [push.closed for push in pushes] == [False, False, True]
     assert max(len(msgspec.json.encode(push)) for push in pushes) < 2**20
     assert [record.step for push in pushes for record in push.records] == list(range(200))

@@ -11,7 +11,7 @@ from tensorboard.summary import Writer
 from torch.utils.tensorboard import SummaryWriter
 
 from rlvitals_service.errors import SetupError
-from rlvitals_service.importers import formats, plan, upload
+from rlvitals_service.importers import comparing, formats, plan, upload
 
 SAMPLES = Path(__file__).parent / "samples"
 TEXTS = sorted(path.name for path in SAMPLES.iterdir())
@@ -293,5 +293,5 @@ def test_any_input_gives_data_or_a_setup_error(saved, tmp_path):
             outcomes.append(False)
         else:
             outcomes.append(True)
-            assert all(list(upload.batches(run, plan.missing(run, []))) for run in runs)
+            assert all(list(upload.batches(run, comparing.missing(run, []))) for run in runs)
     assert 100 < sum(outcomes) < 900
