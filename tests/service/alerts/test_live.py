@@ -19,9 +19,9 @@ def test_a_mask_rate_spike_shows_in_the_api_the_log_and_prometheus(sidecar, run)
 def test_silence_alerts_only_on_a_sender_of_heartbeats_that_did_not_close(new_sidecar):
     sidecar = new_sidecar("--step-timeout", 1).start()
     for run in ("closed", "plain", "killed"):
-        if run != "plain":
-            sidecar.push(run)
         sidecar.step(run, 7, {"a": 1}, closed=run == "closed")
+        if run != "plain":  # Last, so that no pause before the step can count as silence.
+            sidecar.push(run)
     [alert] = eventually(lambda: sidecar.get("/v1/alerts")["alerts"])
     assert (alert["run"], alert["rule"], alert["step"]) == ("killed", "silent", 7)
     sidecar.push("killed", closed=True)
@@ -37,7 +37,7 @@ def test_a_backtest_tries_a_changed_config_and_stores_nothing(sidecar, run, tmp_
     done = sidecar.command("backtest", run, "--config", config, "--json")
     [result] = json.loads(done.stdout)["runs"]
     assert (done.returncode, [alert["step"] for alert in result["alerts"]]) == (1, [3])
-    assert sidecar.get("/v1/alerts", run=run) == {"alerts": []}
+    assert sidecar.alerts(run=run) == []
     assert sidecar.command("backtest", "no-such-run").returncode == 2
 
 
@@ -54,7 +54,7 @@ def test_a_backtest_reads_a_file_of_pushes(sidecar, tmp_path):
 
 def test_the_command_acknowledges_and_mutes(sidecar, run):
     sidecar.step(run, 1, {"loss": "NaN"})
-    [alert] = sidecar.get("/v1/alerts", run=run)["alerts"]
+    [alert] = sidecar.alerts(run=run)
     for action in ("ack", "mute"):
         assert sidecar.command("alerts", action, alert["id"]).returncode == 0
     assert "firing, acknowledged, muted" in sidecar.command("alerts", "--run", run).stdout
@@ -63,7 +63,7 @@ def test_the_command_acknowledges_and_mutes(sidecar, run):
 def test_the_counter_does_not_go_back_when_an_alert_turns_critical(sidecar, run):
     for step, rate in enumerate([0.02] * 10 + [0.2, 0.9]):
         sidecar.step(run, step, {"rejection_fraction": rate})
-    [alert] = sidecar.get("/v1/alerts", run=run)["alerts"]
+    [alert] = sidecar.alerts(run=run)
     assert alert["message"].endswith("It reached 90% at step 11.")
     who = {"run": run, "role": "trainer", "rule": "mask_rate", "metric": "rejection_fraction"}
     found = samples(sidecar.get("/metrics"), severity="warning", **who)
