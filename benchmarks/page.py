@@ -3,13 +3,15 @@
     python -m benchmarks.page --steps 100000
 
 Both are timed in headless Chromium against a sidecar on loopback, from the start of navigation to
-the frame after the four headline charts are drawn.
+the frame after the four headline charts are drawn. "Values" ends at the frame that shows the
+verdict and their latest values. "Plotly alone" is fetching and starting it on an empty page.
 """
 
 import argparse
 import random
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
@@ -23,6 +25,20 @@ VIEWPORT = {"width": 1400, "height": 900}
 FRAME = "await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));"
 DRAWN = f"while (document.querySelectorAll('.lead .drawn').length < 4) {{ {FRAME} }} {FRAME}"
 LOAD = f"async () => {{ {DRAWN} return performance.now(); }}"
+VALUES = """async () => {
+    const all = (selector) => [...document.querySelectorAll(selector)];
+    const judged = () => all(".verdict strong").some((word) => word.textContent !== "Checking");
+    do await new Promise(requestAnimationFrame);
+    while (all(".lead .readout b").length < 4 || !judged());
+    return performance.now();
+}"""
+VISIT = f"() => Promise.all([({VALUES})(), ({LOAD})()])"
+PLOTLY = """async () => {
+    const [start, script] = [performance.now(), document.createElement("script")];
+    script.src = "static/plotly.min.js";
+    await new Promise((resolve) => (document.head.appendChild(script).onload = resolve));
+    return performance.now() - start;
+}"""
 CLICK = f"""async () => {{
     const start = performance.now();
     document.querySelector("a.name").click();
@@ -65,19 +81,25 @@ def fill(sidecar, steps):
 
 
 def measure(browser, url, repeats):
-    times = {"first visit": [], "later visit": [], "from the list": [], "every point": []}
+    times = defaultdict(list)
     for _ in range(repeats):
         page = browser.new_page(viewport=VIEWPORT)
         for name in ("first visit", "later visit"):
             page.goto("about:blank")
             page.goto(f"{url}/?run=long", wait_until="commit")
-            times[name].append(page.evaluate(LOAD))
+            values, charts = page.evaluate(VISIT)
+            times[f"{name}, values"].append(values)
+            times[name].append(charts)
         page.get_by_role("link", name="rlvitals").click()
         page.locator(".spark").nth(3).wait_for()
         times["from the list"].append(page.evaluate(CLICK))
         page.goto(f"{url}/healthz")
         page.add_script_tag(url="static/plotly.min.js")
         times["every point"].append(page.evaluate(WHOLE, METRICS))
+        page.close()
+        page = browser.new_page()
+        page.goto(f"{url}/healthz")
+        times["Plotly alone, cold"].append(page.evaluate(PLOTLY))
         page.close()
     return times
 
@@ -113,8 +135,8 @@ def main():
     peer = median(times["every point"])
     for name, each in times.items():
         spread = f"{min(each):.0f}-{max(each):.0f}"
-        print(f"{name:14} {median(each):6.0f} ms ({spread}), {peer / median(each):.1f}x")
-    print(f"{'a new step':14} {median(delays):6.0f} ms ({min(delays):.0f}-{max(delays):.0f})")
+        print(f"{name:20} {median(each):6.0f} ms ({spread}), {peer / median(each):.1f}x")
+    print(f"{'a new step':20} {median(delays):6.0f} ms ({min(delays):.0f}-{max(delays):.0f})")
 
 
 if __name__ == "__main__":

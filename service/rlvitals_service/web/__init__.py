@@ -45,8 +45,15 @@ def _policy(html: str) -> str:
     )
 
 
+def _html() -> str:
+    """It names every module, or a browser would find them one level of imports at a time."""
+    modules = sorted(path.relative_to(_STATIC).as_posix() for path in _STATIC.rglob("*.js"))
+    links = "".join(f'<link rel="modulepreload" href="static/{name}" />' for name in modules)
+    return (_STATIC / "index.html").read_text(encoding="utf-8").replace("<!-- modules -->", links)
+
+
 def install(app: FastAPI) -> None:
-    html = (_STATIC / "index.html").read_text(encoding="utf-8")
+    html = _html()
     headers = _HEADERS | {"Content-Security-Policy": _policy(html)}
 
     @app.get("/", include_in_schema=False)

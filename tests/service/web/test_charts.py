@@ -64,6 +64,13 @@ def test_zooming_out_keeps_a_spike_and_only_charts_in_view_load(tab, sidecar, ru
     assert tab.traces("z299") == [[1]]
 
 
+def test_a_small_constant_is_not_drawn_at_zero(tab, sidecar, run):
+    push(sidecar, run, [{"lr": 1e-6}] * 3)
+    tab.open(sidecar, run=run)
+    low, high = tab.plot("lr", "layout.yaxis.range")
+    assert low == 0 < 1e-6 <= high < 2e-6
+
+
 def test_rollbacks_unfinished_steps_and_every_role_are_shown(tab, sidecar, run):
     push(sidecar, run, [{"a": 1}] * 5)
     push(sidecar, run, [{"a": 2}], first=3, attempt=1, world_size=2)

@@ -6,6 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.needs import eventually
+
 PREFIX = "/proxy/9747"
 
 
@@ -96,3 +98,24 @@ def test_the_policy_stops_a_script_that_is_not_the_pages_own(tab, sidecar):
             document.body.append(script);
         }""")
     assert page.evaluate("window.ran") is None
+
+
+def test_the_verdict_and_the_values_do_not_wait_for_plotly(tab, sidecar, run):
+    sidecar.step(run, 0, {"k3": 0.002})
+    held = []
+    tab.page.route("**/plotly.min.js", lambda route: held.append(route))
+    tab.page.goto(f"{sidecar.url}/?run={run}", wait_until="commit")
+    expect(tab.page.locator(".verdict strong")).to_have_text("Healthy")
+    expect(tab.card("k3").locator(".readout b")).to_have_text("0.002")
+    eventually(lambda: tab.page.title() and held)  # Playwright hears only during a call.
+    held[0].continue_()
+    tab.wait_for_lines("k3", [0.002])
+    assert len(held) == 1
+
+
+def test_no_module_waits_for_the_one_that_imports_it(tab, sidecar):
+    tab.page.route(
+        "**/app.js", lambda route: route.fulfill(body="", content_type="text/javascript")
+    )
+    page = tab.open(sidecar)
+    eventually(lambda: page.title() and f"{sidecar.url}/static/charts/marks.js" in tab.requests)

@@ -16,6 +16,16 @@ async function request(method, route, query) {
   throw new Error(body?.error ?? `The request failed with status ${reply.status}.`);
 }
 
-export const get = (route, query) => request("GET", route, query);
+const pending = new Set();
+
+/** Resolves when the questions asked so far have been answered, or have failed. */
+export const answered = () => Promise.allSettled(pending);
+
+export function get(route, query) {
+  const reply = request("GET", route, query).finally(() => pending.delete(reply));
+  pending.add(reply);
+  return reply;
+}
+
 export const post = (route, query) => request("POST", route, query);
 export const series = async (query) => (await get("series", query)).series;

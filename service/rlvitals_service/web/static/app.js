@@ -1,7 +1,7 @@
 // The entry point: it mounts the view that the address names, and keeps it current.
 
 import * as address from "./address.js";
-import { closeCharts, loadPlotly } from "./charts/plot.js";
+import { closeCharts, fetchPlotly } from "./charts/plot.js";
 import { keepClicks } from "./clicks.js";
 import { data, loadAlerts, loadCatalog, loadRuns, onChange } from "./data.js";
 import { fill } from "./dom.js";
@@ -44,7 +44,7 @@ function route() {
   }
   if (pageKey !== mountedPage) {
     closeCharts();
-    if (runs.length) loadPlotly();
+    if (runs.length) fetchPlotly();
     page = runs.length ? runView() : runsView();
     document.querySelector("main").replaceChildren(page.element);
     fill(byId("place"), runs.join(", "));

@@ -2,6 +2,9 @@
 
 const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
+/** Resolves once what is in the document now has reached the screen. */
+export const painted = () => new Promise(requestAnimationFrame).then(() => sleep(0));
+
 /** Run `task` one at a time. Calls meanwhile become one more run, after `rest` milliseconds. */
 export function coalesced(task, rest = 0) {
   let [running, again] = [false, false];

@@ -149,9 +149,11 @@ export function lineFigure(given, window, notes = []) {
   // Plotly would label every digit of a short log axis, and they overlap.
   const ratio = Math.max(...positive) / floor;
   if (log && ratio > 3 && ratio < 300) ticks.dtick = "D2";
+  // Plotly would span a constant by ±1, where a small one looks like zero.
+  const isConstant = values.every((value) => value === values[0]);
   const yaxis = axis({
     type: log ? "log" : "linear",
-    rangemode: isShare ? "tozero" : "normal",
+    rangemode: isShare || isConstant ? "tozero" : "normal",
     ...ticks,
   });
   return {

@@ -1,22 +1,31 @@
 // Plotly. It reads a subset of HTML in any text, so it is given only numbers and our own words:
 // titles, legends and readouts are elements beside it.
 
+import { answered } from "../api.js";
+import { h } from "../dom.js";
+import { painted } from "../tasks.js";
 import { color } from "../theme.js";
 
 export const MARGIN = { l: 62, r: 14, t: 8, b: 24 };
 
 const CONFIG = { displayModeBar: false, doubleClick: "autosize", showTips: false };
 const drawn = new Map();
-let loading;
+const SCRIPT = "static/plotly.min.js";
+const preload = h("link", { rel: "preload", as: "script", href: SCRIPT });
+let starting;
 
-export function loadPlotly() {
-  loading ??= new Promise((resolve) => {
-    const script = Object.assign(document.createElement("script"), { src: "static/plotly.min.js" });
-    script.onload = resolve;
-    script.onerror = () => resolve((loading = null));
-    document.head.append(script);
+export function fetchPlotly() {
+  if (!preload.isConnected) document.head.append(preload);
+}
+
+/** Starting Plotly can stop the page for a second, so the verdict and the values go first. */
+async function startPlotly() {
+  await answered();
+  await painted();
+  await new Promise((resolve) => {
+    const onerror = () => resolve((starting = null));
+    document.head.append(h("script", { src: SCRIPT, onload: resolve, onerror }));
   });
-  return loading;
 }
 
 export function axis(options) {
@@ -38,7 +47,7 @@ const resizing = new ResizeObserver((entries) => {
 
 /** Draw, unless the same is there already. `onRange` hears of the user's zooming. */
 export async function draw(element, traces, options, onRange) {
-  await loadPlotly();
+  await (starting ??= startPlotly());
   if (!window.Plotly) throw new Error("The chart library did not load.");
   if (!element.isConnected) return;
   const layout = {

@@ -19,7 +19,7 @@ const ratchet = new ResizeObserver((entries) => {
 function moveCursor(step) {
   if (step === cursor) return;
   cursor = step;
-  for (const frame of document.querySelectorAll(".frame.drawn")) pointers.get(frame)();
+  for (const frame of document.querySelectorAll(".frame")) pointers.get(frame)();
 }
 
 function zoom(range) {
@@ -70,6 +70,7 @@ export function stepChart(heading, figure) {
 
   const padded = ([from, to]) => [from - 0.5, to + 0.5];
   function point() {
+    if (!shown) return;
     const [from, to] = padded(shown.range);
     const inside = cursor != null && cursor >= from && cursor <= to;
     const share = (cursor - from) / (to - from);
@@ -106,11 +107,11 @@ export function stepChart(heading, figure) {
     const ticks = { tickformat: ",d", nticks: 7, ...few };
     const xaxis = axis({ range: padded(range), fixedrange: false, showgrid: false, ...ticks });
     const shapes = [...marks(sources, padded(range)), ...(layout.shapes ?? [])];
-    await draw(plot, traces, { ...layout, xaxis, shapes }, zoom);
     shown = next;
-    frame.classList.add("drawn");
     note(notes);
     point();
     ratchet.observe(readout);
+    await draw(plot, traces, { ...layout, xaxis, shapes }, zoom);
+    frame.classList.add("drawn");
   });
 }

@@ -71,8 +71,8 @@ export function toolbar(lead) {
   const element = h(
     "div.toolbar",
     lead,
-    toggles.map((each) => each.element),
     smoothing.element,
+    toggles.map((each) => each.element),
     h("span.range", from.element, "–", to.element, reset, download),
   );
 

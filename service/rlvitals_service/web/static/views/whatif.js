@@ -65,6 +65,8 @@ export function whatIfCard() {
     if (current != null && current !== point.threshold)
       shapes.push(verticalLine(current, "muted", "dash"));
     const xaxis = axis({ type: "log", showgrid: false, nticks: 6, tickformat: ".4~g" });
+    const isCrowded = plot.clientWidth < 500 && Math.max(...x) / Math.min(...x) > 30;
+    if (isCrowded) xaxis.dtick = 1; // Only the powers of ten.
     const yaxis = axis({ tickformat: ".0%", range: [-0.03, 1.05], dtick: 0.5 });
     return draw(plot, traces, { xaxis, yaxis, shapes });
   }
