@@ -135,7 +135,9 @@ def main():
     peer = median(times["every point"])
     for name, each in times.items():
         spread = f"{min(each):.0f}-{max(each):.0f}"
-        print(f"{name:20} {median(each):6.0f} ms ({spread}), {peer / median(each):.1f}x")
+        draws = name in ("first visit", "later visit", "from the list")
+        ratio = f", {peer / median(each):.1f}x" if draws else ""
+        print(f"{name:20} {median(each):6.0f} ms ({spread}){ratio}")
     print(f"{'a new step':20} {median(delays):6.0f} ms ({min(delays):.0f}-{max(delays):.0f})")
 
 
