@@ -1,8 +1,10 @@
 """The `serve` process: settings, signals and crashes."""
 
+import json
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -14,7 +16,7 @@ import urllib3
 
 from rlvitals_service import settings
 from rlvitals_service.errors import SetupError
-from tests.support.needs import eventually
+from tests.support.needs import PATIENCE, eventually
 
 
 def test_flags_win_over_the_environment_which_wins_over_the_file(tmp_path, monkeypatch):
@@ -105,3 +107,15 @@ def test_kills_lose_nothing_acknowledged_and_count_nothing_twice(new_sidecar):
 def test_the_port_variable_that_kubernetes_injects_is_ignored(monkeypatch):
     monkeypatch.setenv("RLVITALS_PORT", "tcp://127.0.0.1:80")
     assert settings.load().port == 9747
+
+
+def test_a_reply_that_is_a_single_write_is_not_held_back(sidecar, run):
+    """curl waits for `100 Continue` before it sends a large body."""
+    body = json.dumps({"run": run, "records": []}).encode()
+    head = f"POST /v1/push HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n"
+    with socket.create_connection(("127.0.0.1", sidecar.port), PATIENCE) as link:
+        link.sendall(f"{head}Expect: 100-continue\r\nConnection: close\r\n\r\n".encode())
+        with link.makefile("rb") as replies:
+            assert replies.readline() == b"HTTP/1.1 100 Continue\r\n"
+            link.sendall(body)
+            assert b'{"accepted":0,' in replies.read()

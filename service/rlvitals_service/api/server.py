@@ -12,6 +12,7 @@ from contextlib import suppress
 import uvicorn
 
 from rlvitals_service.api.app import create_app
+from rlvitals_service.api.protocol import Protocol
 from rlvitals_service.errors import SetupError
 from rlvitals_service.settings import Settings
 from rlvitals_service.sidecar import Sidecar
@@ -30,6 +31,8 @@ def serve(settings: Settings) -> None:
         server: uvicorn.Server = uvicorn.Server(
             uvicorn.Config(
                 create_app(sidecar, lambda: server.should_exit),
+                http=Protocol,
+                ws="none",
                 ssl_certfile=settings.tls_cert,
                 ssl_keyfile=settings.tls_key,
                 log_config=None,

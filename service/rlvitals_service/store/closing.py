@@ -55,6 +55,7 @@ class StepUpdate:
         self.now = now
         self._tx = tx
         self._arrived: defaultdict[Key, list[Record]] = defaultdict(list)
+        self._in_order: list[Record] = []  # By id, in which a table only grows at its end.
         self._moves: set[tuple[int, int, int]] = set()
         self._resumed: set[int] = set()
         self._steps: dict[Key, Step] = {}
@@ -65,10 +66,11 @@ class StepUpdate:
         self._changes: list[dict[str, Any]] = []
         self._withdrawn: list[int] = []
 
-    def add(self, attempt: int, arrived: Iterable[Record], before: int, after: int) -> None:
+    def add(self, attempt: int, arrived: list[Record], before: int, after: int) -> None:
         """Take a sender's new records, and the move of its finished step that they caused."""
         resumes = self.stream.contents.resumes
         start = resumes.setdefault(attempt, None)
+        self._in_order += arrived
         for record in arrived:
             self._arrived[record.step, attempt].append(record)
             if record.last and (start is None or record.step < start):
@@ -88,8 +90,7 @@ class StepUpdate:
         self._choose_attempts(contested | {step for step, _ in self._created})
         for key in sorted(self._steps):
             self._settle(self._steps[key])
-        arrived = [record for group in self._arrived.values() for record in group]
-        tx.run_many(_INSERT_RECORD, [record.to_row() for record in arrived])
+        tx.run_many(_INSERT_RECORD, [record.to_row() for record in self._in_order])
         tx.run_many(_SAVE_STEP, [step.to_row() for step in self._steps.values()])
         if self._changes:
             tx.run_many(_INSERT_CHANGE, self._changes)

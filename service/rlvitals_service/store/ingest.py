@@ -59,9 +59,11 @@ def _read(push: wire.Push, index: int) -> Readings:
             "`seq` requires `started`. Send the Unix time when this process began reporting.",
         )
     try:
-        return wire.to_readings(record, push.rank)
+        readings = wire.to_readings(record, push.rank)
     except wire.PushError as error:
         raise wire.PushError(f"records[{index}].{error.field}", error.problem) from None
+    record.stats = {}  # The readings hold them now, and this is half of a waiting push's memory.
+    return readings
 
 
 def ingest(tx: Transaction, batch: Sequence[Prepared], now: float) -> list[Outcome]:

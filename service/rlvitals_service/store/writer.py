@@ -29,6 +29,8 @@ class Writer:
         self._waiting: deque[tuple[Prepared, asyncio.Future[wire.Reply]]] = deque()
         self._thread = futures.ThreadPoolExecutor(1, "writer")
         self._pushed_at = float("-inf")
+        self._last_senders: set[tuple[str, str, int]] = set()
+        self._expected = 0
         self._task: asyncio.Task[None] | None = None
         self.error: str | None = None
         """Why the latest commit failed, if it did."""
@@ -68,6 +70,8 @@ class Writer:
             while self._waiting and size < _BATCH_BYTES:
                 batch.append(self._waiting.popleft())
                 size += batch[-1][0].size
+            senders = {(each.push.run, each.push.role, each.push.rank) for each, _ in batch}
+            self._expected, self._last_senders = len(senders | self._last_senders), senders
             began = time.monotonic()
             commit = self._thread.submit(self._commit, [push for push, _ in batch])
             # Stand aside for a usual commit. The driver gives up the interpreter at every row, so
@@ -86,7 +90,10 @@ class Writer:
                     reply.set_result(outcome)
 
     async def _gather(self) -> None:
-        """Under load, wait while pushes keep coming: a commit costs as much as several of them."""
+        """Under load, wait while pushes keep coming: a commit costs as much as several of them.
+
+        A sender has one push under way at a time, so stop once the last two commits' are all here.
+        """
         began = arrived_at = time.monotonic()
         gap = _GAP_SECONDS if began < self._pushed_at + _BUSY_SECONDS else 0.0
         while True:
@@ -94,7 +101,8 @@ class Writer:
             await asyncio.sleep(0)
             now = time.monotonic()
             arrived_at = now if len(self._waiting) > count else arrived_at
-            if now > arrived_at + gap or now > began + _GATHER_SECONDS:
+            are_here = len(self._waiting) >= self._expected
+            if are_here or now > arrived_at + gap or now > began + _GATHER_SECONDS:
                 return
 
     def _count(self, outcomes: Sequence[wire.Reply | Exception], seconds: float) -> None:
