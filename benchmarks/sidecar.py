@@ -9,14 +9,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from operator import truediv
 from pathlib import Path
+from statistics import median
 
 from benchmarks import scale, servers
 from benchmarks.load import flood
 from tests.support.postgres import Postgres
 
 CONNECTIONS = 16
-SECONDS = 5
+SECONDS = 4
+ROUNDS = 3
 
 
 def rate(server, records_per_push):
@@ -45,19 +49,26 @@ def ingest(args):
     }
     try:
         for size, peers in ((1, {"Pushgateway": servers.Pushgateway()}), (64, batch_peers)):
-            theirs = {name: rate(peer, size) for name, peer in peers.items()}
-            for name, found in theirs.items():
-                yield f"{size} per push: {name}", f"{found:,.0f} records/s"
-            for name, ours in {
-                "16 ranks of one run": servers.Rlvitals(CONNECTIONS),
-                "16 runs of one rank": servers.Rlvitals(1),
-                "16 ranks, on PostgreSQL": servers.Rlvitals(
-                    CONNECTIONS, "--database-url", postgres.new_database()
-                ),
-            }.items():
-                found = rate(ours, size)
-                ratios = ", ".join(f"{found / each:.2f}× {peer}" for peer, each in theirs.items())
-                yield f"{size} per push: {name}", f"{found:,.0f} records/s: {ratios}"
+            # By turns, because a shared machine's speed drifts from one minute to the next.
+            rates = defaultdict(list)
+            for _ in range(ROUNDS):
+                ours = {
+                    "16 ranks of one run": servers.Rlvitals(CONNECTIONS),
+                    "16 runs of one rank": servers.Rlvitals(1),
+                    "16 ranks, on PostgreSQL": servers.Rlvitals(
+                        CONNECTIONS, "--database-url", postgres.new_database()
+                    ),
+                }
+                for name, server in (peers | ours).items():
+                    rates[name].append(rate(server, size))
+            for name, found in rates.items():
+                spread = f"{median(found):,.0f} records/s ({min(found):,.0f} to {max(found):,.0f})"
+                ratios = [
+                    f"{median(map(truediv, found, rates[peer])):.2f}× {peer}"
+                    for peer in peers
+                    if name not in peers
+                ]
+                yield f"{size} per push: {name}", ", ".join([spread, *ratios])
     finally:
         postgres.remove()
 
