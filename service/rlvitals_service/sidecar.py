@@ -29,7 +29,8 @@ class Sidecar:
         self.writer = Writer(self.database)
         self.watch = Watch()
         self.lease = lease.Lease(self.database)
-        throttle = partial(Throttle, lambda: self.writer.is_busy)
+        self.waiting_reads: set[object] = set()
+        throttle = partial(Throttle, lambda: self.writer.is_busy or bool(self.waiting_reads))
         wandb = None
         if settings.wandb_project:
             wandb = WandbExporter(self.database, settings, throttle())

@@ -26,7 +26,7 @@ class Status(Protocol):
 
 
 class Throttle:
-    """Keeps a backlog to a small share of the interpreter while `is_needed`, as for pushes."""
+    """Keeps a backlog to a small share of the interpreter while `is_needed`, as by a request."""
 
     def __init__(self, is_needed: Callable[[], bool] = bool) -> None:
         self._is_needed = is_needed

@@ -7,6 +7,7 @@ from starlette.types import ASGIApp
 
 from rlvitals_service import web
 from rlvitals_service.api import access, alerts, events, health, manage, push, read, replies, whatif
+from rlvitals_service.api.priority import Priority
 from rlvitals_service.sidecar import Sidecar
 
 
@@ -20,4 +21,4 @@ def create_app(sidecar: Sidecar, is_stopping: Callable[[], bool]) -> ASGIApp:
     for module in (read, alerts, whatif, events, manage, health):
         app.include_router(module.router)
     web.install(app)
-    return access.Guard(push.Intake(app, sidecar), sidecar.settings)
+    return access.Guard(push.Intake(Priority(app, sidecar), sidecar), sidecar.settings)
