@@ -1,10 +1,10 @@
 """One HTTP push, and what its answer means."""
 
-import codecs
 import contextlib
 import ipaddress
 import socket
 import urllib.request
+from importlib import import_module
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -53,9 +53,10 @@ class Transport:
                 raise ValueError("token must be one line of ASCII text. Copy it again.")
             self._headers["Authorization"] = f"Bearer {token}"
         self._http = connect(address)
-        # The first connection would import this on the sender's thread. A worker that the trainer
-        # forked at that moment would inherit half a module, and could never open a socket.
-        codecs.lookup("idna")
+        # Connecting, and a date in Retry-After, would import these on the sender's thread. A worker
+        # that the trainer forked at that moment would inherit half a module, for good.
+        import_module("encodings.idna")
+        import_module("calendar")
 
     def push(self, body: bytes) -> wire.Reply | Refused | Failed:
         try:
