@@ -37,11 +37,11 @@ def _cpu_constant(value: float, dtype: torch.dtype) -> Tensor:
     return torch.tensor(value, dtype=dtype, device="cpu")
 
 
-def flag(compare: Callable[..., Tensor], a: Tensor, b: Tensor | float, out: Slot) -> Tensor:
-    """A comparison such as `torch.gt`, as a flag."""
+def flag(compare: Callable[..., Tensor], a: Tensor, b: float, out: Slot) -> Tensor:
+    """A comparison with a number, such as `torch.gt`, as a flag."""
     if out is None:
         return compare(a, b)
-    return compare(a, constant(b, a) if isinstance(b, float) else b, out=out)
+    return compare(a, constant(b, a), out=out)
 
 
 def finite(raw: Tensor, out: Slot, valid_out: Slot) -> tuple[Tensor, Tensor]:

@@ -1,10 +1,16 @@
-"""Numbers and lists as a person would say them."""
+"""Numbers, lists and endings as a person would say them."""
 
 import math
 from collections.abc import Sequence
 
 from rlvitals import catalog
 
+ENDINGS = {
+    "rollback": "undone by a rollback",
+    "disabled": "its rule was disabled",
+    "unreported": "its metric is no longer sent",
+}
+"""Each resolution that is not a recovery."""
 _LISTED = 4
 
 

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from rlvitals.text import plain
+from rlvitals_service.alerts.phrases import ENDINGS
 from rlvitals_service.cli.options import AsJson, Token, Url, print_json
 from rlvitals_service.client import Client
 from rlvitals_service.errors import SetupError
@@ -16,11 +17,6 @@ from rlvitals_service.errors import SetupError
 app = typer.Typer()
 
 _COLOURS = {"info": "blue", "warning": "yellow", "critical": "red"}
-_ENDINGS = {
-    "rollback": "undone by a rollback",
-    "disabled": "its rule was disabled",
-    "unreported": "its metric is no longer sent",
-}
 AlertId = Annotated[int, typer.Argument(metavar="ID", help="From `rlvitals alerts`.")]
 
 
@@ -106,8 +102,8 @@ def describe_alerts(alerts: list[dict[str, Any]]) -> list[Text]:
     lines = []
     for alert in alerts:
         notes = [alert["state"]]
-        if alert["resolution"] in _ENDINGS:
-            notes = [_ENDINGS[alert["resolution"]]]
+        if alert["resolution"] in ENDINGS:
+            notes = [ENDINGS[alert["resolution"]]]
         elif alert["resolved_step"] is not None:
             notes = [f"resolved at step {alert['resolved_step']}"]
         notes += ["acknowledged"] * alert["acknowledged"] + ["muted"] * bool(alert["muted_until"])

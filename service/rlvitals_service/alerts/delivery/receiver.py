@@ -6,6 +6,7 @@ from urllib.parse import quote
 
 from rlvitals_service.alerts.delivery.config import BaseConfig
 from rlvitals_service.alerts.model import Notification
+from rlvitals_service.alerts.phrases import ENDINGS
 from rlvitals_service.store.database import Database, Transaction
 
 _MAX_TEXT = 3000
@@ -69,10 +70,9 @@ def details(notification: Notification) -> str:
     lead = notification.alerts[0]
     lines = [alert.message for alert in notification.alerts]
     if notification.state == "resolved":
-        ending = {"rollback": "Undone by a rollback", "disabled": "Its rule was disabled"}
-        ending["unreported"] = "Its metric is no longer sent"
+        ending = ENDINGS.get(lead.resolution or "", "recovered").capitalize()
         step = "" if lead.resolved_step is None else f" at step {lead.resolved_step}"
-        lines[0] = f"{ending.get(lead.resolution or '', 'Recovered')}{step}. It was: {lines[0]}"
+        lines[0] = f"{ending}{step}. It was: {lines[0]}"
     elif lead.worst:
         lines.append(f"Worst sequences: {', '.join(str(each.id) for each in lead.worst)}")
     text = "\n".join(lines)
