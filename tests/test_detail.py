@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import rlvitals as rv
-from rlvitals import detail
-from rlvitals.tensors.breakdown import bin_of
+from rlvitals import histogram as detail
+from rlvitals.tensors.engine.breakdown import bin_of
 
 LIMIT = 0.02
 

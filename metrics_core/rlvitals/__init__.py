@@ -8,9 +8,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rlvitals.corrections.config import Correction, Reject, Weights
     from rlvitals.integrations.trl import attach
     from rlvitals.reporting.reporter import Reporter
-    from rlvitals.rules import Correction, Reject, Weights
     from rlvitals.stats import Stats
     from rlvitals.summary import Summary
     from rlvitals.tensors.advantages import group_advantages
@@ -43,12 +43,12 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Correction": "rules",
-    "Reject": "rules",
+    "Correction": "corrections.config",
+    "Reject": "corrections.config",
     "Reporter": "reporting.reporter",
     "Stats": "stats",
     "Summary": "summary",
-    "Weights": "rules",
+    "Weights": "corrections.config",
     "aggregate_loss": "tensors.loss",
     "attach": "integrations.trl",
     "correct": "tensors.correction",

@@ -14,6 +14,8 @@ LOG_RATIO_LIMIT = 20.0
 """Log-ratios are clamped to this size before every use but the vetoes'."""
 
 HEADLINE = ("rejection_fraction", "k3", "approxkl", "clipfrac")
+LENGTH_LABEL = "response_length"
+"""The slice label under which rejection is broken down by length."""
 CRITERION_PREFIX = "rejection_fraction/"
 
 

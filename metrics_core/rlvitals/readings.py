@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from rlvitals.detail import Histogram, Outlier, merge_histograms, worst_of
+from rlvitals.histogram import Histogram, merge_histograms
+from rlvitals.outliers import Outlier, worst_of
 from rlvitals.summary import Summary, merge_named
 
 

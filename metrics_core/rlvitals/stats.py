@@ -10,7 +10,7 @@ from rlvitals.readings import Readings, pool
 from rlvitals.summary import Summary
 
 if TYPE_CHECKING:
-    from rlvitals.tensors.labels import Labels
+    from rlvitals.tensors.engine.labels import Labels
 
 _LABEL_BYTES = 128  # Per sequence, roughly.
 
@@ -55,7 +55,7 @@ class Stats:
                 or one value for all. None leaves a sequence without that label.
             ids: Your own id for each sample. Those of the few with the worst `k3` are sent.
         """
-        from rlvitals.tensors.labels import Labels  # Only a caller with tensors gets here.
+        from rlvitals.tensors.engine.labels import Labels  # Only a caller with tensors gets here.
 
         if any(isinstance(part, _Labelled) for part in self._parts):
             raise ValueError("These statistics have labels already. Give them all in one call.")

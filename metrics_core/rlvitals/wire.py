@@ -12,7 +12,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from rlvitals.detail import Histogram, Outlier, worst_of
+from rlvitals.histogram import Histogram
+from rlvitals.outliers import Outlier, worst_of
 from rlvitals.readings import Readings
 from rlvitals.summary import UNLABELLED, Summary, labelled
 

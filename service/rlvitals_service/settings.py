@@ -18,9 +18,10 @@ from pydantic import (
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from rlvitals.wire import DEFAULT_PORT, MAX_INTEGER
-from rlvitals_service.alerts.config import AlertConfig, suggest
-from rlvitals_service.alerts.delivery import config as delivery
+from rlvitals_service.alerts.config import AlertConfig
+from rlvitals_service.config_section import suggest
 from rlvitals_service.errors import SetupError
+from rlvitals_service.notify import config as delivery
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -6,10 +6,10 @@ from functools import partial
 
 from rlvitals_service import worker
 from rlvitals_service.alerts.alerter import Alerter
-from rlvitals_service.alerts.delivery import kinds, outbox
 from rlvitals_service.clock import Watch
 from rlvitals_service.errors import UnavailableError
-from rlvitals_service.exporters.wandb import WandbExporter
+from rlvitals_service.exporters.wandb.exporter import WandbExporter
+from rlvitals_service.notify import kinds, outbox
 from rlvitals_service.settings import Settings
 from rlvitals_service.store import blocks, compaction, deleting, lease, timeouts
 from rlvitals_service.store.database import Database

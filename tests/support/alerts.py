@@ -2,7 +2,7 @@
 
 import random
 
-from rlvitals_service.alerts import model
+from rlvitals_service.alerts import storage
 from rlvitals_service.alerts.alerter import Alerter
 from rlvitals_service.clock import Watch
 from rlvitals_service.settings import Settings
@@ -46,4 +46,4 @@ class Watched:
         while self.alerter.turn():
             pass
         with self.store.database.read() as tx:
-            return model.load(tx)
+            return storage.load(tx)

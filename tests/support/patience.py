@@ -2,7 +2,7 @@
 
 from tests.support.needs import PATIENCE
 
-_PIPELINE, _WANDB = "rlvitals.reporting.pipeline", "rlvitals_service.exporters.wandb"
+_PIPELINE, _WANDB = "rlvitals.reporting.pipeline", "rlvitals_service.exporters.wandb.exporter"
 
 REPORTER = {
     f"{_PIPELINE}.SIDECAR_PATIENCE_SECONDS": PATIENCE,

@@ -5,7 +5,8 @@ import json
 import msgspec
 
 from rlvitals.wire import MAX_INTEGER
-from rlvitals_service.store import blocks, log, parse, points, streams, timeouts, totals
+from rlvitals_service.intake import parse
+from rlvitals_service.store import blocks, log, points, streams, timeouts, totals
 from rlvitals_service.store.database import Database
 from rlvitals_service.store.ingest import ingest
 from rlvitals_service.store.series import Window

@@ -8,7 +8,7 @@ from rlvitals.readings import Readings
 from rlvitals.reporting.reporter import Reporter
 from rlvitals.reporting.values import plain, snapshot
 from rlvitals.stats import Stats, nbytes, read
-from rlvitals.tensors.labels import Labels
+from rlvitals.tensors.engine.labels import Labels
 
 
 def make_reporter(run: str, url: str | None, rank: int, world_size: int) -> Reporter:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from rlvitals.readings import Readings
 from rlvitals.stats import Stats, nbytes, read
-from rlvitals.tensors.labels import Labels
-from rlvitals.tensors.layouts import Offsets
+from rlvitals.tensors.engine.labels import Labels
+from rlvitals.tensors.engine.layouts import Offsets
 from rlvitals.tensors.measure import measure
 from rlvitals.tensors.mismatch import mismatch_stats, rejection_stats
 from rlvitals.tensors.policy import policy_stats

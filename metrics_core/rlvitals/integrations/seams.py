@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
 
-from rlvitals.reporting.trouble import Trouble
+from rlvitals.warn_once import WarnOnce
 
 
 def require(trainer: str, tested: str, owner: Any, name: str, *parameters: str) -> Any:
@@ -34,7 +34,7 @@ def moved(trainer: str, tested: str, what: str) -> RuntimeError:
     )
 
 
-class Notes(Trouble):
+class Notes(WarnOnce):
     """An integration's warnings, each given once."""
 
     @contextmanager

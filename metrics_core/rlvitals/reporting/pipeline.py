@@ -14,7 +14,7 @@ from rlvitals.reporting.records import END_OF_STEP, Entry, to_records
 from rlvitals.reporting.sender import Sender
 from rlvitals.reporting.spool import Spool
 from rlvitals.reporting.transport import Transport
-from rlvitals.reporting.trouble import Trouble
+from rlvitals.warn_once import WarnOnce
 
 MAX_QUEUE_BYTES = 256 * 2**20
 LINGER_SECONDS = 0.5
@@ -38,7 +38,7 @@ class Pipeline:
     """
 
     def __init__(
-        self, identity: Identity, root: Path, transport: Transport, trouble: Trouble
+        self, identity: Identity, root: Path, transport: Transport, trouble: WarnOnce
     ) -> None:
         self.identity = identity
         self._trouble = trouble

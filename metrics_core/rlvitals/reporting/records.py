@@ -7,10 +7,10 @@ import msgspec
 
 from rlvitals import catalog, wire
 from rlvitals.readings import Readings, pool
-from rlvitals.reporting.trouble import Trouble
 from rlvitals.reporting.values import check_name, plain, whole_number
 from rlvitals.stats import Stats, read
 from rlvitals.summary import Summary
+from rlvitals.warn_once import WarnOnce
 
 END_OF_STEP = object()
 
@@ -23,7 +23,7 @@ _MAX_STATS = 2_000
 """A record with more is sent in pieces, so that no record comes near the limit on a body."""
 
 
-def to_records(entries: Iterable[Entry], trouble: Trouble) -> Iterator[wire.Record]:
+def to_records(entries: Iterable[Entry], trouble: WarnOnce) -> Iterator[wire.Record]:
     """Merge the entries of each step and slice, but never across the end of a step."""
     groups: dict[_Group, list[Readings]] = {}
     times: dict[_Group, float] = {}
@@ -84,7 +84,7 @@ def _shortest(stat: wire.Stat | wire.Number) -> wire.Stat | wire.Number:
     return stat
 
 
-def _readings(stats: Any, trouble: Trouble) -> Readings:
+def _readings(stats: Any, trouble: WarnOnce) -> Readings:
     if isinstance(stats, Stats):
         readings = read(stats)
         named = _each(readings.stats, "metric", trouble, lambda name, summary: summary)
@@ -114,7 +114,7 @@ def _summary(name: str, value: Any) -> Summary:
     return wire.to_summary(value if isinstance(value, str) else float(value))
 
 
-def _labels(labels: Any, trouble: Trouble) -> tuple[tuple[str, str], ...]:
+def _labels(labels: Any, trouble: WarnOnce) -> tuple[tuple[str, str], ...]:
     if isinstance(labels, dict):
         texts = _each(labels, "slice label", trouble, _label)
         return tuple(sorted((name, text) for name, text in texts.items() if text))
@@ -133,7 +133,7 @@ def _label(name: str, value: Any) -> str:
     return text and check_name("its value", text)
 
 
-def _each(values: dict[Any, Any], what: str, trouble: Trouble, convert: Any) -> dict[str, Any]:
+def _each(values: dict[Any, Any], what: str, trouble: WarnOnce, convert: Any) -> dict[str, Any]:
     """Convert each named value, leaving out those that fail."""
     converted = {}
     for name, value in values.items():

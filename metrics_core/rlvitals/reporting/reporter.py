@@ -15,9 +15,9 @@ from rlvitals.reporting import files, identity
 from rlvitals.reporting.pipeline import Pipeline
 from rlvitals.reporting.records import END_OF_STEP
 from rlvitals.reporting.transport import Transport
-from rlvitals.reporting.trouble import Trouble
 from rlvitals.reporting.values import snapshot, snapshot_stats
 from rlvitals.stats import Stats
+from rlvitals.warn_once import WarnOnce
 
 _ENTRY_BYTES = 256
 """Roughly what a call costs in the queue, apart from its statistics."""
@@ -57,7 +57,7 @@ class Reporter:
         token: str | None = None,
         spool_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._trouble = Trouble(run)
+        self._trouble = WarnOnce(run)
         self._pid = os.getpid()
         self._earlier_error = _unhandled_error()
         self._pipeline: Pipeline | None = None

@@ -9,7 +9,7 @@ from rlvitals.reporting.identity import Identity
 from rlvitals.reporting.records import without_slices
 from rlvitals.reporting.spool import Orphan, Spool, orphans, read_records
 from rlvitals.reporting.transport import Failed, Refused, Transport
-from rlvitals.reporting.trouble import Trouble
+from rlvitals.warn_once import WarnOnce
 
 HEARTBEAT_SECONDS = 10.0
 ADOPTION_SECONDS = 60.0
@@ -32,7 +32,7 @@ class Sender:
         hurried: Someone is waiting, so don't back off for long.
     """
 
-    def __init__(self, spool: Spool, transport: Transport, trouble: Trouble) -> None:
+    def __init__(self, spool: Spool, transport: Transport, trouble: WarnOnce) -> None:
         self.caught_up = self.finished = self.hurried = False
         self.progressed = 0.0
         self.thread = threading.Thread(target=self._run, name="rlvitals-sender", daemon=True)

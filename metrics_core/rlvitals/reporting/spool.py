@@ -17,7 +17,7 @@ import msgspec
 
 from rlvitals.reporting import files
 from rlvitals.reporting.identity import Identity
-from rlvitals.reporting.trouble import Trouble
+from rlvitals.warn_once import WarnOnce
 
 VERSION = 1
 BATCH_BYTES = 2**19
@@ -60,7 +60,7 @@ class Spool:
         settled: How many of the first records are no longer waiting.
     """
 
-    def __init__(self, root: Path, identity: Identity, trouble: Trouble) -> None:
+    def __init__(self, root: Path, identity: Identity, trouble: WarnOnce) -> None:
         name = f"{_launch(identity)}.{identity.rank}.{os.urandom(6).hex()}"
         self.folder = files.run_folder(root, identity.run) / name
         self.identity = identity
@@ -231,7 +231,7 @@ class Orphan:
         _remove(self.folder, self.lock)
 
 
-def orphans(spool: Spool, trouble: Trouble) -> Iterator[Orphan]:
+def orphans(spool: Spool, trouble: WarnOnce) -> Iterator[Orphan]:
     """Lock the run's abandoned folders one at a time, earliest attempt first."""
     try:
         folders = sorted(spool.folder.parent.iterdir())
@@ -257,7 +257,7 @@ def orphans(spool: Spool, trouble: Trouble) -> Iterator[Orphan]:
             lock.release()
 
 
-def read_records(path: Path, trouble: Trouble) -> list[bytes]:
+def read_records(path: Path, trouble: WarnOnce) -> list[bytes]:
     payloads, damaged = files.unframe(path.read_bytes())
     if damaged:
         trouble.lose("damage", f"skipped a torn or corrupt part of {path}. The rest is sent.")
@@ -265,7 +265,7 @@ def read_records(path: Path, trouble: Trouble) -> list[bytes]:
     return [payload for payload in dict.fromkeys(payloads) if not payload.startswith(_HEADER)]
 
 
-def _read_identity(folder: Path, trouble: Trouble) -> Identity | None:
+def _read_identity(folder: Path, trouble: WarnOnce) -> Identity | None:
     """Every file starts with the header, so any one intact copy will do."""
     batches = sorted(folder.glob(_BATCHES))
     for path in [*batches, folder / _OWNER]:

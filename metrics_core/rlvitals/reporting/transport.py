@@ -1,23 +1,19 @@
 """One HTTP push, and what its answer means."""
 
 import contextlib
-import ipaddress
-import socket
-import urllib.request
 from importlib import import_module
 from typing import NamedTuple
-from urllib.parse import unquote
 
 import msgspec
 import urllib3
 from urllib3.util import Url, parse_url
 
 from rlvitals import wire
+from rlvitals.http import connect, retry_after_seconds
 from rlvitals.text import plain
 
 TIMEOUT = urllib3.Timeout(connect=5, read=30)
 _MAX_REPLY_BYTES = 2**16
-_MAX_RETRY_AFTER = 300.0
 
 
 class Refused(NamedTuple):
@@ -149,38 +145,3 @@ def _parse(url: str) -> Url:
         port=address.port or (None if "://" in text else wire.DEFAULT_PORT),
         path=(address.path or "").rstrip("/").removesuffix("/v1/push"),
     )
-
-
-def connect(address: Url) -> urllib3.PoolManager:
-    proxy = urllib.request.getproxies().get(address.scheme or "")
-    if (
-        not proxy
-        or is_local(address.host or "")
-        or urllib.request.proxy_bypass(address.netloc or "")
-    ):
-        return urllib3.PoolManager()
-    try:
-        via = parse_url(proxy if "://" in proxy else f"http://{proxy}")
-        headers = urllib3.make_headers(proxy_basic_auth=via.auth and unquote(via.auth))
-        return urllib3.ProxyManager(via._replace(auth=None).url, proxy_headers=headers)
-    except ValueError:
-        raise ValueError(
-            f"{address.scheme}_proxy is not the address of an HTTP proxy. "
-            f"Correct it, or add {address.host} to no_proxy."
-        ) from None
-
-
-def is_local(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host.strip("[]"))
-    except ValueError:
-        name = host.rstrip(".")
-        return name.rpartition(".")[2] == "localhost" or name == socket.gethostname().lower()
-    return address.is_loopback or address.is_unspecified
-
-
-def retry_after_seconds(response: urllib3.BaseHTTPResponse) -> float:
-    try:
-        return min(urllib3.Retry().get_retry_after(response) or 0.0, _MAX_RETRY_AFTER)
-    except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
-        return 0.0

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from rlvitals.readings import Readings
 from rlvitals.stats import Stats
-from rlvitals.tensors.breakdown import to_readings
-from rlvitals.tensors.groups import Groups, group_index
-from rlvitals.tensors.labels import Labels
-from rlvitals.tensors.layouts import moved, unpack
-from rlvitals.tensors.parcel import Parcel
-from rlvitals.tensors.rows import singles
+from rlvitals.tensors.engine.breakdown import to_readings
+from rlvitals.tensors.engine.groups import Groups, group_index
+from rlvitals.tensors.engine.labels import Labels
+from rlvitals.tensors.engine.layouts import moved, unpack
+from rlvitals.tensors.engine.parcel import Parcel
+from rlvitals.tensors.engine.rows import singles
 
 _ESTIMATORS = ("grpo", "dr_grpo", "rloo")
 

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from rlvitals.catalog import LOG_RATIO_LIMIT
-from rlvitals.criteria import CRITERIA
-from rlvitals.rules import Correction
+from rlvitals.corrections.config import Correction
+from rlvitals.corrections.criteria import CRITERIA
 from rlvitals.stats import Stats
-from rlvitals.tensors.groups import Groups, group_index
-from rlvitals.tensors.kernels import constant
-from rlvitals.tensors.layouts import Grid, Offsets, Tokens, repack, unpack
-from rlvitals.tensors.plan import Plan, Rule, Weighing, log_bound, plan_of
-from rlvitals.tensors.reduction import FINITE_BINS, reduce, untracked
-from rlvitals.tensors.table import Table, precision
-from rlvitals.tensors.verdicts import Verdicts
+from rlvitals.tensors.engine.groups import Groups, group_index
+from rlvitals.tensors.engine.kernels import constant
+from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, repack, unpack
+from rlvitals.tensors.engine.plan import Plan, Rule, Weighing, log_bound, plan_of
+from rlvitals.tensors.engine.reduction import FINITE_BINS, reduce, untracked
+from rlvitals.tensors.engine.table import Table, precision
+from rlvitals.tensors.engine.verdicts import Verdicts
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from rlvitals.stats import Stats
-from rlvitals.tensors.kernels import finite
-from rlvitals.tensors.layouts import Grid, Offsets, Tokens, unpack
-from rlvitals.tensors.rows import Rows
-from rlvitals.tensors.table import Columns, Kernel, Planes, Slots, tabulate
+from rlvitals.tensors.engine.kernels import finite
+from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, unpack
+from rlvitals.tensors.engine.rows import Rows
+from rlvitals.tensors.engine.table import Columns, Kernel, Planes, Slots, tabulate
 
 
 def value_stats(

@@ -7,7 +7,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from rlvitals.tensors.table import precision
+from rlvitals.tensors.engine.table import precision
 
 _CPU_CHUNK = 2**19
 _DEVICE_CHUNK = 2**22

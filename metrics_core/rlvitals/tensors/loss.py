@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlvitals.tensors.groups import Groups, group_index
-from rlvitals.tensors.layouts import Grid, Offsets, Tokens, Unpacked, together, unpack
-from rlvitals.tensors.table import precision
+from rlvitals.tensors.engine.groups import Groups, group_index
+from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, Unpacked, together, unpack
+from rlvitals.tensors.engine.table import precision
 
 _MODES = ("token_mean", "seq_mean", "prompt_mean", "constant")
 _DENOMINATORS = ("kept", "original")

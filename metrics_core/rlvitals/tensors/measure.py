@@ -9,13 +9,13 @@ from torch import Tensor
 
 from rlvitals.readings import Readings
 from rlvitals.stats import Part, Stats
-from rlvitals.tensors.breakdown import to_readings
-from rlvitals.tensors.kernels import finite
-from rlvitals.tensors.labels import Labels
-from rlvitals.tensors.layouts import Grid, Offsets, Tokens, Unpacked, moved, unpack
-from rlvitals.tensors.parcel import Parcel
-from rlvitals.tensors.rows import Rows, singles
-from rlvitals.tensors.table import Columns, Kernel, Planes, Slots, Table, tabulate
+from rlvitals.tensors.engine.breakdown import to_readings
+from rlvitals.tensors.engine.kernels import finite
+from rlvitals.tensors.engine.labels import Labels
+from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, Unpacked, moved, unpack
+from rlvitals.tensors.engine.parcel import Parcel
+from rlvitals.tensors.engine.rows import Rows, singles
+from rlvitals.tensors.engine.table import Columns, Kernel, Planes, Slots, Table, tabulate
 from rlvitals.wire import MAX_NAME_LENGTH
 
 _FEW = 1024

@@ -5,10 +5,10 @@ import torch
 from torch import Tensor
 
 from rlvitals.stats import Stats
-from rlvitals.tensors.kernels import flag, host_k2, host_k3, log_ratio
-from rlvitals.tensors.layouts import Grid, Offsets, Tokens, unpack
-from rlvitals.tensors.rows import Rows, share
-from rlvitals.tensors.table import Columns, Kernel, Planes, Slots, tabulate
+from rlvitals.tensors.engine.kernels import flag, host_k2, host_k3, log_ratio
+from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, unpack
+from rlvitals.tensors.engine.rows import Rows, share
+from rlvitals.tensors.engine.table import Columns, Kernel, Planes, Slots, tabulate
 
 
 def mismatch_stats(

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from rlvitals.stats import Stats
-from rlvitals.tensors.kernels import flag, host_k2, host_k3, log_ratio, zero_or_nan
-from rlvitals.tensors.layouts import Grid, Offsets, Tokens, unpack
+from rlvitals.tensors.engine.kernels import flag, host_k2, host_k3, log_ratio, zero_or_nan
+from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, unpack
+from rlvitals.tensors.engine.rows import Array, Rows
+from rlvitals.tensors.engine.table import Columns, Kernel, Planes, Slots, precision, tabulate
 from rlvitals.tensors.measure import as_given
-from rlvitals.tensors.rows import Array, Rows
-from rlvitals.tensors.table import Columns, Kernel, Planes, Slots, precision, tabulate
 
 
 def policy_stats(

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from rlvitals.text import plain
-from rlvitals_service.alerts import model
+from rlvitals_service.alerts import storage
 from rlvitals_service.alerts.model import Alert, Notification
 from rlvitals_service.alerts.monitor import Monitor, RunState
 from rlvitals_service.clock import Watch
@@ -106,7 +106,7 @@ class Alerter:
     def _edit(self, alert_id: int, mark: Callable[[list[Alert], RunState], None]) -> Alert | None:
         """`mark` gets the alert, and then the others of its rule in the run's open incidents."""
         with self._database.write() as tx:
-            if (stored := model.get(tx, alert_id)) is None:
+            if (stored := storage.get(tx, alert_id)) is None:
                 return None
             monitor = self._open(tx, stored.run)
             held = {a.id: a for a in monitor.state.incidents.alerts() if a.rule == stored.rule}
@@ -141,7 +141,7 @@ class Alerter:
     def _save(self, tx: Transaction, run: str, monitor: Monitor) -> None:
         self._follower.save(tx, run, _STATE, monitor.state)
         for alert in monitor.changed.values():
-            model.save(tx, alert)
+            storage.save(tx, alert)
         for notification in monitor.notifications:
             stream = streams.find(tx, run, notification.alerts[0].role)
             if notification.state == "resolved" or not (stream and stream.contents.imported):

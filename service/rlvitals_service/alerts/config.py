@@ -1,38 +1,19 @@
 """The `[alerts]` table of the config file: changes to built-in rules, and the user's own."""
 
-import difflib
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from rlvitals import catalog
 from rlvitals_service.alerts.detect import HISTORY, Detector
 from rlvitals_service.alerts.model import Severity
 from rlvitals_service.alerts.rules import BUILT_IN, Rule, Signal
+from rlvitals_service.config_section import Section, suggest
 
 _Text = Annotated[str, Field(min_length=1)]
 _TUNING = ("sigmas", "min_change", "min_ratio")
-
-
-class Section(BaseModel):
-    """A table of the config file. An unknown key is an error that suggests the right one."""
-
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="forbid")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, values: Any) -> Any:
-        for key in values if isinstance(values, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"there is no key {key}. {suggest(key, list(cls.model_fields))}")
-        return values
-
-
-def suggest(name: str, known: list[str]) -> str:
-    close = difflib.get_close_matches(name, known, n=1)
-    return f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(known)}."
 
 
 class RuleConfig(Section):
@@ -58,8 +39,8 @@ class Override(Section):
 
 
 class AlertConfig(Section):
-    rules: dict[_Text, RuleConfig] = {}
-    overrides: list[Override] = []
+    rules: dict[_Text, RuleConfig] = Field(default={})
+    overrides: list[Override] = Field(default=[])
 
     @model_validator(mode="after")
     def _buildable(self) -> "AlertConfig":

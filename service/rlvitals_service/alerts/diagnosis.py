@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from rlvitals.catalog import CRITERION_PREFIX
-from rlvitals.detail import LENGTH_LABEL
+from rlvitals.catalog import CRITERION_PREFIX, LENGTH_LABEL
 from rlvitals.summary import UNLABELLED
 from rlvitals_service.alerts import suspects
 from rlvitals_service.alerts.detect import Detector

@@ -1,13 +1,10 @@
-"""Alerts and notifications, and the alerts' rows in the database."""
+"""Alerts and notifications."""
 
 from typing import Literal
 
 import msgspec
-import sqlalchemy as sa
 
-from rlvitals.detail import Outlier
-from rlvitals_service.store import schema
-from rlvitals_service.store.database import Transaction, Upsert, matching
+from rlvitals.outliers import Outlier
 
 Severity = Literal["info", "warning", "critical"]
 AlertState = Literal["firing", "resolved"]
@@ -65,36 +62,3 @@ class Notification(msgspec.Struct):
     severity: Severity
     at: float
     alerts: list[Alert]
-
-
-_alerts = schema.alerts
-_ALL = sa.select(_alerts.c.data).order_by(_alerts.c.id)
-_OF_RUN = _ALL.where(matching(_alerts, "run"))
-_BY_ID = _ALL.where(matching(_alerts, "id"))
-_FIRING = _ALL.where(_alerts.c.firing == sa.true())
-_SAVE = Upsert(_alerts)
-_decode = msgspec.msgpack.Decoder(Alert).decode
-
-
-def load(tx: Transaction, run: str | None = None) -> list[Alert]:
-    return [_decode(data) for (data,) in tx.rows(_ALL if run is None else _OF_RUN, run=run)]
-
-
-def firing(tx: Transaction) -> list[Alert]:
-    return [_decode(data) for (data,) in tx.rows(_FIRING)]
-
-
-def get(tx: Transaction, alert_id: int) -> Alert | None:
-    data = tx.value(_BY_ID, id=alert_id)
-    return None if data is None else _decode(data)
-
-
-def version(tx: Transaction) -> int:
-    """A number that changes whenever an alert does."""
-    return tx.counter("alerts")
-
-
-def save(tx: Transaction, alert: Alert) -> None:
-    data = msgspec.msgpack.encode(alert)
-    tx.run(_SAVE, id=alert.id, run=alert.run, firing=alert.state == "firing", data=data)
-    tx.set_counter("alerts", tx.new_id())

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from rlvitals.detail import LENGTH_LABEL
+from rlvitals.catalog import LENGTH_LABEL
 from rlvitals_service.alerts import phrases
 from rlvitals_service.alerts.detect import Detector, Finding
 from rlvitals_service.alerts.diagnosis import Cause

@@ -6,12 +6,12 @@ import msgspec
 from fastapi import APIRouter, Body, Path, Query, Response
 
 from rlvitals import wire
-from rlvitals_service.alerts import backtest, model
+from rlvitals_service.alerts import backtest, model, storage
 from rlvitals_service.alerts.config import AlertConfig
-from rlvitals_service.alerts.delivery import sample
 from rlvitals_service.api.context import NAME, Current, OptionalName, streams_of
 from rlvitals_service.api.replies import reply, returns
 from rlvitals_service.errors import RequestError
+from rlvitals_service.notify import sample
 
 _CATCH_UP_SECONDS = 2.0
 _DAY = 86_400
@@ -30,7 +30,7 @@ def list_alerts(sidecar: Current, run: OptionalName = None) -> Response:
     """The alerts of one run or of all, firing and resolved, oldest first."""
     sidecar.alerter.catch_up(_CATCH_UP_SECONDS)
     with sidecar.database.read() as tx:
-        return reply(AlertList(model.load(tx, run)))
+        return reply(AlertList(storage.load(tx, run)))
 
 
 @router.post("/v1/alerts/{alert_id}/acknowledge", responses=returns(model.Alert))

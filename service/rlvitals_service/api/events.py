@@ -8,7 +8,7 @@ import msgspec
 from fastapi import APIRouter, Request
 from fastapi.responses import StreamingResponse
 
-from rlvitals_service.alerts import model
+from rlvitals_service.alerts import storage
 from rlvitals_service.api.context import Current, OptionalName
 from rlvitals_service.errors import UnavailableError
 from rlvitals_service.store import log
@@ -27,13 +27,13 @@ class _Cursor:
         self._database = database
         self._run = run
         with database.read() as tx:
-            self._position, self._alerts = log.head(tx), model.version(tx)
+            self._position, self._alerts = log.head(tx), storage.version(tx)
 
     def news(self) -> bytes:
         with self._database.read() as tx:
             spans = log.spans_after(tx, self._position)
             self._position = max(self._position, log.head(tx))
-            before, self._alerts = self._alerts, model.version(tx)
+            before, self._alerts = self._alerts, storage.version(tx)
         events = [_event("steps", span) for span in spans if self._run in (None, span.run)]
         return b"".join(events) + (_event("alerts", {}) if before != self._alerts else b"")
 

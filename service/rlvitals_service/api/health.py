@@ -12,12 +12,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
-from rlvitals_service.alerts.delivery.prometheus import DeliveryCollector
-from rlvitals_service.alerts.prometheus import AlertCollector
 from rlvitals_service.api.context import Current
 from rlvitals_service.api.replies import json_content, reply
 from rlvitals_service.errors import UnavailableError
-from rlvitals_service.exporters.prometheus import RunCollector
+from rlvitals_service.exporters.prometheus.alerts import AlertCollector
+from rlvitals_service.exporters.prometheus.deliveries import DeliveryCollector
+from rlvitals_service.exporters.prometheus.runs import RunCollector
 from rlvitals_service.sidecar import Sidecar
 from rlvitals_service.store import log
 

@@ -8,8 +8,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from rlvitals import wire
 from rlvitals_service.api.replies import json_content, refusal, reply, returns
 from rlvitals_service.errors import RequestError, UnavailableError
+from rlvitals_service.intake import parse
 from rlvitals_service.sidecar import Sidecar
-from rlvitals_service.store import parse
 
 _SMALL_BYTES = 128 * 1024  # Anything larger would hold up the event loop.
 _MAX_RECEIVING_BYTES = 48 * 2**20

@@ -7,7 +7,7 @@ import msgspec
 from fastapi import APIRouter, Query, Response
 
 from rlvitals import catalog
-from rlvitals.criteria import CRITERIA
+from rlvitals.corrections.criteria import CRITERIA
 from rlvitals_service.api.context import Current, Name, OptionalName, Selected, streams_of
 from rlvitals_service.api.replies import reply, returns
 from rlvitals_service.store import detail, points, runs, streams

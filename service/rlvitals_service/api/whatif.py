@@ -4,8 +4,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from rlvitals.criteria import CRITERIA
-from rlvitals_service.alerts import whatif
+from rlvitals import whatif
+from rlvitals.corrections.criteria import CRITERIA
 from rlvitals_service.api.context import Current, OptionalName, Selected
 from rlvitals_service.api.replies import reply, returns
 from rlvitals_service.errors import RequestError

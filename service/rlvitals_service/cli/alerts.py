@@ -78,7 +78,7 @@ def send_sample(
     """Send a sample alert to each receiver. Exits with 1 if any fails."""
     if config:
         from rlvitals_service import settings
-        from rlvitals_service.alerts.delivery import kinds, sample
+        from rlvitals_service.notify import kinds, sample
 
         answer = msgspec.to_builtins(sample.send(kinds.build(settings.load(config))))
     else:

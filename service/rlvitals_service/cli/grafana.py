@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import typer
 from urllib3.util import Url, parse_url
 
-from rlvitals.reporting.transport import is_local
+from rlvitals.http import is_local
 from rlvitals.wire import DEFAULT_PORT
 from rlvitals_service.errors import SetupError
 

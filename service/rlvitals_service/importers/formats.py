@@ -17,7 +17,7 @@ from rlvitals_service.importers import (
     verl_log,
 )
 from rlvitals_service.importers.rows import Located, to_pushes
-from rlvitals_service.store import parse
+from rlvitals_service.intake import parse
 
 _HEAD_LINES = 100
 _JSON_START = re.compile(r'\s*(\[\s*)?(\{\s*("|$)|\[\s*$)')

@@ -4,7 +4,8 @@ import zlib
 
 import msgspec
 
-from rlvitals.detail import Histogram, Outlier
+from rlvitals.histogram import Histogram
+from rlvitals.outliers import Outlier
 from rlvitals.readings import Readings
 from rlvitals.summary import Summary
 

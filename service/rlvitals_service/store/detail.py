@@ -2,7 +2,8 @@
 
 import msgspec
 
-from rlvitals.detail import Histogram, Outlier, bin_start, merge_histograms
+from rlvitals.histogram import Histogram, bin_start, merge_histograms
+from rlvitals.outliers import Outlier
 from rlvitals.readings import pool
 from rlvitals_service.store import codec, series
 from rlvitals_service.store.database import Transaction

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from rlvitals.http import is_local
 from rlvitals.reporting import pipeline, transport
 from rlvitals.reporting.pipeline import LINGER_SECONDS, SIDECAR_PATIENCE_SECONDS
 from tests.core.reporting.stub import accept, each_once, log_steps, means, until_spooled
@@ -245,5 +246,5 @@ def test_a_remote_address_follows_the_proxy_settings(new_reporter, new_stub, mon
 
 
 def test_which_hosts_are_local():
-    assert all(map(transport.is_local, ["localhost", "a.localhost", "127.0.0.2", "[::1]"]))
-    assert not any(map(transport.is_local, ["localhost.example", "192.0.2.1"]))
+    assert all(map(is_local, ["localhost", "a.localhost", "127.0.0.2", "[::1]"]))
+    assert not any(map(is_local, ["localhost.example", "192.0.2.1"]))

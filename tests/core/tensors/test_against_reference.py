@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlvitals as rv
-from rlvitals.tensors import layouts, reduction
+from rlvitals.tensors.engine import layouts, reduction
 from tests.core.tensors import reference
 from tests.core.tensors.reference import LAYOUTS, arrange, assert_summarises, options
 from tests.support.needs import shared_json

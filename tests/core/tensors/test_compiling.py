@@ -5,7 +5,7 @@ import torch
 
 import rlvitals as rv
 from rlvitals.stats import read
-from rlvitals.tensors import compiling, reduction
+from rlvitals.tensors.engine import compiling, reduction
 from tests.core.tensors.test_harmless import assert_close
 
 CRITERIA = {"token_k3": 0.1, "seq_mean_k3": 0.05, "veto": 0.9, "seq_mean_kl": 0.5}

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rlvitals as rv
-from rlvitals.detail import HIGHEST_BIN, LOWEST_BIN
+from rlvitals.histogram import HIGHEST_BIN, LOWEST_BIN
 from rlvitals.stats import read
 from tests.core.tensors.reference import LAYOUTS, NAN, arrange, options
 

@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlvitals as rv
-from rlvitals.criteria import CRITERIA
-from rlvitals.detail import HIGHEST_BIN, LOWEST_BIN, bin_start
+from rlvitals.corrections.criteria import CRITERIA
+from rlvitals.histogram import HIGHEST_BIN, LOWEST_BIN, bin_start
 from rlvitals.stats import read
-from rlvitals.tensors import layouts, reduction
+from rlvitals.tensors.engine import layouts, reduction
 from tests.core.tensors import reference
 from tests.core.tensors.reference import LAYOUTS, NAN, arrange, assert_summarises, clamped, options
 

@@ -7,9 +7,9 @@ from datetime import datetime
 import pytest
 
 from rlvitals_service import settings
-from rlvitals_service.alerts import model
-from rlvitals_service.alerts.delivery import kinds, outbox
+from rlvitals_service.alerts import model, storage
 from rlvitals_service.errors import SetupError
+from rlvitals_service.notify import kinds, outbox
 from tests.support.alertmanager import Inbox
 from tests.support.needs import eventually, free_port
 
@@ -29,7 +29,7 @@ def notify(store, courier, incident=1, state="firing", ago=0, **fields):
     alert = model.Alert(id=incident, incident=incident, **about | fields)
     notification = model.Notification(incident, alert.run, state, alert.severity, at, [alert])
     with store.database.write() as tx:
-        model.save(tx, alert)
+        storage.save(tx, alert)
         outbox.enqueue([courier.receiver], tx, notification)
     return alert
 
@@ -119,7 +119,7 @@ def test_alertmanager_is_not_reminded_of_a_muted_alert_or_a_run_long_gone(store)
         drain(store, courier)
         muted.muted_until = time.time() + 600
         with store.database.write() as tx:
-            model.save(tx, muted)
+            storage.save(tx, muted)
         inbox.posts.clear()
         courier.turn()
     [post] = inbox.posts

@@ -8,9 +8,9 @@ import pytest
 from rlvitals_service import settings
 from rlvitals_service.alerts.alerter import Alerter
 from rlvitals_service.alerts.backtest import replay
-from rlvitals_service.alerts.delivery import kinds, outbox
 from rlvitals_service.clock import Watch
 from rlvitals_service.errors import SetupError
+from rlvitals_service.notify import kinds, outbox
 from tests.support.alertmanager import Inbox
 from tests.support.alerts import Watched
 

@@ -7,8 +7,8 @@ import pytest
 
 from rlvitals_service import settings
 from rlvitals_service.api.health import HealthCollector
+from rlvitals_service.intake import parse
 from rlvitals_service.sidecar import Sidecar
-from rlvitals_service.store import parse
 from tests.support.prometheus import lint, samples
 
 

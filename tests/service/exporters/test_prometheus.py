@@ -4,7 +4,7 @@ from prometheus_client.openmetrics import exposition as openmetrics
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from rlvitals import catalog
-from rlvitals_service.exporters.prometheus import RunCollector
+from rlvitals_service.exporters.prometheus.runs import RunCollector
 from tests.support.needs import eventually
 from tests.support.prometheus import Prometheus, lint, samples
 

@@ -12,8 +12,8 @@ import pytest
 import wandb
 
 from rlvitals_service.errors import SetupError
-from rlvitals_service.exporters import wandb_run
-from rlvitals_service.exporters.wandb import WandbExporter
+from rlvitals_service.exporters.wandb import run as wandb_run
+from rlvitals_service.exporters.wandb.exporter import WandbExporter
 from rlvitals_service.settings import Settings
 from rlvitals_service.sidecar import Sidecar
 from rlvitals_service.store import lease, log
@@ -318,7 +318,7 @@ def test_project_with_a_team_in_it_is_refused_at_start(new_exporter):
 def test_sdk_is_not_imported_until_there_is_a_row(tmp_path):
     script = """
 import sys
-from rlvitals_service.exporters.wandb import WandbExporter
+from rlvitals_service.exporters.wandb.exporter import WandbExporter
 from rlvitals_service.settings import Settings
 from rlvitals_service.store.database import Database
 

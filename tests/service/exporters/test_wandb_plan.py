@@ -2,7 +2,7 @@
 
 import msgspec
 
-from rlvitals_service.exporters.wandb_plan import Plan
+from rlvitals_service.exporters.wandb.progress import Plan
 from rlvitals_service.store import log
 
 

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from rlvitals import warn_once as trouble
 from rlvitals.integrations import areal_worker
 from rlvitals.integrations.areal import watch
-from rlvitals.reporting import trouble
 from rlvitals.reporting.reporter import _close_all
 from tests.support.needs import eventually
 from tests.support.ranks import assert_pooled, on_ranks

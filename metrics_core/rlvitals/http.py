@@ -1,0 +1,64 @@
+"""One way to open an HTTP connection, and one way to back off after a failure."""
+
+import ipaddress
+import socket
+import urllib.request
+from urllib.parse import unquote
+
+import urllib3
+from urllib3.util import Url, parse_url
+
+_MAX_RETRY_AFTER = 300.0
+
+
+class Backoff:
+    """Exponential back-off: each failure in a row doubles the delay, up to `longest` seconds."""
+
+    def __init__(self, first: float, longest: float) -> None:
+        self._first = first
+        self._longest = longest
+        self._delay = 0.0
+
+    def next_delay(self) -> float:
+        """Count one more failure, and return how many seconds to wait before the next try."""
+        self._delay = min(self._longest, 2 * self._delay or self._first)
+        return self._delay
+
+    def reset(self) -> None:
+        """Call this after a success."""
+        self._delay = 0.0
+
+
+def connect(address: Url) -> urllib3.PoolManager:
+    proxy = urllib.request.getproxies().get(address.scheme or "")
+    if (
+        not proxy
+        or is_local(address.host or "")
+        or urllib.request.proxy_bypass(address.netloc or "")
+    ):
+        return urllib3.PoolManager()
+    try:
+        via = parse_url(proxy if "://" in proxy else f"http://{proxy}")
+        headers = urllib3.make_headers(proxy_basic_auth=via.auth and unquote(via.auth))
+        return urllib3.ProxyManager(via._replace(auth=None).url, proxy_headers=headers)
+    except ValueError:
+        raise ValueError(
+            f"{address.scheme}_proxy is not the address of an HTTP proxy. "
+            f"Correct it, or add {address.host} to no_proxy."
+        ) from None
+
+
+def is_local(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        name = host.rstrip(".")
+        return name.rpartition(".")[2] == "localhost" or name == socket.gethostname().lower()
+    return address.is_loopback or address.is_unspecified
+
+
+def retry_after_seconds(response: urllib3.BaseHTTPResponse) -> float:
+    try:
+        return min(urllib3.Retry().get_retry_after(response) or 0.0, _MAX_RETRY_AFTER)
+    except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
+        return 0.0

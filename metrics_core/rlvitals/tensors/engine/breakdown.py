@@ -1,0 +1,91 @@
+"""From a row per sequence to readings: totals, slices, lengths, histograms and worst sequences."""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+import numpy as np
+
+from rlvitals.catalog import LENGTH_LABEL
+from rlvitals.histogram import BINS_PER_OCTAVE, HIGHEST_BIN, LOWEST_BIN, Histogram, bin_start
+from rlvitals.outliers import Outlier, worst_of
+from rlvitals.readings import Readings
+from rlvitals.summary import Summary
+from rlvitals.tensors.engine.labels import Labels
+from rlvitals.tensors.engine.rows import Array, Rows, summarise
+
+_BY_LENGTH = ("rejection_fraction", "seq_rejection_fraction")
+
+
+def to_readings(metrics: Mapping[str, Rows], labels: Labels | None) -> Readings:
+    """Pool the rows of one micro-batch, in total and under each label."""
+    stats = summarise(metrics)
+    if rejection := metrics.get(_BY_LENGTH[0]):
+        rates = {name: metrics[name] for name in _BY_LENGTH if name in metrics}
+        lengths = list(map(_length_bucket, rejection.n.astype(np.int64).tolist()))
+        _break_down(stats, rates, LENGTH_LABEL, lengths)
+    if labels is None:
+        return Readings(stats)
+    for label, values in labels.slices.items():
+        _break_down(stats, metrics, label, values.texts())
+    if labels.ids is None or "k3" not in metrics:
+        return Readings(stats)
+    return Readings(stats, worst=_worst(metrics["k3"], rejection, labels.ids.texts()))
+
+
+def bin_of(scores: Array) -> Array:
+    """The histogram bin of each score. NaN goes with the infinite ones."""
+    top = bin_start(HIGHEST_BIN - 1)
+    mantissa, exponent = np.frexp(np.clip(scores, bin_start(LOWEST_BIN + 1) / 2, top))
+    bins = np.floor((exponent + 2 * mantissa - 2) * BINS_PER_OCTAVE)
+    return np.where(scores < np.inf, np.maximum(bins, LOWEST_BIN), HIGHEST_BIN)
+
+
+def histogram(
+    token_bins: Array,
+    tokens: Array,
+    sequence_bins: Array,
+    bounds: tuple[float | None, float | None],
+) -> Histogram:
+    """Count `tokens[i]` tokens in `token_bins[i]`, and a sequence in each of `sequence_bins`."""
+    size = HIGHEST_BIN - LOWEST_BIN + 1
+    by_tokens = np.bincount((token_bins - LOWEST_BIN).astype(np.intp), tokens, size)
+    by_sequences = np.bincount((sequence_bins - LOWEST_BIN).astype(np.intp), None, size)
+    used = np.flatnonzero(by_tokens + by_sequences)
+    counts = by_tokens[used].astype(np.int64).tolist(), by_sequences[used].tolist()
+    return Histogram((used + LOWEST_BIN).tolist(), *counts, *bounds)
+
+
+def _length_bucket(tokens: int) -> str:
+    """Powers of two, so that buckets mean the same in every batch and run."""
+    first = 1 << max(0, tokens.bit_length() - 1)
+    return f"{first}-{2 * first - 1}" if first > 1 else "1"
+
+
+def _break_down(
+    stats: dict[str, Summary], metrics: Mapping[str, Rows], label: str, values: Sequence[str]
+) -> None:
+    members: dict[str, list[int]] = {}
+    for row, value in enumerate(values):
+        members.setdefault(value, []).append(row)
+    parts = {value: summarise(metrics, rows) for value, rows in members.items()}
+    for name in metrics:
+        own = {
+            v: part[name] for v, part in parts.items() if part[name].count + part[name].nonfinite
+        }
+        if own:
+            by = (stats[name].by or {}) | {label: own}
+            stats[name] = msgspec.structs.replace(stats[name], by=by)
+
+
+def _worst(k3: Rows, rejection: Rows | None, ids: Sequence[str]) -> list[Outlier]:
+    means, tokens = k3.total / np.maximum(k3.n, 1), k3.n + k3.nonfinite
+    return worst_of(
+        Outlier(
+            ids[row],
+            float(means[row]),
+            int(tokens[row]),
+            int(k3.nonfinite[row]),
+            int(rejection.total[row]) if rejection else None,
+        )
+        for row in np.flatnonzero(tokens).tolist()
+    )

@@ -1,0 +1,60 @@
+"""Turn the caller's group ids into indices that a device can add up by."""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rlvitals.tensors.engine.layouts import moved
+
+Groups = Tensor | Sequence[Any] | NDArray[Any]
+"""One id per sequence: any integers or strings, in any order."""
+
+_CURE = "Give each sequence its prompt's id, as an integer or a string."
+
+
+def group_index(groups: Groups, sequences: int, device: torch.device) -> Tensor:
+    """Return `[sequences]` int64 on `device`: equal for equal ids, and below `sequences`.
+
+    Some indices stay unused, because counting the groups would wait for the device.
+    """
+    if isinstance(groups, Tensor | np.ndarray):
+        if groups.shape not in ((sequences,), (sequences, 1)):
+            raise _misfit(f"shape {tuple(groups.shape)}", sequences)
+        groups = groups.reshape(sequences)
+    if isinstance(groups, Tensor):
+        index = _of_tensor(groups)
+    else:
+        index = _of_values(groups.tolist() if isinstance(groups, np.ndarray) else groups, sequences)
+    return moved(index, device)
+
+
+def _of_tensor(ids: Tensor) -> Tensor:
+    if ids.numel() and (ids.is_floating_point() or ids.is_complex()):
+        raise TypeError(f"groups is {ids.dtype}, in which large ids round to one another. {_CURE}")
+    ids = ids.to(torch.int64).contiguous()
+    return torch.searchsorted(ids.sort().values, ids)
+
+
+def _of_values(groups: Iterable[Any], sequences: int) -> Tensor:
+    if not isinstance(groups, Iterable) or isinstance(groups, str | bytes | Mapping | Set):
+        raise TypeError(f"groups is a {type(groups).__name__}, not a list of ids. {_CURE}")
+    ids = list(groups)
+    if len(ids) != sequences:
+        raise _misfit(f"{len(ids)} ids", sequences)
+    if ids and all(isinstance(each, Tensor) and not each.ndim for each in ids):
+        return _of_tensor(torch.stack(ids))
+    for place, each in enumerate(ids):
+        if not isinstance(each, int | str | bytes | Integral):
+            raise TypeError(f"groups[{place}] is {each!r:.80}. {_CURE}")
+    seen: dict[Any, int] = {}
+    index = [seen.setdefault(each, len(seen)) for each in ids]
+    return torch.tensor(index, dtype=torch.int64, device="cpu")
+
+
+def _misfit(found: str, sequences: int) -> ValueError:
+    return ValueError(f"groups has {found} but there are {sequences} sequences. {_CURE}")

@@ -1,0 +1,77 @@
+"""The caller's labels and ids for the sequences of one micro-batch."""
+
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlvitals import wire
+from rlvitals.catalog import LENGTH_LABEL
+from rlvitals.summary import UNLABELLED
+from rlvitals.tensors.engine.layouts import together
+from rlvitals.tensors.engine.parcel import Parcel
+
+
+class PerSequence:
+    """A private copy of one value per sequence. A tensor stays on its device until it is read."""
+
+    def __init__(self, name: str, values: Any, sequences: int) -> None:
+        if isinstance(values, Tensor):
+            items = [values if values.ndim else values.expand(sequences)]
+        elif isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping):
+            items = values.ravel().tolist() if isinstance(values, np.ndarray) else [*values]
+        else:
+            items = [values] * sequences
+        self._values: list[Any] = []
+        size = 0
+        for are_tensors, run in groupby(items, lambda item: isinstance(item, Tensor)):
+            some = list(run)
+            if are_tensors:
+                flat = torch.cat([each.detach().flatten() for each in together(name, some)])
+                # NumPy has no bfloat16.
+                self._values.append(Parcel(flat.float() if flat.dtype == torch.bfloat16 else flat))
+            else:
+                self._values += some
+            size += flat.numel() if are_tensors else len(some)
+        if size != sequences:
+            raise ValueError(
+                f"{name} has {size} values but these statistics have {sequences} sequences. Give "
+                "one value per sequence, and label each micro-batch before adding it to others."
+            )
+
+    def texts(self) -> list[str]:
+        runs = [each.open()[0] if isinstance(each, Parcel) else [each] for each in self._values]
+        return [_text(value) for run in runs for value in run]
+
+
+class Labels:
+    """Slice labels and sample ids, for every sequence of a micro-batch."""
+
+    def __init__(self, slices: Mapping[str, Any], ids: Any, sequences: int) -> None:
+        if not isinstance(slices, Mapping):
+            raise TypeError('Give slices by name, as in label({"task": ["math", "code"]}).')
+        for name in slices:
+            if not isinstance(name, str) or _text(name) != name or name in _RESERVED:
+                raise ValueError(
+                    f"{name!r:.80} can't name a slice. Use a string of 1 to {wire.MAX_NAME_LENGTH} "
+                    f"characters, other than rank and {LENGTH_LABEL}."
+                )
+        self.slices = {
+            name: PerSequence(f"The slice {name!r}", values, sequences)
+            for name, values in slices.items()
+        }
+        self.ids = None if ids is None else PerSequence("ids", ids, sequences)
+
+
+_RESERVED = ("", "rank", LENGTH_LABEL)
+
+
+def _text(value: Any) -> str:
+    """Text that the sidecar will take, so that one odd label never costs a whole record."""
+    if value is None:
+        return UNLABELLED
+    text = wire.label_text(value.item() if hasattr(value, "item") else value)
+    return text.replace("\0", "").encode(errors="replace").decode()[: wire.MAX_NAME_LENGTH]

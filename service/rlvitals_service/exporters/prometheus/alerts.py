@@ -1,0 +1,39 @@
+"""Alerts as Prometheus metrics. The counter shows a spike that began and ended between scrapes."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from rlvitals_service.alerts import model, storage
+from rlvitals_service.store import streams
+from rlvitals_service.store.database import Database
+
+_LABELS = ["run", "role", "rule", "metric", "severity"]
+
+
+class AlertCollector(Collector):
+    def __init__(self, database: Database, stale_after: float) -> None:
+        self._database = database
+        self._stale_after = stale_after
+
+    def collect(self) -> Iterator[Metric]:
+        with self._database.read() as tx:
+            live = {s.run for s in streams.heard_since(tx, time.time() - self._stale_after)}
+            alerts = [alert for run in sorted(live) for alert in storage.load(tx, run)]
+        raised = Counter(_labels(alert) for alert in alerts)
+        # It stays counted as the warning that it was, or that counter would go back.
+        raised.update((*_labels(alert)[:-1], "warning") for alert in alerts if alert.escalated)
+        active = Counter(_labels(alert) for alert in alerts if alert.state == "firing")
+        firing = GaugeMetricFamily("rlvitals_alert_firing", "1 while it fires.", labels=_LABELS)
+        total = CounterMetricFamily("rlvitals_alerts", "Alerts raised.", labels=_LABELS)
+        for labels, count in raised.items():
+            firing.add_metric(labels, active[labels])
+            total.add_metric(labels, count)
+        yield from (firing, total)
+
+
+def _labels(alert: model.Alert) -> tuple[str, ...]:
+    return tuple(getattr(alert, label) for label in _LABELS)

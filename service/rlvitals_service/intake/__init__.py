@@ -1,0 +1,1 @@
+"""Parsing and checking a push, as pure functions."""
