@@ -1,0 +1,58 @@
+"""Turning the bytes of a user's file into text."""
+
+import codecs
+import math
+
+import charset_normalizer
+
+# Left to choose among all the encodings that it knows, the library misreads short files.
+# Latin-1 stands in for Windows-1252 where a file holds one of the five bytes that it leaves out.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252", "latin_1"]
+
+
+class DecodingError(ValueError):
+    """The encoding is unknown, or is not the file's. The caller adds the cure."""
+
+
+def decode(data: bytes, encoding: str | None = None) -> str:
+    """The text without its byte-order mark. A last character that was cut off becomes U+FFFD."""
+    encoding = encoding or detect_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        if error.end < len(error.object):
+            line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
+            raise DecodingError(f"line {line} is not valid {encoding}.") from None
+        text = data.decode(encoding, "replace")
+    except (LookupError, ValueError):
+        raise DecodingError(f"{encoding!r} is not a known text encoding.") from None
+    return text.removeprefix("\ufeff")
+
+
+def detect_encoding(data: bytes) -> str:
+    """Python's name for the encoding: UTF-8, UTF-16 or Windows-1252."""
+    readings = charset_normalizer.from_bytes(
+        _whole_characters(data),
+        cp_isolation=_ENCODINGS,
+        threshold=math.inf,  # Colour codes and progress bars would count as signs of binary data.
+        preemptive_behaviour=False,
+    )
+    return max(readings, key=_ascii_share).encoding
+
+
+def _whole_characters(data: bytes) -> bytes:
+    """The library rules out UTF-8 or UTF-16 for a file that was cut inside its last character."""
+    tail = codecs.getincrementaldecoder("utf_8")("ignore")
+    tail.decode(data[-3:])
+    whole = data.removesuffix(tail.getstate()[0])
+    return whole + b"\n" * (len(whole) % 2)
+
+
+def _ascii_share(reading: charset_normalizer.CharsetMatch) -> tuple[float, bool]:
+    """Ranks the library's readings of a log, table or config file, which is mostly ASCII.
+
+    Its own `best()` ranks them as prose, and takes `step,µs` in Windows-1252 for UTF-16.
+    """
+    text = str(reading)
+    count = len(text.encode("ascii", "ignore")) - text.count("\0")
+    return count / (len(text) or 1), reading.encoding != "latin_1"
