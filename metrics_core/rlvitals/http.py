@@ -8,7 +8,7 @@ from urllib.parse import unquote
 import urllib3
 from urllib3.util import Url, parse_url
 
-_MAX_RETRY_AFTER = 300.0
+_MAX_RETRY_AFTER_SECONDS = 300.0
 
 
 class Backoff:
@@ -30,6 +30,7 @@ class Backoff:
 
 
 def connect(address: Url) -> urllib3.PoolManager:
+    """Make a connection pool for `address`, through the environment's proxy unless it is local."""
     proxy = urllib.request.getproxies().get(address.scheme or "")
     if (
         not proxy
@@ -38,9 +39,9 @@ def connect(address: Url) -> urllib3.PoolManager:
     ):
         return urllib3.PoolManager()
     try:
-        via = parse_url(proxy if "://" in proxy else f"http://{proxy}")
-        headers = urllib3.make_headers(proxy_basic_auth=via.auth and unquote(via.auth))
-        return urllib3.ProxyManager(via._replace(auth=None).url, proxy_headers=headers)
+        proxy_url = parse_url(proxy if "://" in proxy else f"http://{proxy}")
+        headers = urllib3.make_headers(proxy_basic_auth=proxy_url.auth and unquote(proxy_url.auth))
+        return urllib3.ProxyManager(proxy_url._replace(auth=None).url, proxy_headers=headers)
     except ValueError:
         raise ValueError(
             f"{address.scheme}_proxy is not the address of an HTTP proxy. "
@@ -49,6 +50,7 @@ def connect(address: Url) -> urllib3.PoolManager:
 
 
 def is_local(host: str) -> bool:
+    """Whether `host` is this machine, judged without a DNS lookup."""
     try:
         address = ipaddress.ip_address(host.strip("[]"))
     except ValueError:
@@ -58,7 +60,8 @@ def is_local(host: str) -> bool:
 
 
 def retry_after_seconds(response: urllib3.BaseHTTPResponse) -> float:
+    """The delay that the Retry-After header asks for, capped. Zero if it is absent or invalid."""
     try:
-        return min(urllib3.Retry().get_retry_after(response) or 0.0, _MAX_RETRY_AFTER)
+        return min(urllib3.Retry().get_retry_after(response) or 0.0, _MAX_RETRY_AFTER_SECONDS)
     except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
         return 0.0

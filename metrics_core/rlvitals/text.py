@@ -1,6 +1,6 @@
-"""Showing other people's text."""
+"""Making untrusted text safe to print."""
 
 
 def plain(text: object) -> str:
-    """One line, without the control characters that would command a terminal or forge a log."""
+    """Replace control characters with spaces: they could drive a terminal or forge a log line."""
     return "".join(char if char.isprintable() else " " for char in str(text))

@@ -30,9 +30,9 @@ LabelText = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 Natural = Annotated[int, Meta(ge=0, le=MAX_INTEGER)]
 UnixTime = Annotated[float, Meta(ge=0, le=1e11)]
 Number = float | str
-"""JSON has no NaN or infinity, so those may come as the strings in `_NONFINITE`."""
+"""JSON has no NaN or infinity, so those may come as the strings in `_NONFINITE_WORDS`."""
 
-_NONFINITE = {sign + word for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")}
+_NONFINITE_WORDS = {sign + word for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")}
 _ONE_NONFINITE = Summary(nonfinite=1)
 
 
@@ -46,7 +46,14 @@ class PushError(ValueError):
 
 
 class Stat(msgspec.Struct, omit_defaults=True, gc=False):
-    """A statistic: `sum` or `mean`, with `count`."""
+    """A `Summary` as it is pushed. Only `count`, and `sum` or `mean`, are required.
+
+    Attributes:
+        count: How many finite observations there were. `nonfinite` counts the others.
+        m2: The sum of squared deviations from the mean.
+        batches: How many micro-batches were pooled. `mean_sum` is the sum of their means.
+        by: The same observations split into slices: by label, and then by the label's value.
+    """
 
     count: Natural
     sum: Number | None = None
@@ -61,7 +68,15 @@ class Stat(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class Record(msgspec.Struct, omit_defaults=True, gc=False):
-    """Part or all of what one rank measured in one step, or several ranks if it is `merged`."""
+    """Part or all of what one rank measured in one step.
+
+    Attributes:
+        seq: The record's number within its sender, by which the sidecar drops a repeat.
+        last: The rank has finished this step.
+        merged: The record covers several ranks.
+        slice: Labels that apply to every observation in it.
+        worst: The sequences with the highest k3.
+    """
 
     step: Natural
     seq: Natural | None = None
@@ -78,6 +93,9 @@ class Push(msgspec.Struct, omit_defaults=True):
     """Records from one process. Without records it is a heartbeat.
 
     Attributes:
+        attempt: Which launch of the run this is. A later launch has a higher number.
+        started: When the sender started, which tells it from an earlier one of the same rank.
+        closed: The sender has ended cleanly.
         unpooled: Metrics whose values are someone else's averages, which came without counts.
         imported: These records are history, so their alerts notify nobody.
     """
@@ -109,7 +127,7 @@ class Reply(msgspec.Struct, omit_defaults=True):
 
 
 def label_text(value: Any) -> str:
-    """Spell a slice label's value the same way whatever language sent it."""
+    """A slice label's value as text, so that 1, 1.0 and "1" name the same slice."""
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, float) and value.is_integer():
@@ -145,33 +163,35 @@ def to_record(step: int, readings: Readings, **fields: Any) -> Record:
 def to_summary(stat: Stat | Number) -> Summary:
     """Check a statistic and convert it. Raises a ValueError that names the cure."""
     if not isinstance(stat, Stat):
-        value = _number(stat)
+        value = _parse_number(stat)
         return Summary(1, value, 0.0, value, value) if math.isfinite(value) else _ONE_NONFINITE
 
-    count, given = stat.count, stat.sum
-    plain = stat.m2 is stat.min is stat.max is stat.mean is stat.batches is stat.mean_sum is None
-    if plain and type(given) is float and count and math.isfinite(given) and not stat.by:
-        return Summary(count, given, None, None, None, stat.nonfinite)
+    count, given_sum = stat.count, stat.sum
+    # Most statistics are a finite sum and a count, and need none of the checks below.
+    bare = stat.m2 is stat.min is stat.max is stat.mean is stat.batches is stat.mean_sum is None
+    if bare and type(given_sum) is float and count and math.isfinite(given_sum) and not stat.by:
+        return Summary(count, given_sum, None, None, None, stat.nonfinite)
     if stat.sum is not None:
-        total = _number(stat.sum)
+        total = _parse_number(stat.sum)
         if stat.mean is not None and count:
-            _check_agreement(total / count, _number(stat.mean))
+            _check_mean_agrees(total / count, _parse_number(stat.mean))
     elif stat.mean is not None:
-        total = _number(stat.mean) * count
+        total = _parse_number(stat.mean) * count
     elif count:
         raise ValueError("give `sum` or `mean` beside `count`.")
     if not count or not math.isfinite(total):
         if stat.sum is not None and not count and math.isfinite(total) and total:
             raise ValueError(f"`sum` is {total} but `count` is 0. Send the number of observations.")
-        spoilt = {
+        # A non-finite sum says nothing of any observation in it, so they all count as non-finite.
+        nonfinite_by = {
             label: {value: Summary(nonfinite=s.count + s.nonfinite) for value, s in parts.items()}
             for label, parts in _breakdown(stat).items()
         }
-        return Summary(nonfinite=stat.nonfinite + count, by=spoilt or None)
+        return Summary(nonfinite=stat.nonfinite + count, by=nonfinite_by or None)
 
-    m2 = None if stat.m2 is None else _finite(stat.m2)
-    low = None if stat.min is None else _finite(stat.min)
-    high = None if stat.max is None else _finite(stat.max)
+    m2 = None if stat.m2 is None else _finite_or_none(stat.m2)
+    low = None if stat.min is None else _finite_or_none(stat.min)
+    high = None if stat.max is None else _finite_or_none(stat.max)
     if m2 is not None and m2 < 0:
         raise ValueError("`m2` is negative. Send the sum of squared deviations, or leave it out.")
     if low is not None and high is not None and low > high:
@@ -180,10 +200,10 @@ def to_summary(stat: Stat | Number) -> Summary:
     if stat.batches is not None or stat.mean_sum is not None:
         if not stat.batches or stat.mean_sum is None:
             raise ValueError("send `mean_sum` together with `batches` of at least 1, or neither.")
-        batches, mean_sum = stat.batches, _number(stat.mean_sum)
+        batches, mean_sum = stat.batches, _parse_number(stat.mean_sum)
     by = _breakdown(stat) if stat.by else None
     if by:
-        _check_sums(by, total, count)
+        _check_slice_sums(by, total, count)
     return Summary(count, total, m2, low, high, stat.nonfinite, batches, mean_sum, by)
 
 
@@ -192,45 +212,47 @@ def _to_stats(summaries: Mapping[str, Summary]) -> dict[str, Stat]:
 
 
 def _to_stat(summary: Summary) -> Stat:
-    several = summary.mean_sum is not None
+    has_several_batches = summary.mean_sum is not None
     return Stat(
         count=summary.count,
-        sum=_spell(summary.sum),
-        m2=_spell(summary.m2),
+        sum=_json_number(summary.sum),
+        m2=_json_number(summary.m2),
         min=summary.min,
         max=summary.max,
         nonfinite=summary.nonfinite,
-        batches=summary.batches if several else None,
-        mean_sum=_spell(summary.mean_sum),
+        batches=summary.batches if has_several_batches else None,
+        mean_sum=_json_number(summary.mean_sum),
         by={label: _to_stats(parts) for label, parts in (summary.by or {}).items()} or None,
     )
 
 
-def _spell(value: float | None) -> Number | None:
+def _json_number(value: float | None) -> Number | None:
+    """NaN and the infinities become strings, because JSON has no numbers for them."""
     return value if value is None or math.isfinite(value) else str(value)
 
 
-def _number(value: Number) -> float:
+def _parse_number(value: Number) -> float:
     if not isinstance(value, str):
         return value
-    if value.lower() not in _NONFINITE:
+    if value.lower() not in _NONFINITE_WORDS:
         raise ValueError(
             f'{value[:40]!r} is text. Send a number, or "NaN", "Infinity" or "-Infinity".'
         )
     return float(value)
 
 
-def _finite(value: Number) -> float | None:
-    number = _number(value)
+def _finite_or_none(value: Number) -> float | None:
+    number = _parse_number(value)
     return number if math.isfinite(number) else None
 
 
-def _check_agreement(implied: float, mean: float) -> None:
+def _check_mean_agrees(implied: float, mean: float) -> None:
     if math.isfinite(implied) and not math.isclose(implied, mean, rel_tol=1e-6, abs_tol=1e-12):
         raise ValueError(f"`mean` is {mean} but `sum` / `count` is {implied}. Send only one.")
 
 
 def _breakdown(stat: Stat) -> dict[str, dict[str, Summary]]:
+    """Convert `stat.by`, and check that each label's slices cover every observation."""
     by = {}
     for label, stats in (stat.by or {}).items():
         if label == "rank":
@@ -247,10 +269,11 @@ def _breakdown(stat: Stat) -> dict[str, dict[str, Summary]]:
     return by
 
 
-def _check_sums(by: Mapping[str, Mapping[str, Summary]], total: float, count: int) -> None:
+def _check_slice_sums(by: Mapping[str, Mapping[str, Summary]], total: float, count: int) -> None:
     for label, parts in by.items():
         sums = [part.sum for part in parts.values()]
-        # Rounding goes by the size of the observations, which may cancel, as advantages do.
-        size = sum([abs(p.sum) + math.sqrt(p.count * (p.m2 or 0.0)) for p in parts.values()])
-        if abs(sum(sums) - total) > 1e-5 * size + 1e-12 * count:
+        # The tolerance follows the magnitude of the observations rather than their sum, which is
+        # near zero when they cancel, as advantages do.
+        magnitude = sum([abs(p.sum) + math.sqrt(p.count * (p.m2 or 0.0)) for p in parts.values()])
+        if abs(sum(sums) - total) > 1e-5 * magnitude + 1e-12 * count:
             raise ValueError(f"`by.{label}` sums to {sum(sums)}, not {total}. Send its parts only.")

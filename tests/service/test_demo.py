@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from rlvitals.catalog import HEADLINE
-from rlvitals_service.demo.plan import FAULT_STEPS, STEPS
+from rlvitals_service.demo.scenario import FAULT_STEPS, STEPS
 from tests.support.needs import PATIENCE, eventually, free_port
 from tests.support.sidecar import Sidecar
 

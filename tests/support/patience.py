@@ -9,7 +9,7 @@ REPORTER = {
     f"{_PIPELINE}.LOCAL_PATIENCE_SECONDS": PATIENCE,
     # On their timers, one would part a step from its end, and the other add a request.
     f"{_PIPELINE}.LINGER_SECONDS": 3600,
-    "rlvitals.reporting.sender.HEARTBEAT_SECONDS": 3600,
+    "rlvitals.reporting.uploader.HEARTBEAT_SECONDS": 3600,
 }
 WANDB = {
     f"{_WANDB}._DRAIN_SECONDS": PATIENCE,

@@ -1,4 +1,4 @@
-"""The spool's files: private, safely named, locked by their owner, and framed against damage."""
+"""The spool's file operations: private files, safe names, locks, and checksummed frames."""
 
 import contextlib
 import hashlib
@@ -12,8 +12,8 @@ from pathlib import Path
 if sys.platform != "win32":
     import fcntl
 
-_START = b"\x1e"
-"""Begins a frame. JSON never holds this byte, so a reader can find its feet after any damage."""
+_FRAME_START = b"\x1e"
+"""Begins a frame. JSON never holds this byte, so a reader can resynchronise after any damage."""
 
 
 def default_root() -> Path:
@@ -37,29 +37,32 @@ def run_folder(root: Path, run: str) -> Path:
 
 
 def make_folder(folder: Path) -> None:
+    """Make `folder` and its parents private. `mkdir(parents=True)` would leave parents open."""
     if not folder.parent.exists():
         make_folder(folder.parent)
     folder.mkdir(0o700, exist_ok=True)
 
 
 def write(path: Path, data: bytes, mode: str = "ab") -> None:
+    """Append to a file that only its owner can read, or replace its content with mode `wb`."""
     with open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(data)
 
 
 def frame(payload: bytes) -> bytes:
-    return b"%b%08x %b\n" % (_START, zlib.crc32(payload), payload)
+    """Lay out the start byte, the CRC-32 in 8 hex digits, a space, the payload and a newline."""
+    return b"%b%08x %b\n" % (_FRAME_START, zlib.crc32(payload), payload)
 
 
 def unframe(data: bytes) -> tuple[list[bytes], bool]:
-    """Return the intact payloads, and whether there was anything else."""
-    payloads, intact = [], 0
-    for piece in data.split(_START):
+    """Return the payloads whose checksums match, and whether any part of `data` was damaged."""
+    payloads, intact_bytes = [], 0
+    for piece in data.split(_FRAME_START):
         payload = piece[9:].partition(b"\n")[0]
         if payload and piece[:8] == b"%08x" % zlib.crc32(payload):
             payloads.append(payload)
-            intact += len(payload) + len(frame(b""))
-    return payloads, intact < len(data)
+            intact_bytes += len(payload) + len(frame(b""))
+    return payloads, intact_bytes < len(data)
 
 
 _locks: set["Lock"] = set()
@@ -91,6 +94,7 @@ class Lock:
 
 
 def _leave_locks_to_parent() -> None:
+    """Close a forked child's copies of the descriptors. The parent keeps its locks."""
     for lock in list(_locks):
         lock.release()
 

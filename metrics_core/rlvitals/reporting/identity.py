@@ -14,9 +14,10 @@ from rlvitals import wire
 from rlvitals.reporting import files
 from rlvitals.reporting.values import check_name, whole_number
 
-_SWITCH = {"1": True, "true": True, "yes": True, "on": True}
-_SWITCH |= {"0": False, "false": False, "no": False, "off": False}
+_BOOLEANS = {"1": True, "true": True, "yes": True, "on": True}
+_BOOLEANS |= {"0": False, "false": False, "no": False, "off": False}
 _PROCESS = uuid.uuid4().hex
+"""Tells this process from one of an earlier launch that had the same process id."""
 
 
 class Identity(msgspec.Struct, frozen=True):
@@ -29,7 +30,7 @@ class Identity(msgspec.Struct, frozen=True):
     attempt: int
     started: float
 
-    def push(self, records: list[bytes], *, closed: bool = False) -> bytes:
+    def push_body(self, records: list[bytes], *, closed: bool = False) -> bytes:
         """The body of a push of records that are already JSON."""
         fields = msgspec.structs.asdict(self) | {"records": [msgspec.Raw(r) for r in records]}
         return msgspec.json.encode(fields | {"closed": True} if closed else fields)
@@ -42,9 +43,9 @@ def setting(name: str) -> str | None:
 
 def enabled_by_environment() -> bool:
     text = setting("ENABLED") or "true"
-    if text.lower() not in _SWITCH:
+    if text.lower() not in _BOOLEANS:
         raise ValueError(f"RLVITALS_ENABLED is {text!r}. Set it to true or false.")
-    return _SWITCH[text.lower()]
+    return _BOOLEANS[text.lower()]
 
 
 def resolve(
@@ -52,31 +53,33 @@ def resolve(
 ) -> Identity:
     """Fill in what the caller left out. `root` is the spool's. Raises a ValueError with a cure."""
     run, role = check_name("run", run), check_name("role", role)
-    rank, world_size = _place(_integer("rank", rank), _integer("world_size", world_size))
+    rank, world_size = _rank_and_world_size(
+        _argument_or_setting("rank", rank), _argument_or_setting("world_size", world_size)
+    )
     started = time.time()
-    attempt = _integer("attempt", attempt)
+    attempt = _argument_or_setting("attempt", attempt)
     if attempt is None:
         marker = files.run_folder(root, run) / f"{files.safe_name(role)}.attempt"
         attempt = _default_attempt(world_size, marker, started)
     return Identity(run, role, rank, world_size, attempt, started)
 
 
-def _integer(name: str, given: object) -> int | None:
+def _argument_or_setting(name: str, given: object) -> int | None:
     if given is not None:
         return whole_number(name, given)
-    return _variable(f"RLVITALS_{name.upper()}")
+    return _integer_variable(f"RLVITALS_{name.upper()}")
 
 
-def _variable(name: str) -> int | None:
+def _integer_variable(name: str) -> int | None:
     text = os.environ.get(name, "").strip()
     return whole_number(name, int(text) if text.isdecimal() else text) if text else None
 
 
-def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank is None and world_size == 1:
         rank = 0
     if rank is None or world_size is None:
-        launched = _launcher_place()
+        launched = _from_launcher()
         if launched is None and world_size:
             raise ValueError(
                 f"world_size is {world_size}, but no launcher gives this process a rank. "
@@ -95,7 +98,8 @@ def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return rank, world_size
 
 
-def _launcher_place() -> tuple[int, int] | None:
+def _from_launcher() -> tuple[int, int] | None:
+    """The rank and world size from torch.distributed, torchrun or Slurm, in that order."""
     if dist := _distributed():
         return dist.get_rank(), dist.get_world_size()
     sources = [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")]
@@ -104,7 +108,7 @@ def _launcher_place() -> tuple[int, int] | None:
         sources.append(("SLURM_PROCID", "SLURM_NTASKS"))
     for rank_name, size_name in sources:
         # Some launchers set RANK to -1 for a job that is not distributed.
-        if os.environ.get(rank_name, "").isdecimal() and (size := _variable(size_name)):
+        if os.environ.get(rank_name, "").isdecimal() and (size := _integer_variable(size_name)):
             return int(os.environ[rank_name]), size
     return None
 
@@ -116,9 +120,11 @@ def _distributed() -> Any:
 
 
 def _default_attempt(world_size: int, marker: Path, now: float) -> int:
-    """The launch's start time, raised past the last attempt, which `marker` remembers.
+    """Choose an attempt that is higher than any earlier launch's, and the same on every rank.
 
+    It is the launch's start time, raised above the last attempt, which the file `marker` holds.
     Otherwise a relaunch within the same second, or after the clock fell back, would not count.
+    Several ranks agree on it through torch.distributed's store. Without that store they all use 0.
     """
     attempt = int(now)
     with contextlib.suppress(OSError, ValueError):

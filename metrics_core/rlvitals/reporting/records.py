@@ -1,4 +1,4 @@
-"""From what was logged to checked, merged records. A bad value costs only itself."""
+"""Turning logged calls into checked, merged records. A bad value is left out, and the rest sent."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,7 +7,7 @@ import msgspec
 
 from rlvitals import catalog, wire
 from rlvitals.readings import Readings, pool
-from rlvitals.reporting.values import check_name, plain, whole_number
+from rlvitals.reporting.values import check_name, to_python, whole_number
 from rlvitals.stats import Stats, read
 from rlvitals.summary import Summary
 from rlvitals.warn_once import WarnOnce
@@ -15,36 +15,39 @@ from rlvitals.warn_once import WarnOnce
 END_OF_STEP = object()
 
 Entry = tuple[Any, Any, Any, float]
-"""One call, as snapshots: the step, the stats or `END_OF_STEP`, the slice, and the Unix time."""
+"""One call, as snapshots: the step, the stats or `END_OF_STEP`, the slice, and the Unix time.
 
-_Group = tuple[int, tuple[tuple[str, str], ...]]
+It is a plain tuple because the training thread makes it, and a named one is slower to make.
+"""
 
-_MAX_STATS = 2_000
+_StepAndSlice = tuple[int, tuple[tuple[str, str], ...]]
+
+_MAX_STATS_PER_RECORD = 2_000
 """A record with more is sent in pieces, so that no record comes near the limit on a body."""
 
 
-def to_records(entries: Iterable[Entry], trouble: WarnOnce) -> Iterator[wire.Record]:
+def to_records(entries: Iterable[Entry], warnings: WarnOnce) -> Iterator[wire.Record]:
     """Merge the entries of each step and slice, but never across the end of a step."""
-    groups: dict[_Group, list[Readings]] = {}
-    times: dict[_Group, float] = {}
+    groups: dict[_StepAndSlice, list[Readings]] = {}
+    times: dict[_StepAndSlice, float] = {}
     for raw_step, stats, labels, when in entries:
         try:
             step = whole_number("the step", raw_step)
             if stats is not END_OF_STEP:
-                readings = _readings(stats, trouble)
-                group = step, _labels(labels, trouble)
+                readings = _readings(stats, warnings)
+                group = step, _labels(labels, warnings)
                 groups.setdefault(group, []).append(readings)
                 times[group] = when
                 continue
         except Exception as error:
-            trouble.lose("bad call", f"ignored a call to log or end_step: {error}")
+            warnings.lose("bad call", f"ignored a call to log or end_step: {error}")
             continue
-        records = _drain(groups, times)
+        records = _merge_groups(groups, times)
         if not records or records[-1].step != step:
             records.append(wire.Record(step))
         records[-1].last, records[-1].time = True, when
         yield from records
-    yield from _drain(groups, times)
+    yield from _merge_groups(groups, times)
 
 
 def without_slices(encoded: bytes) -> bytes | None:
@@ -62,38 +65,42 @@ def without_slices(encoded: bytes) -> bytes | None:
     return msgspec.json.encode(record)
 
 
-def _drain(groups: dict[_Group, list[Readings]], times: dict[_Group, float]) -> list[wire.Record]:
+def _merge_groups(
+    groups: dict[_StepAndSlice, list[Readings]], times: dict[_StepAndSlice, float]
+) -> list[wire.Record]:
+    """Pool each group into records, and empty `groups`."""
     records = []
     for (step, labels), parts in groups.items():
         fields: dict[str, Any] = {"slice": dict(labels), "time": times[step, labels]}
         record = wire.to_record(step, pool(parts), **fields)
-        stats = [(name, _shortest(stat)) for name, stat in record.stats.items()]
-        while len(stats) > _MAX_STATS:
-            records.append(wire.Record(step, stats=dict(stats[:_MAX_STATS]), **fields))
-            del stats[:_MAX_STATS]
+        stats = [(name, _compact(stat)) for name, stat in record.stats.items()]
+        while len(stats) > _MAX_STATS_PER_RECORD:
+            records.append(wire.Record(step, stats=dict(stats[:_MAX_STATS_PER_RECORD]), **fields))
+            del stats[:_MAX_STATS_PER_RECORD]
         record.stats = dict(stats)
         records.append(record)
     groups.clear()
     return records
 
 
-def _shortest(stat: wire.Stat | wire.Number) -> wire.Stat | wire.Number:
-    """A lone observation means the same as a bare number, in a quarter of the bytes."""
+def _compact(stat: wire.Stat | wire.Number) -> wire.Stat | wire.Number:
+    """Send a single observation as a bare number: the same meaning in a quarter of the bytes."""
     if isinstance(stat, wire.Stat) and stat.count == 1 and (value := stat.sum) is not None:
         return value if stat == wire.Stat(1, value, m2=0.0, min=value, max=value) else stat
     return stat
 
 
-def _readings(stats: Any, trouble: WarnOnce) -> Readings:
+def _readings(stats: Any, warnings: WarnOnce) -> Readings:
     if isinstance(stats, Stats):
         readings = read(stats)
-        named = _each(readings.stats, "metric", trouble, lambda name, summary: summary)
+        named = _convert_each(readings.stats, "metric", warnings, lambda name, summary: summary)
         return msgspec.structs.replace(readings, stats=named)
     if not isinstance(stats, dict):
         raise ValueError("stats must be a Stats, or a dict from metric names to values.")
-    summaries = _each(stats, "metric", trouble, _summary)
+    summaries = _convert_each(stats, "metric", warnings, _summary)
     for metric in catalog.DERIVED:
-        # `Stats.summaries` added it. The sidecar derives it again from the pooled source.
+        # The dict came from `Stats.summaries`, which adds derived metrics. Those can't be pooled,
+        # so they are left for the sidecar to derive again from their pooled source.
         if metric.source in summaries and isinstance(stats.get(metric.name), Summary):
             summaries.pop(metric.name, None)
     return Readings(summaries)
@@ -102,10 +109,11 @@ def _readings(stats: Any, trouble: WarnOnce) -> Readings:
 def _summary(name: str, value: Any) -> Summary:
     if type(value) is float:
         return wire.to_summary(value)
-    if isinstance(value, Summary):  # Its constructor checks nothing.
+    if isinstance(value, Summary):
+        # Its constructor checks nothing, so it goes through the push format's checks as a dict.
         stat = wire.to_record(0, Readings({name: value})).stats[name]
         value = msgspec.to_builtins(stat, enc_hook=lambda number: number.item())
-    value = plain(value)
+    value = to_python(value)
     if isinstance(value, dict):
         # Not strict, because the sum of a float mask is a count too.
         return wire.to_summary(msgspec.convert(value, wire.Stat, strict=False))
@@ -114,26 +122,28 @@ def _summary(name: str, value: Any) -> Summary:
     return wire.to_summary(value if isinstance(value, str) else float(value))
 
 
-def _labels(labels: Any, trouble: WarnOnce) -> tuple[tuple[str, str], ...]:
+def _labels(labels: Any, warnings: WarnOnce) -> tuple[tuple[str, str], ...]:
     if isinstance(labels, dict):
-        texts = _each(labels, "slice label", trouble, _label)
+        texts = _convert_each(labels, "slice label", warnings, _label)
         return tuple(sorted((name, text) for name, text in texts.items() if text))
     if labels is not None:
-        trouble.warn("bad slice", 'ignored a slice that is not a dict, such as {"env": "math"}.')
+        warnings.warn("bad slice", 'ignored a slice that is not a dict, such as {"env": "math"}.')
     return ()
 
 
 def _label(name: str, value: Any) -> str:
     if name == "rank":
         raise ValueError("that name is reserved. Give the label another.")
-    value = plain(value)
+    value = to_python(value)
     if isinstance(value, dict | Summary):
         raise ValueError("its value must be text or a number.")
     text = "" if value is None else wire.label_text(value)
     return text and check_name("its value", text)
 
 
-def _each(values: dict[Any, Any], what: str, trouble: WarnOnce, convert: Any) -> dict[str, Any]:
+def _convert_each(
+    values: dict[Any, Any], what: str, warnings: WarnOnce, convert: Any
+) -> dict[str, Any]:
     """Convert each named value, leaving out those that fail."""
     converted = {}
     for name, value in values.items():
@@ -142,5 +152,5 @@ def _each(values: dict[Any, Any], what: str, trouble: WarnOnce, convert: Any) ->
             converted[checked] = convert(checked, value)
         except Exception as error:
             shown = f"{name!r:.80}"
-            trouble.lose(f"bad {what}", f"left out the {what} {shown}: {error}", shown)
+            warnings.lose(f"bad {what}", f"left out the {what} {shown}: {error}", shown)
     return converted

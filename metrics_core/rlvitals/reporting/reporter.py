@@ -22,15 +22,15 @@ from rlvitals.warn_once import WarnOnce
 _ENTRY_BYTES = 256
 """Roughly what a call costs in the queue, apart from its statistics."""
 
-_open: set[Reporter] = set()
-_hooked_pid: int | None = None
+_open_reporters: set[Reporter] = set()
+_exit_hook_pid: int | None = None
 
 
 class Reporter:
     """Sends one process's statistics to the sidecar, in the background.
 
-    Only the constructor raises, and only `flush` and `close` wait. Trouble is reported once, to the
-    logger `rlvitals`. Arguments that are left out come from `RLVITALS_*`, then the launcher.
+    Only the constructor raises, and only `flush` and `close` wait. Each problem is logged once, to
+    the logger `rlvitals`. Omitted arguments come from `RLVITALS_*`, then from the launcher.
 
     Args:
         run: The run's name, the same on every rank and after a restart.
@@ -57,10 +57,12 @@ class Reporter:
         token: str | None = None,
         spool_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._trouble = WarnOnce(run)
+        self._warnings = WarnOnce(run)
         self._pid = os.getpid()
+        # Python keeps the last unhandled exception. One from before now is not this run's end.
         self._earlier_error = _unhandled_error()
         self._pipeline: Pipeline | None = None
+        # The same pipeline while calls are accepted: None after `close`, and in a forked child.
         self._accepting: Pipeline | None = None
         self._enabled = enabled and identity.enabled_by_environment()
         if not self._enabled:
@@ -68,10 +70,10 @@ class Reporter:
         transport = Transport(url or identity.setting("URL"), token or identity.setting("TOKEN"))
         root = Path(spool_dir or identity.setting("SPOOL_DIR") or files.default_root())
         root = root.expanduser().absolute()  # The trainer may change its directory later.
-        who = identity.resolve(run, role, rank, world_size, attempt, root)
-        self._pipeline = self._accepting = Pipeline(who, root, transport, self._trouble)
-        _open.add(self)
-        _hook_exit()
+        sender = identity.resolve(run, role, rank, world_size, attempt, root)
+        self._pipeline = self._accepting = Pipeline(sender, root, transport, self._warnings)
+        _open_reporters.add(self)
+        _close_all_at_exit()
 
     def log(
         self,
@@ -88,7 +90,7 @@ class Reporter:
         """
         pipeline = self._accepting
         if pipeline is None:
-            return self._ignore()
+            return self._warn_ignored()
         copy, size = snapshot_stats(stats)
         entry = snapshot(step), copy, snapshot(slice), time.time()
         return pipeline.put(entry, _ENTRY_BYTES + size)
@@ -97,7 +99,7 @@ class Reporter:
         """Say that this rank has finished `step`, and all earlier ones."""
         pipeline = self._accepting
         if pipeline is None:
-            return self._ignore()
+            return self._warn_ignored()
         return pipeline.put((snapshot(step), END_OF_STEP, None, time.time()), _ENTRY_BYTES)
 
     def flush(self, timeout: float | None = 10.0) -> bool:
@@ -133,23 +135,23 @@ class Reporter:
         """Pickling a trainer, as for a spawned worker, gives a reporter that sends nothing."""
         return self.__dict__ | dict.fromkeys(("_pipeline", "_accepting", "_earlier_error"))
 
-    def _ignore(self) -> None:
+    def _warn_ignored(self) -> None:
         if not self._enabled:
             return
         if self._pipeline and self._pid == os.getpid():
-            self._trouble.lose("closed", "ignored a call made after close(). Make a new Reporter.")
+            self._warnings.lose("closed", "ignored a call made after close(). Make a new Reporter.")
         else:
-            self._trouble.warn(
+            self._warnings.warn(
                 "copy", "ignored a call in a forked child or after pickling. Make a Reporter there."
             )
 
 
 def _close(reporters: list[Reporter], error: BaseException | None) -> None:
-    """Close reporters side by side, so that their waits don't add up."""
+    """Close reporters concurrently, so that their waits don't add up."""
     pipelines = []
     for reporter in reporters:
         pipeline, reporter._accepting = reporter._accepting, None
-        _open.discard(reporter)
+        _open_reporters.discard(reporter)
         if pipeline and reporter._pid == os.getpid():
             pipeline.begin_close(clean=error is reporter._earlier_error or _is_normal_end(error))
             pipelines.append(pipeline)
@@ -164,19 +166,19 @@ def _is_normal_end(error: BaseException | None) -> bool:
 
 
 def _unhandled_error() -> BaseException | None:
-    """The exception whose traceback Python last printed. At a prompt, that ends nothing."""
+    """The exception whose traceback Python last printed. None at a prompt, which goes on."""
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
 def _close_all() -> None:
-    _close(list(_open), sys.exc_info()[1] or _unhandled_error())
+    _close(list(_open_reporters), sys.exc_info()[1] or _unhandled_error())
 
 
-def _hook_exit() -> None:
-    global _hooked_pid
-    if _hooked_pid == os.getpid():
+def _close_all_at_exit() -> None:
+    global _exit_hook_pid
+    if _exit_hook_pid == os.getpid():
         return
-    _hooked_pid = os.getpid()
+    _exit_hook_pid = os.getpid()
     atexit.register(_close_all)
     # A child of multiprocessing skips atexit, but runs these finalizers.
     if util := sys.modules.get("multiprocessing.util"):
@@ -184,9 +186,10 @@ def _hook_exit() -> None:
 
 
 def _disown_all() -> None:
-    for reporter in _open:
+    """Stop a forked child's copies of the reporters, whose threads did not survive the fork."""
+    for reporter in _open_reporters:
         reporter._accepting = None
-    _open.clear()
+    _open_reporters.clear()
 
 
 if sys.platform != "win32":

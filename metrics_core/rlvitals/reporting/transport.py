@@ -24,14 +24,17 @@ class Refused(NamedTuple):
 
 
 class Failed(NamedTuple):
-    """The same body may go through later, but not within `retry_after` seconds."""
+    """The same body may go through later, but not within `retry_after` seconds.
+
+    `kind` groups failures, so that each kind is warned of once.
+    """
 
     kind: str
     problem: str
     retry_after: float = 0.0
 
 
-class _Refusal(msgspec.Struct):
+class _ErrorReply(msgspec.Struct):
     error: str
     field: str | None
 
@@ -40,7 +43,7 @@ class Transport:
     """A connection to the sidecar. A bad address or token raises a ValueError with the cure."""
 
     def __init__(self, url: str | None, token: str | None) -> None:
-        address = _parse(url or "127.0.0.1")
+        address = _parse_address(url or "127.0.0.1")
         self.url = address.url
         self._headers = {"Content-Type": "application/json"}
         self._token = token = token.strip() if isinstance(token, str) else token
@@ -49,8 +52,8 @@ class Transport:
                 raise ValueError("token must be one line of ASCII text. Copy it again.")
             self._headers["Authorization"] = f"Bearer {token}"
         self._http = connect(address)
-        # Connecting, and a date in Retry-After, would import these on the sender's thread. A worker
-        # that the trainer forked at that moment would inherit half a module, for good.
+        # Connecting, and parsing a date in Retry-After, would import these on the upload thread. A
+        # worker that the trainer forked at that moment would be left with a half-imported module.
         import_module("encodings.idna")
         import_module("calendar")
 
@@ -58,7 +61,7 @@ class Transport:
         try:
             response = self.request("POST", "/v1/push", body, TIMEOUT)
             data = response.read(_MAX_REPLY_BYTES)
-            if len(data) == _MAX_REPLY_BYTES:
+            if len(data) == _MAX_REPLY_BYTES:  # The rest is unread, so don't reuse the connection.
                 response.close()
             response.release_conn()
         except (urllib3.exceptions.HTTPError, OSError) as error:
@@ -67,12 +70,12 @@ class Transport:
                 f"can't reach the sidecar at {self.url} ({self._quote(error.__cause__ or error)}). "
                 + self.cure(error, "set RLVITALS_URL"),
             )
-        return self._judge(response, data)
+        return self._interpret(response, data)
 
     def request(
         self, method: str, path: str, body: bytes | None, timeout: urllib3.Timeout
     ) -> urllib3.BaseHTTPResponse:
-        """One try, whose reply is still to be read."""
+        """Make one request, without retries or redirects. The caller reads the reply's body."""
         return self._http.request(
             method,
             self.url + path,
@@ -84,7 +87,7 @@ class Transport:
             preload_content=False,
         )
 
-    def cure(self, error: Exception, point_elsewhere: str) -> str:
+    def cure(self, error: Exception, how_to_set_address: str) -> str:
         """What to do about a request that got no answer."""
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             return "Use the name on its certificate, and set SSL_CERT_FILE if that is your own."
@@ -92,21 +95,22 @@ class Transport:
             return "If it serves without TLS, begin its address with http://."
         if isinstance(error, urllib3.exceptions.ProtocolError) and self.url.startswith("http:"):
             return "It hung up. If it serves with TLS, begin its address with https://."
-        return f"Start it with `rlvitals serve`, or {point_elsewhere}."
+        return f"Start it with `rlvitals serve`, or {how_to_set_address}."
 
     def close(self) -> None:
         self._http.clear()
 
-    def _judge(
+    def _interpret(
         self, response: urllib3.BaseHTTPResponse, data: bytes
     ) -> wire.Reply | Refused | Failed:
         status = response.status
-        # Only the sidecar's own words may take records out of the spool: a login page says 200 too.
+        # Records leave the spool only on a reply in the sidecar's format. The status is not enough:
+        # a proxy's login page also comes with 200.
         with contextlib.suppress(msgspec.DecodeError, UnicodeError):
             if status == 200:
                 return msgspec.json.decode(data, type=wire.Reply)
             if status in (400, 413, 422):
-                refusal = msgspec.json.decode(data, type=_Refusal)
+                refusal = msgspec.json.decode(data, type=_ErrorReply)
                 return Refused(self._quote(refusal.error), refusal.field)
         answer = f"{self.url} answered HTTP {status}"
         if status == 413:  # A proxy's limit may be lower than the sidecar's.
@@ -115,19 +119,19 @@ class Transport:
             return Failed("denied", f"{answer}. Set RLVITALS_TOKEN to the sidecar's push token.")
         if status == 429 or status >= 500:
             return Failed(
-                "unwell", f"{answer}. See the sidecar's log.", retry_after_seconds(response)
+                "server error", f"{answer}. See the sidecar's log.", retry_after_seconds(response)
             )
-        return Failed("stranger", f"{answer}, and not as a sidecar would. Check RLVITALS_URL.")
+        return Failed("not a sidecar", f"{answer}, and not as a sidecar would. Check RLVITALS_URL.")
 
-    def _quote(self, said: object) -> str:
-        """Someone else's words, fit for one line of a log."""
-        text = str(said).replace(self._token, "<token>") if self._token else str(said)
+    def _quote(self, untrusted: object) -> str:
+        """Shorten an error or a reply to one safe line of a log, with the token hidden."""
+        text = str(untrusted).replace(self._token, "<token>") if self._token else str(untrusted)
         return plain(text[:300])
 
 
-def _parse(url: str) -> Url:
+def _parse_address(url: str) -> Url:
     # The message doesn't repeat the address, which may hold a password.
-    wrong = ValueError(
+    invalid = ValueError(
         "The url (or RLVITALS_URL) is not a sidecar's address. Give one like "
         f"http://host:{wire.DEFAULT_PORT}, with no query or password; give a token apart from it."
     )
@@ -135,10 +139,10 @@ def _parse(url: str) -> Url:
         text = url.strip()
         address = parse_url(text if "://" in text else f"http://{text}")
     except (ValueError, TypeError, AttributeError):
-        raise wrong from None
+        raise invalid from None
     extras = address.auth or address.query or address.fragment
     if address.scheme not in ("http", "https") or not address.host or extras:
-        raise wrong
+        raise invalid
     return Url(
         address.scheme,
         host=address.host,

@@ -1,4 +1,7 @@
-"""Values from the training loop: a cheap private copy at once, and plain Python later.
+"""Values from the training loop, taken in two stages so that logging never waits for a device.
+
+`snapshot` makes a cheap private copy on the training thread. `to_python` turns that copy into
+Python's own types on the reporter's thread.
 
 Neither torch nor NumPy is imported: a caller who holds their values has loaded them already.
 """
@@ -13,8 +16,9 @@ from rlvitals.stats import Stats, nbytes
 from rlvitals.summary import Summary
 
 IMMUTABLE = {float, int, bool, str, type(None), Summary}
-"""Types that need no copy. NumPy's scalar types join as they are met."""
+"""Types that need no copy. Each of NumPy's scalar types is added when it is first seen."""
 
+# Roughly what one metric costs in memory, as a number and as a dict.
 _NUMBER_BYTES, _OBJECT_BYTES = 64, 320
 
 _MAX_DEPTH = 5
@@ -22,10 +26,14 @@ _MAX_DEPTH = 5
 
 
 class _Unusable(NamedTuple):
+    """Stands for a value that can't be logged. `to_python` raises its problem later."""
+
     problem: str
 
 
-class _Copied(NamedTuple):
+class _CopiedTensor(NamedTuple):
+    """A one-element tensor. `ready` is the CUDA event after which it may be read, or None."""
+
     tensor: Any
     ready: Any
 
@@ -35,7 +43,8 @@ def snapshot_stats(stats: Any) -> tuple[Any, int]:
     if isinstance(stats, Stats):
         return stats, nbytes(stats)
     if type(stats) is dict:
-        # The two common shapes are checked and copied without a loop in Python.
+        # The two common shapes, a dict of numbers and a dict of flat dicts, are checked and copied
+        # without a loop in Python, because the training thread pays for this.
         values = stats.values()
         kinds = set(map(type, values))
         if kinds <= IMMUTABLE:
@@ -43,9 +52,8 @@ def snapshot_stats(stats: Any) -> tuple[Any, int]:
         if kinds == {dict} and IMMUTABLE.issuperset(
             map(type, chain.from_iterable(map(dict.values, values)))
         ):
-            return dict(zip(stats, map(dict.copy, values), strict=False)), _OBJECT_BYTES * len(
-                stats
-            )
+            copies = map(dict.copy, values)
+            return dict(zip(stats, copies, strict=False)), _OBJECT_BYTES * len(stats)
     copy = snapshot(stats)
     return copy, _OBJECT_BYTES * len(copy) if type(copy) is dict else 0
 
@@ -83,7 +91,7 @@ def _snapshot_scalar(value: Any) -> Any:
     return _Unusable(f"it is a {type(value).__name__}. Log a number, or a dict with sum and count.")
 
 
-def _snapshot_tensor(torch: Any, tensor: Any) -> _Copied | _Unusable:
+def _snapshot_tensor(torch: Any, tensor: Any) -> _CopiedTensor | _Unusable:
     if hasattr(tensor, "placements"):
         # Reading a sharded DTensor would start a collective on the reporter's thread.
         if not all(placement.is_replicate() for placement in tensor.placements):
@@ -92,35 +100,39 @@ def _snapshot_tensor(torch: Any, tensor: Any) -> _Copied | _Unusable:
     copy = tensor.detach().clone()
     # The thread that reads the copy is not on the stream that fills it.
     ready = torch.cuda.current_stream(copy.device).record_event() if copy.is_cuda else None
-    return _Copied(copy, ready)
+    return _CopiedTensor(copy, ready)
 
 
 def _not_scalar(array: Any) -> _Unusable:
     return _Unusable(f"it has shape {tuple(array.shape)}. Use rlvitals.measure for many values.")
 
 
-def plain(value: Any) -> Any:
+def to_python(value: Any) -> Any:
     """Turn a snapshot into Python's own types. This may wait for a device, and may raise."""
     if isinstance(value, _Unusable):
         raise ValueError(value.problem)
-    if isinstance(value, _Copied):
+    if isinstance(value, _CopiedTensor):
         if value.ready is not None:
             value.ready.synchronize()
         return value.tensor.item()
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: to_python(item) for key, item in value.items()}
     return value.item() if hasattr(value, "item") else value
+
+
+plain = to_python
 
 
 def whole_number(what: str, value: Any) -> int:
     """Accept 7, 7.0 and their NumPy and tensor forms."""
-    value = plain(value)
+    value = to_python(value)
     if type(value) in (int, float) and 0 <= value <= wire.MAX_INTEGER and value == int(value):
         return int(value)
     raise ValueError(f"{what} is {value!r:.60}. Give a whole number from 0 to 2^53.")
 
 
 def check_name(what: str, name: Any) -> str:
+    """Return `name` if the sidecar would accept it. `what` names it in the ValueError."""
     if not isinstance(name, str) or not 0 < len(name) <= wire.MAX_NAME_LENGTH:
         raise ValueError(
             f"{what} is {name!r:.60}. Give a string of 1 to {wire.MAX_NAME_LENGTH} characters."

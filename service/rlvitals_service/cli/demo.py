@@ -7,7 +7,7 @@ import typer
 from rlvitals.wire import DEFAULT_PORT
 from rlvitals_service.cli.options import Token
 from rlvitals_service.cli.serve import DataDir
-from rlvitals_service.demo.plan import FAULTS, FaultName
+from rlvitals_service.demo.scenario import FAULTS, FaultName
 from rlvitals_service.errors import SetupError
 
 

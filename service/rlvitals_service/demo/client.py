@@ -10,7 +10,8 @@ Json = dict[str, Any]
 
 
 class DemoClient(Client):
-    def answers(self) -> bool:
+    def is_reachable(self) -> bool:
+        """Whether a server answers at the address, even if with a refusal."""
         try:
             self.get("/healthz")
         except SetupError as error:

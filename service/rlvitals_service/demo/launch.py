@@ -11,8 +11,8 @@ from pathlib import Path
 import msgspec
 
 from rlvitals_service.demo.client import DemoClient
-from rlvitals_service.demo.plan import RANKS, Fault, Job
-from rlvitals_service.demo.processes import Child, Interrupted, Signals, stop
+from rlvitals_service.demo.processes import ChildProcess, Interrupted, StopSignals, stop
+from rlvitals_service.demo.scenario import RANKS, Fault, Job
 from rlvitals_service.demo.terminal import Narrator, print_comparison, say
 from rlvitals_service.errors import SetupError
 
@@ -33,6 +33,8 @@ def run_demo(
     watched: bool,
 ) -> None:
     """Train against the sidecar at `url`, or else one of its own, on `port` and in `data_dir`.
+
+    With `watched`, steps are slowed so that a person can follow, and its own sidecar stays up.
 
     Raises `SetupError`, or `Interrupted` if a signal comes before the training is over.
     """
@@ -55,25 +57,25 @@ def run_demo(
 
 class _Demo:
     def __init__(self, url: str, token: str | None, cleanup: ExitStack) -> None:
-        self.signals = Signals(cleanup)
+        self.signals = StopSignals(cleanup)
         self.folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rlvitals-")))
         self.client = DemoClient(url, token)
         # Other users can read a process's arguments, so the token goes by the environment.
         self.env = os.environ | ({"RLVITALS_TOKEN": token} if token else {})
-        self.sidecars: list[Child] = []
-        self.ranks: list[Child] = []
+        self.sidecars: list[ChildProcess] = []
+        self.ranks: list[ChildProcess] = []
         cleanup.callback(lambda: stop(*self.sidecars))
-        cleanup.callback(lambda: stop(*self.ranks))  # First, while they can still say goodbye.
+        cleanup.callback(lambda: stop(*self.ranks))  # Runs first, so that they can close the run.
 
     def start_sidecar(self, port: int, data_dir: Path | None) -> None:
         command = ["rlvitals_service", "serve", "--host", _HOST, "--port", str(port)]
         if data_dir is not None:
             command.append(f"--data-dir={data_dir}")
-        sidecar = Child("sidecar", command, self.folder / "sidecar.log", self.env)
+        sidecar = ChildProcess("sidecar", command, self.folder / "sidecar.log", self.env)
         self.sidecars.append(sidecar)
         deadline = time.monotonic() + _START_SECONDS
-        # An answer alone could be another server's. Ours names its address once it has the port.
-        while not (self.client.url in sidecar.output and self.client.answers()):
+        # Another server on the port would answer too, so also wait for ours to print its address.
+        while not (self.client.url in sidecar.output and self.client.is_reachable()):
             if time.monotonic() > deadline:
                 raise SetupError(f"The sidecar did not start in time.\n{sidecar.output}")
             self._wait()
@@ -85,7 +87,9 @@ class _Demo:
         env = self.env | {"GLOO_SOCKET_IFNAME": _loopback(), "OMP_NUM_THREADS": "1"}
         for rank in range(RANKS):
             command = ["rlvitals_service.demo.rank", str(rank), msgspec.json.encode(job).decode()]
-            self.ranks.append(Child(f"rank {rank}", command, self.folder / f"{rank}.log", env))
+            self.ranks.append(
+                ChildProcess(f"rank {rank}", command, self.folder / f"{rank}.log", env)
+            )
         with Narrator(self.client, job) as narrator:
             while any(rank.process.poll() != 0 for rank in self.ranks):
                 self._wait()
@@ -112,7 +116,7 @@ class _Demo:
         failed = [sidecar for sidecar in self.sidecars if sidecar.process.poll() is not None]
         failed += [rank for rank in self.ranks if rank.process.poll()]
         if failed:
-            raise SetupError("\n".join(child.ending for child in failed))
+            raise SetupError("\n".join(child.exit_report for child in failed))
 
 
 def _loopback() -> str:

@@ -1,4 +1,4 @@
-"""The demo's child processes, and the promise that none of them outlives it."""
+"""Starting and stopping the demo's child processes, so that none of them outlives it."""
 
 import signal
 import subprocess
@@ -19,7 +19,7 @@ class Interrupted(Exception):
         self.number = number
 
 
-class Child:
+class ChildProcess:
     """A Python module run as a process, with its output kept in a file."""
 
     def __init__(self, name: str, arguments: list[str], log: Path, env: Mapping[str, str]) -> None:
@@ -39,12 +39,12 @@ class Child:
         return self._log.read_text(errors="replace").strip()
 
     @property
-    def ending(self) -> str:
+    def exit_report(self) -> str:
         status = self.process.returncode
         return f"The demo's {self.name} ended with status {status}.\n{self.output}"
 
 
-def stop(*children: Child) -> None:
+def stop(*children: ChildProcess) -> None:
     """Ask these processes to end, together, and kill any that don't."""
     for child in children:
         child.process.terminate()
@@ -56,11 +56,11 @@ def stop(*children: Child) -> None:
         child.process.wait()
 
 
-class Signals:
+class StopSignals:
     """Notes a request to stop, and raises it only from `sleep`.
 
-    An exception from the handler itself could land between a process's start and the arranging of
-    its end, or in the middle of the clean-up.
+    If the handler itself raised, it could do so after a child has started but before that child is
+    registered for clean-up, or in the middle of the clean-up.
     """
 
     def __init__(self, cleanup: ExitStack) -> None:

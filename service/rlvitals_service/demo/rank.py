@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 import rlvitals as rv
-from rlvitals_service.demo.plan import RANKS, STEPS, Conditions, Job
-from rlvitals_service.demo.training import Trainer
+from rlvitals_service.demo.scenario import RANKS, STEPS, Conditions, Job
+from rlvitals_service.demo.training import DemoTrainer
 
 
 def main(rank: int, job: Job) -> None:
@@ -23,7 +23,7 @@ def main(rank: int, job: Job) -> None:
     ) as reporter:
         # Unwind when told to stop, so that the sidecar sees a closed run and not a silent one.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        trainer = Trainer(reporter)
+        trainer = DemoTrainer(reporter)
         for step in range(STEPS):
             due = time.monotonic() + job.step_seconds
             trainer.train(step, job.fault.at(step, rank) if job.fault else Conditions())

@@ -10,8 +10,8 @@ from torch import Tensor
 WORDS = 96
 EOS = WORDS
 MAX_TOKENS = 12
-_SHORTEST = 4
-_LONG = 8
+_FEWEST_WORDS = 4
+_LONG_PROMPT_WORDS = 8
 _ALLOWED_SHARE = 0.4
 
 
@@ -22,7 +22,7 @@ class Task:
 
     def prompts(self, count: int) -> Tensor:
         """Draw [count, 2] prompts: how many words to write, and the word to continue."""
-        wanted = torch.randint(_SHORTEST, MAX_TOKENS, (count,))
+        wanted = torch.randint(_FEWEST_WORDS, MAX_TOKENS, (count,))
         return torch.stack([wanted, torch.randint(WORDS, (count,))], dim=1)
 
     def rewards(self, prompts: Tensor, responses: Tensor, mask: Tensor) -> Tensor:
@@ -34,17 +34,19 @@ class Task:
         return right.sum(dim=1) / torch.maximum(words.sum(dim=1), wanted)
 
 
-def time_out(prompts: Tensor, rewards: Tensor, chance: float) -> Tensor:
+def with_judge_timeouts(prompts: Tensor, rewards: Tensor, chance: float) -> Tensor:
     """The rewards that come back from a judge that may fail on long prompts: NaN where it did."""
     if not chance:
         return rewards
-    failed = (prompts[:, 0] >= _LONG) & (torch.rand(len(rewards)) < chance)
+    failed = (prompts[:, 0] >= _LONG_PROMPT_WORDS) & (torch.rand(len(rewards)) < chance)
     return rewards.masked_fill(failed, torch.nan)
 
 
 def task_names(prompts: Tensor) -> list[str]:
     """Name each prompt's kind, so that the metrics can be sliced by it."""
-    return ["long" if wanted >= _LONG else "short" for wanted in prompts[:, 0].tolist()]
+    return [
+        "long" if wanted >= _LONG_PROMPT_WORDS else "short" for wanted in prompts[:, 0].tolist()
+    ]
 
 
 def previous_words(prompts: Tensor, responses: Tensor) -> Tensor:

@@ -9,10 +9,10 @@ from rich.table import Table
 
 from rlvitals.catalog import HEADLINE
 from rlvitals_service.demo.client import DemoClient, Json
-from rlvitals_service.demo.plan import FAULT_STEPS, RANKS, STEPS, Job
+from rlvitals_service.demo.scenario import FAULT_STEPS, RANKS, STEPS, Job
 
-_LINE_EVERY = 10
-_FOLLOWED = {
+_STEPS_PER_LINE = 10
+_PROGRESS_FORMATS = {
     "reward": "reward {:.2f}",
     "k3": "k3 {:.4f}",
     "rejection_fraction": "mask rate {:.1%}",
@@ -63,36 +63,39 @@ class Narrator:
             say(f"The run has ended with {firing} of its {len(states)} alerts firing.", "yellow")
 
     def catch_up(self) -> None:
-        # Alerts are read first and told last, so that none comes before its step.
+        """Print the steps and alerts that are new since the last call."""
+        # Alerts are read first and printed last, so that none appears before its step.
         alerts = self._client.alerts(self._job.run)
         series = [
             self._client.points(self._job.run, metric, self._next_step, STEPS)
-            for metric in _FOLLOWED
+            for metric in _PROGRESS_FORMATS
         ]
         for points in zip(*series, strict=False):
             if any(point["state"] == "open" for point in points):
                 break
-            self._tell_step(points)
+            self._print_step(points)
         for alert in alerts:
-            self._tell_alert(alert)
+            self._print_alert(alert)
 
-    def _tell_step(self, points: tuple[Json, ...]) -> None:
+    def _print_step(self, points: tuple[Json, ...]) -> None:
         step = points[0]["step"]
-        values = "  ".join(map(_spell, _FOLLOWED.values(), [point["mean"] for point in points]))
+        values = "  ".join(
+            map(_format, _PROGRESS_FORMATS.values(), [point["mean"] for point in points])
+        )
         if self._job.fault and step == FAULT_STEPS.start:
             say(f"The fault begins: {self._job.fault.description}.", "yellow")
         if self._job.fault and step == FAULT_STEPS.stop:
             say("The fault ends.", "yellow")
-        if step % _LINE_EVERY == 0 or step == STEPS - 1:
+        if step % _STEPS_PER_LINE == 0 or step == STEPS - 1:
             say(f"step {step:3}  {values}")
         self._next_step = step + 1
         self._progress.update(self._task, completed=self._next_step, description=values)
 
-    def _tell_alert(self, alert: Json) -> None:
-        told = self._alert_states.get(alert["id"])
-        if told is None:
+    def _print_alert(self, alert: Json) -> None:
+        printed_state = self._alert_states.get(alert["id"])
+        if printed_state is None:
             say(f"Alert ({alert['severity']}): {alert['message']}", "bold red")
-        if alert["state"] == "resolved" and told != "resolved":
+        if alert["state"] == "resolved" and printed_state != "resolved":
             say(f"Resolved: the alert on {alert['metric']} from step {alert['step']}.", "green")
         self._alert_states[alert["id"]] = alert["state"]
 
@@ -112,13 +115,13 @@ def print_comparison(client: DemoClient, job: Job) -> None:
             table.add_row(
                 metric,
                 f"{steps[0]}-{steps[-1]} ({phase})",
-                _spell("{:#.4g}", exact),
-                _spell("{:#.4g}", naive),
-                _spell("{:+.1%}", naive / exact - 1 if exact else None),
+                _format("{:#.4g}", exact),
+                _format("{:#.4g}", naive),
+                _format("{:+.1%}", naive / exact - 1 if exact else None),
             )
     say("\nPooled over every token, beside the usual average of the micro-batches' means:", "bold")
     _console.print(table)
 
 
-def _spell(template: str, value: float | None) -> str:
+def _format(template: str, value: float | None) -> str:
     return "-" if value is None else template.format(value)

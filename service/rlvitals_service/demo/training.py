@@ -8,8 +8,8 @@ from torch import Tensor
 
 import rlvitals as rv
 from rlvitals_service.demo.model import LanguageModel, Sampler
-from rlvitals_service.demo.plan import Conditions
-from rlvitals_service.demo.task import EOS, Task, task_names, time_out
+from rlvitals_service.demo.scenario import Conditions
+from rlvitals_service.demo.task import EOS, Task, task_names, with_judge_timeouts
 
 SEED = 0
 PROMPTS = 24
@@ -25,8 +25,11 @@ CLIP = 0.2
 CORRECTION = rv.Correction(rv.Weights("token", upper=2.0), [rv.Reject("seq_mean_k3", upper=0.0035)])
 
 
-class Batch(NamedTuple):
-    """Rollouts, a row each. Token tensors are [sequences, tokens]."""
+class RolloutBatch(NamedTuple):
+    """Rollouts, one to a row. Per-token tensors are [sequences, tokens].
+
+    `valid` is False for a rollout that got no reward, which is left out of the loss.
+    """
 
     ids: Tensor
     prompts: Tensor
@@ -37,14 +40,14 @@ class Batch(NamedTuple):
     advantages: Tensor
     valid: Tensor
 
-    def select(self, rows: Tensor) -> "Batch":
-        return Batch(*(column[rows] for column in self))
+    def select(self, rows: Tensor) -> "RolloutBatch":
+        return RolloutBatch(*(column[rows] for column in self))
 
     def label(self, stats: rv.Stats) -> rv.Stats:
         return stats.label({"task": task_names(self.prompts)}, ids=self.ids)
 
 
-class Trainer:
+class DemoTrainer:
     def __init__(self, reporter: rv.Reporter) -> None:
         self.reporter = reporter
         torch.manual_seed(SEED)  # Every rank starts with the same task and weights...
@@ -67,37 +70,42 @@ class Trainer:
         self.reporter.end_step(step)
 
     @torch.no_grad()
-    def _roll_out(self, step: int, conditions: Conditions) -> Batch:
+    def _roll_out(self, step: int, conditions: Conditions) -> RolloutBatch:
         prompts = self.task.prompts(PROMPTS).repeat_interleave(GROUP_SIZE, dim=0)
         responses, rollout_logp, mask = self.sampler.generate(
             prompts, conditions.sampler_temperature
         )
         old_logp, _ = self.model.score(prompts, responses)
         rewards = self.task.rewards(prompts, responses, mask)
-        rewards = time_out(prompts, rewards, conditions.judge_timeouts)
+        rewards = with_judge_timeouts(prompts, rewards, conditions.judge_timeouts)
         rows = torch.arange(len(prompts))
-        scored = rv.group_advantages(rewards, rows // GROUP_SIZE)
+        grouped = rv.group_advantages(rewards, rows // GROUP_SIZE)
         ids = rows + len(rows) * (step * dist.get_world_size() + dist.get_rank())
-        batch = Batch(
-            ids, prompts, responses, mask, rollout_logp, old_logp, scored.advantages, scored.valid
+        batch = RolloutBatch(
+            ids, prompts, responses, mask, rollout_logp, old_logp, grouped.advantages, grouped.valid
         )
-        self.reporter.log(step, batch.label(scored.stats + _length_stats(batch)))
+        self.reporter.log(step, batch.label(grouped.stats + _length_stats(batch)))
         return batch
 
-    def _update(self, step: int, update: int, batch: Batch) -> None:
+    def _update(self, step: int, update: int, batch: RolloutBatch) -> None:
         self.optimizer.zero_grad()
-        # Like rollouts go together, as when a trainer batches by length: that is what makes
-        # the micro-batches' means differ, and their plain average wrong.
+        # Rollouts of similar length share a micro-batch, as in many trainers. That makes the
+        # micro-batches' means differ, and so makes their plain average wrong.
         by_length = batch.mask.sum(dim=1).argsort(stable=True)
-        micros = [batch.select(rows) for rows in torch.split(by_length, MICRO_BATCH_SIZES)]
-        fixes = [rv.correct(m.old_logp, m.rollout_logp, m.mask, CORRECTION) for m in micros]
-        kept = [fixed.mask * m.valid[:, None] for m, fixed in zip(micros, fixes, strict=True)]
+        micro_batches = [batch.select(rows) for rows in torch.split(by_length, MICRO_BATCH_SIZES)]
+        corrections = [
+            rv.correct(m.old_logp, m.rollout_logp, m.mask, CORRECTION) for m in micro_batches
+        ]
+        kept = [
+            corrected.mask * m.valid[:, None]
+            for m, corrected in zip(micro_batches, corrections, strict=True)
+        ]
         # Count over every micro-batch and rank first, so that every kept token weighs the same.
         step_weight = torch.stack([rv.loss_weight(mask) for mask in kept]).sum()
         dist.all_reduce(step_weight)
-        for micro, fixed, mask in zip(micros, fixes, kept, strict=True):
-            drift = self._backward(micro, fixed.weights, mask, step_weight)
-            self.reporter.log(step, micro.label(fixed.stats))
+        for micro, corrected, mask in zip(micro_batches, corrections, kept, strict=True):
+            drift = self._backward(micro, corrected.weights, mask, step_weight)
+            self.reporter.log(step, micro.label(corrected.stats))
             self.reporter.log(step, micro.label(drift), slice={"update": update})
         self._sum_gradients()
         grad_norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
@@ -105,7 +113,7 @@ class Trainer:
         self.reporter.log(step, rv.measure({"grad_norm": grad_norm}), slice={"update": update})
 
     def _backward(
-        self, micro: Batch, weights: Tensor, kept: Tensor, step_weight: Tensor
+        self, micro: RolloutBatch, weights: Tensor, kept: Tensor, step_weight: Tensor
     ) -> rv.Stats:
         """Add this micro-batch's share of the gradient."""
         logp, entropy = self.model.score(micro.prompts, micro.responses)
@@ -133,7 +141,7 @@ class Trainer:
             grad.copy_(total.view_as(grad))
 
 
-def _length_stats(batch: Batch) -> rv.Stats:
+def _length_stats(batch: RolloutBatch) -> rv.Stats:
     truncated = (batch.responses != EOS).all(dim=1)
     return rv.measure(
         {"response_length": batch.mask.sum(dim=1), "truncated_fraction": truncated}, batch.mask

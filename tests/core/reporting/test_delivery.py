@@ -234,7 +234,7 @@ def test_a_local_address_works_in_any_form_and_skips_the_proxy(
 
 def test_a_remote_address_follows_the_proxy_settings(new_reporter, new_stub, monkeypatch):
     stub, proxy = new_stub(), new_stub()
-    monkeypatch.setattr(transport, "is_local", lambda host: False)
+    monkeypatch.setattr("rlvitals.http.is_local", lambda host: False)
     monkeypatch.setenv("http_proxy", f"me:p%40ss@127.0.0.1:{proxy.port}")
     new_reporter(stub.url)
     request = eventually(lambda: proxy.requests)[0]

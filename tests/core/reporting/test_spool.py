@@ -216,7 +216,7 @@ def test_a_backlog_past_its_cap_loses_its_oldest_records(
     new_reporter, stub, warned, monkeypatch, limit
 ):
     monkeypatch.setattr(spooling, limit, 5_000)
-    monkeypatch.setattr(spooling, "BATCH_BYTES", 500)
+    monkeypatch.setattr(spooling, "SEGMENT_BYTES", 500)
     if limit == "MAX_MEMORY_BYTES":
         monkeypatch.setattr(files, "write", full_disk)
     stub.answer = lambda push: stub.released.wait() and accept(push)

@@ -1,4 +1,4 @@
-"""What the demo runs, and what goes wrong when."""
+"""The demo's scenario: its size, the faults that it can inject, and the steps that they affect."""
 
 from dataclasses import dataclass
 from enum import Enum
