@@ -8,21 +8,13 @@ from pathlib import Path
 import pytest
 
 import rlvitals as rv
+from tests.formats.compare import as_far_as
 from tests.formats.make import record
 from tests.support.alertmanager import Inbox
 from tests.support.needs import eventually
 from tests.support.prometheus import samples
 
 SAMPLES = sorted(path.parent for path in Path(__file__).parent.glob("*/answers.json"))
-
-
-def _as_far_as(new, old):
-    """`new` without the fields that replies have gained since `old`."""
-    if isinstance(old, dict):
-        return {key: _as_far_as(new[key], value) for key, value in old.items()}
-    if isinstance(old, list):
-        return [_as_far_as(*pair) for pair in zip(new, old, strict=True)]
-    return new
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
@@ -34,7 +26,7 @@ def test_an_old_database_and_spool_carry_on(new_sidecar, tmp_path, sample):
         (sidecar.data_dir / "rlvitals.db").write_bytes(database)
         sidecar.start()
         for query, answer in json.loads((sample / "answers.json").read_text()).items():
-            assert _as_far_as(sidecar.get(query), answer) == answer, query
+            assert as_far_as(sidecar.get(query), answer) == answer, query
         counters = samples(sidecar.get("/metrics"), run="old", role="trainer")
         assert counters["rlvitals_rejection_fraction_count_total"] == 303 * 2 * 100
 
