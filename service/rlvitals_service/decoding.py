@@ -8,6 +8,7 @@ import charset_normalizer
 # Left to choose among all the encodings that it knows, the library misreads short files.
 # Latin-1 stands in for Windows-1252 where a file holds one of the five bytes that it leaves out.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252", "latin_1"]
+_CONTROL_CHARACTERS = bytes(set(range(32)) - set(b"\t\n\r"))
 
 
 class DecodingError(ValueError):
@@ -36,6 +37,7 @@ def detect_encoding(data: bytes) -> str:
         cp_isolation=_ENCODINGS,
         threshold=math.inf,  # Colour codes and progress bars would count as signs of binary data.
         preemptive_behaviour=False,
+        language_threshold=math.inf,  # Names and numbers are in no language.
     )
     return max(readings, key=_ascii_share).encoding
 
@@ -45,14 +47,16 @@ def _whole_characters(data: bytes) -> bytes:
     tail = codecs.getincrementaldecoder("utf_8")("ignore")
     tail.decode(data[-3:])
     whole = data.removesuffix(tail.getstate()[0])
-    return whole + b"\n" * (len(whole) % 2)
+    # An even length suits UTF-16. Ending in a NUL also keeps the library from stopping at a
+    # reading that looks like flawless Chinese, as a short file does when taken for UTF-16.
+    return whole + b"\0" * (2 + len(whole) % 2)
 
 
-def _ascii_share(reading: charset_normalizer.CharsetMatch) -> tuple[float, bool]:
+def _ascii_share(reading: charset_normalizer.CharsetMatch) -> tuple[float, int]:
     """Ranks the library's readings of a log, table or config file, which is mostly ASCII.
 
     Its own `best()` ranks them as prose, and takes `step,µs` in Windows-1252 for UTF-16.
     """
-    text = str(reading)
-    count = len(text.encode("ascii", "ignore")) - text.count("\0")
-    return count / (len(text) or 1), reading.encoding != "latin_1"
+    text = str(reading).rstrip("\0")
+    count = len(text.encode("ascii", "ignore").translate(None, _CONTROL_CHARACTERS))
+    return count / (len(text) or 1), -_ENCODINGS.index(reading.encoding)
