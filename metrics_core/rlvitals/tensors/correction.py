@@ -20,6 +20,7 @@ from rlvitals.tensors.engine.plan import Plan, Rule, Weighing, log_bound, plan_o
 from rlvitals.tensors.engine.reduction import FINITE_BINS, reduce, untracked
 from rlvitals.tensors.engine.table import Table, precision
 from rlvitals.tensors.engine.verdicts import Verdicts
+from rlvitals.tensors.measure import measure
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +83,21 @@ def correct(
     with untracked():
         stats = _fill(plan, grid, inputs, index, weights, kept)
     return Corrected(repack(grid.restore(weights), logp), repack(grid.restore(kept), logp), stats)
+
+
+def weight_stats(weights: Tensor, mask: Tensor, *, cu_seqlens: Offsets | None = None) -> Stats:
+    """Measure a trainer's own importance weights, over the same tokens as `correct` does.
+
+    Args:
+        weights: Per token, after truncation and normalising, but not zeroed by rejection.
+        mask: Non-zero where a token counted before rejection, in the same layout.
+        cu_seqlens: For packed tensors, 0 and then each sequence's end.
+
+    Returns:
+        `is_weight`, from which `effective_sample_size` is derived, and `zero_weight_fraction`.
+    """
+    values = {"is_weight": weights, "zero_weight_fraction": weights == 0}
+    return measure(values, mask, cu_seqlens=cu_seqlens)
 
 
 def _fill(
