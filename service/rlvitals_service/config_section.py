@@ -13,7 +13,7 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, values: Any) -> Any:
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
         for key in values if isinstance(values, dict) else ():
             if key not in cls.model_fields:
                 raise ValueError(f"there is no key {key}. {suggest(key, list(cls.model_fields))}")
@@ -21,5 +21,6 @@ class Section(BaseModel):
 
 
 def suggest(name: str, known: list[str]) -> str:
+    """A sentence that offers the known name closest to a misspelt one, or else all of them."""
     close = difflib.get_close_matches(name, known, n=1)
     return f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(known)}."

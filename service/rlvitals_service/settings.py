@@ -1,4 +1,8 @@
-"""The sidecar's settings. Flags win over `RLVITALS_*` variables, which win over the TOML file."""
+"""The sidecar's settings. Flags win over `RLVITALS_*` variables, which win over the TOML file.
+
+Rules and receivers declare their own tables of the file, and `Settings` only composes them. Nothing
+here imports the store, and the parts of a sidecar are given plain values instead of importing this.
+"""
 
 import os
 import socket
@@ -21,7 +25,12 @@ from rlvitals.wire import DEFAULT_PORT, MAX_INTEGER
 from rlvitals_service.alerts.config import AlertConfig
 from rlvitals_service.config_section import suggest
 from rlvitals_service.errors import SetupError
-from rlvitals_service.notify import config as delivery
+from rlvitals_service.notify.endpoint import SecretUrl, check_url
+from rlvitals_service.notify.receivers import AnyReceiverConfig
+from rlvitals_service.notify.receivers.alertmanager import AlertmanagerConfig
+from rlvitals_service.notify.receivers.slack import SlackConfig
+from rlvitals_service.notify.receivers.wandb import WandbConfig
+from rlvitals_service.notify.receivers.webhook import WebhookConfig
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -38,7 +47,7 @@ def default_data_dir() -> Path:
 def _check_public_url(url: str) -> str:
     if any(char in url for char in "?#@|"):
         raise ValueError("give an address with no query or password, since it goes into links")
-    return delivery.check_url(url).rstrip("/")
+    return check_url(url).rstrip("/")
 
 
 def _check_token(token: SecretStr) -> SecretStr:
@@ -48,7 +57,8 @@ def _check_token(token: SecretStr) -> SecretStr:
     return SecretStr(text)
 
 
-def _split(names: Any) -> Any:
+def _split_names(names: Any) -> Any:
+    """A variable gives a list as one text, with commas or spaces between the names."""
     return names.replace(",", " ").split() if isinstance(names, str) else names
 
 
@@ -73,19 +83,19 @@ class Settings(BaseSettings):
     read_token: Token | None = None
     admin_token: Token | None = None
     no_auth: bool = False
-    allowed_hosts: Annotated[list[str], NoDecode, BeforeValidator(_split)] = []
+    allowed_hosts: Annotated[list[str], NoDecode, BeforeValidator(_split_names)] = []
     tls_cert: Path | None = None
     tls_key: Path | None = None
     alerts: AlertConfig = AlertConfig()
     public_url: Annotated[str, AfterValidator(_check_public_url)] | None = None
-    alertmanager_url: delivery.SecretUrl | None = None
-    slack_url: delivery.SecretUrl | None = None
-    webhook_url: delivery.SecretUrl | None = None
-    receivers: list[delivery.ReceiverConfig] = []
+    alertmanager_url: SecretUrl | None = None
+    slack_url: SecretUrl | None = None
+    webhook_url: SecretUrl | None = None
+    receivers: list[AnyReceiverConfig] = []
 
     @property
     def link_base(self) -> str:
-        """Where a notification's reader finds the page."""
+        """The address that links in notifications start with."""
         host = socket.gethostname() if self.host in ("0.0.0.0", "::") else self.host
         return self.public_url or self.address(host, self.port)
 
@@ -98,24 +108,24 @@ class Settings(BaseSettings):
         return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
     @property
-    def all_receivers(self) -> list[delivery.ReceiverConfig]:
-        """Those of the file, and those that a single setting stands for."""
+    def all_receivers(self) -> list[AnyReceiverConfig]:
+        """The `[[receivers]]` tables, and the receivers that shorthands such as `slack_url` add."""
         found = list(self.receivers)
         if self.alertmanager_url:
-            found.append(delivery.AlertmanagerConfig(url=self.alertmanager_url))
+            found.append(AlertmanagerConfig(url=self.alertmanager_url))
         if self.slack_url:
-            found.append(delivery.SlackConfig(url=self.slack_url))
+            found.append(SlackConfig(url=self.slack_url))
         if self.webhook_url:
-            found.append(delivery.WebhookConfig(url=self.webhook_url))
+            found.append(WebhookConfig(url=self.webhook_url))
         if self.wandb_project and not any(each.type == "wandb" for each in found):
-            found.append(delivery.WandbConfig())
+            found.append(WandbConfig())
         return found
 
     @model_validator(mode="after")
-    def _usable_receivers(self) -> "Settings":
+    def _check_receivers(self) -> "Settings":
         names = [each.label for each in self.all_receivers]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise ValueError(f"Two receivers are called {twice[0]}. Give one of them a name.")
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"Two receivers are called {repeated[0]}. Give one of them a name.")
         if not self.wandb_project and any(each.type == "wandb" for each in self.receivers):
             raise ValueError("A receiver of type wandb needs wandb_project.")
         return self
@@ -150,7 +160,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
         table = tomllib.loads(data.decode(encoding))
     except (OSError, ValueError) as error:
         raise SetupError(f"Can't read the config file {path}: {error}") from None
-    # The flags' own spelling works too.
+    # `step-timeout`, as the flag spells it, means `step_timeout`.
     return {name.replace("-", "_"): value for name, value in table.items()}
 
 

@@ -9,7 +9,7 @@ from rlvitals_service.alerts.alerter import Alerter
 from rlvitals_service.clock import Watch
 from rlvitals_service.errors import UnavailableError
 from rlvitals_service.exporters.wandb.exporter import WandbExporter
-from rlvitals_service.notify import kinds, outbox
+from rlvitals_service.notify import outbox, receivers
 from rlvitals_service.settings import Settings
 from rlvitals_service.store import blocks, compaction, deleting, lease, timeouts
 from rlvitals_service.store.database import Database
@@ -33,8 +33,16 @@ class Sidecar:
         throttle = partial(Throttle, lambda: self.writer.is_busy or bool(self.waiting_reads))
         wandb = None
         if settings.wandb_project:
-            wandb = WandbExporter(self.database, settings, throttle())
-        self.receivers = kinds.build(settings, wandb.alert if wandb else None)
+            wandb = WandbExporter(
+                self.database,
+                settings.wandb_project,
+                settings.data_dir,
+                settings.stale_after,
+                throttle(),
+            )
+        self.receivers = receivers.build(
+            settings.all_receivers, settings.link_base, wandb.alert if wandb else None
+        )
         self.couriers = [outbox.Courier(self.database, each) for each in self.receivers]
         enqueue = partial(outbox.enqueue, self.receivers)
         self.alerter = Alerter(self.database, settings, self.watch, enqueue)

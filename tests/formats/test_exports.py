@@ -9,8 +9,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from rlvitals_service.exporters.wandb.progress import Plan
-from rlvitals_service.notify.alertmanager import Standing
+from rlvitals_service.exporters.wandb.progress import ExportProgress
+from rlvitals_service.notify.receivers.alertmanager import PostedIncident
 from tests.formats.compare import as_far_as
 from tests.formats.make import record
 from tests.support.alertmanager import Inbox
@@ -50,7 +50,8 @@ def test_wandb_goes_on_in_the_same_run_and_the_incident_resolves(new_sidecar, sa
 
 
 @pytest.mark.parametrize(
-    ("follower", "struct"), [("wandb:p", Plan), ("alertmanager:alertmanager", Standing)]
+    ("follower", "struct"),
+    [("wandb:p", ExportProgress), ("alertmanager:alertmanager", PostedIncident)],
 )
 def test_every_stored_field_is_still_read(tmp_path, sample, follower, struct):
     """msgspec skips a key that it doesn't know, so a renamed field would silently be lost."""

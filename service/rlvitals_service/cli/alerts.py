@@ -78,9 +78,15 @@ def send_sample(
     """Send a sample alert to each receiver. Exits with 1 if any fails."""
     if config:
         from rlvitals_service import settings
-        from rlvitals_service.notify import kinds, sample
+        from rlvitals_service.exporters.wandb.sdk import WandbClient
+        from rlvitals_service.notify import receivers, sample
 
-        answer = msgspec.to_builtins(sample.send(kinds.build(settings.load(config))))
+        loaded = settings.load(config)
+        wandb = WandbClient(loaded.wandb_project, loaded.data_dir) if loaded.wandb_project else None
+        built = receivers.build(
+            loaded.all_receivers, loaded.link_base, wandb.alert if wandb else None
+        )
+        answer = msgspec.to_builtins(sample.send(built))
     else:
         answer = Client(url, token).call("POST", "/v1/alerts/test")
     if not (outcomes := answer["receivers"]):

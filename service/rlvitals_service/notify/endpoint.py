@@ -1,30 +1,62 @@
-"""Posting JSON to an address that is a secret."""
+"""Posting JSON for a receiver. Its address and headers are secrets, so no error or log has them."""
 
 import logging
 from contextvars import ContextVar
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import unquote
 
 import msgspec
 import urllib3
+from pydantic import AfterValidator, Field, SecretStr
 from urllib3.util import parse_url
 
 from rlvitals.http import connect, retry_after_seconds
 from rlvitals_service.errors import SetupError
-from rlvitals_service.notify.config import HttpConfig
-from rlvitals_service.notify.receiver import DeliveryError
+from rlvitals_service.notify.receiver import DeliveryError, Identifier, ReceiverConfig
 
 _TIMEOUT = urllib3.Timeout(connect=5, read=10)
-_DOUBT_SECONDS = 3600.0
+_RETRY_REFUSAL_SECONDS = 3600.0
 
 # urllib3 logs the address of each request, and as a warning if the reply's headers are malformed.
+# These filters drop its records while a thread is in `post`.
 _posting = ContextVar("posting", default=False)
 for _module in ("connection", "connectionpool", "poolmanager", "response", "util.retry"):
     logging.getLogger(f"urllib3.{_module}").addFilter(lambda _record: not _posting.get())
 
 
+def check_url(url: str) -> str:
+    """Return the address without surrounding spaces, or raise an error that does not quote it."""
+    try:
+        address = parse_url(url.strip())
+    except ValueError:
+        address = None
+    if not (address and address.scheme in ("http", "https") and address.host):
+        raise ValueError("give a whole address, starting with http:// or https://")
+    return url.strip()
+
+
+def _check_header(value: SecretStr) -> SecretStr:
+    text = value.get_secret_value().strip()
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError("a header must be one line of ASCII text")
+    return SecretStr(text)
+
+
+SecretUrl = Annotated[
+    SecretStr, AfterValidator(lambda url: SecretStr(check_url(url.get_secret_value())))
+]
+_SecretHeader = Annotated[SecretStr, AfterValidator(_check_header)]
+
+
+class HttpReceiverConfig(ReceiverConfig):
+    """The keys of a receiver that posts to an `Endpoint`."""
+
+    url: SecretUrl
+    headers: dict[Identifier, _SecretHeader] = Field(default={})
+
+
 class Endpoint:
-    def __init__(self, config: HttpConfig, suffix: str = "") -> None:
+    def __init__(self, config: HttpReceiverConfig, suffix: str = "") -> None:
         """`suffix` is added to the address's path, unless it is there already."""
         address = parse_url(config.url.get_secret_value())
         if suffix:
@@ -45,6 +77,7 @@ class Endpoint:
             ) from None
 
     def post(self, body: Any) -> None:
+        """Post `body` as JSON, once. Anything but a 2xx reply raises `DeliveryError`."""
         token = _posting.set(True)
         try:
             reply = self._http.request(
@@ -76,14 +109,20 @@ def _cause(error: BaseException) -> str:
 
 
 def _refusal(status: int, retry_after: float) -> DeliveryError:
+    """The error for an HTTP status, with how long the message is worth retrying."""
     answer = f"answered HTTP {status}."
     if status in (408, 429) or status > 500:
         return DeliveryError(answer, retry_after=retry_after)
-    # These may be the fault of the setup, which can be mended, or of this one message.
+    # For the next few, either the setup is wrong or this one message is. So the message is retried
+    # long enough to correct the setup, and then dropped, so that it can't block the later ones.
     if status == 500:
-        return DeliveryError(answer, _DOUBT_SECONDS, retry_after)
+        return DeliveryError(answer, _RETRY_REFUSAL_SECONDS, retry_after)
     if status < 400:
-        return DeliveryError(f"{answer} Give the address that it redirects to.", _DOUBT_SECONDS)
+        return DeliveryError(
+            f"{answer} Give the address that it redirects to.", _RETRY_REFUSAL_SECONDS
+        )
     if status in (401, 403, 404, 405, 407):
-        return DeliveryError(f"{answer} Check its url and headers.", _DOUBT_SECONDS, retry_after)
-    return DeliveryError(answer, patience=0)
+        return DeliveryError(
+            f"{answer} Check its url and headers.", _RETRY_REFUSAL_SECONDS, retry_after
+        )
+    return DeliveryError(answer, give_up_after=0)

@@ -1,20 +1,29 @@
-"""The queue of notifications in the database, and emptying it into each receiver."""
+"""The queue of notifications in the database, and delivering it to each receiver.
+
+A notification is queued in the transaction that changes its alerts, and removed only after the
+receiver has taken it. So a crash may repeat a notification, but never loses one.
+"""
 
 import logging
+import math
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 import msgspec
 import sqlalchemy as sa
 
+from rlvitals.http import Backoff
+from rlvitals_service.alerts import storage
 from rlvitals_service.alerts.model import SEVERITIES, Notification
 from rlvitals_service.errors import UnavailableError
 from rlvitals_service.notify.receiver import DeliveryError, Receiver
-from rlvitals_service.store import log, schema
+from rlvitals_service.store import log, schema, streams
 from rlvitals_service.store.database import Database, Transaction, Upsert, matching
 
-_MAX_BACKOFF = 60.0
+T = TypeVar("T")
+
+_ABANDONED_SECONDS = 86_400.0  # A run that is silent for this long has no active incident.
 
 _outbox = schema.outbox
 _ADD = Upsert(_outbox)
@@ -27,35 +36,74 @@ _OLDEST = (
 _REMOVE = sa.delete(_outbox).where(matching(_outbox, "id"))
 _COUNT: Any = sa.func.count()
 _PENDING = sa.select(_outbox.c.receiver, _COUNT).group_by(_outbox.c.receiver)
-_told = log.Follower("outbox")
+_notified_by_incident = log.Follower("outbox")  # The names of the receivers that know of each one.
 
 logger = logging.getLogger(__name__)
 
 
 def enqueue(receivers: Sequence[Receiver], tx: Transaction, notification: Notification) -> None:
-    """A receiver hears of an incident once, when it is severe enough, and then of its end."""
+    """Queue a notification for the receivers that should get it.
+
+    A receiver is told of an incident once, when that reaches its `min_severity`. It is told of the
+    end only if it was told of the beginning.
+    """
     run, key = notification.run, str(notification.incident)
-    told = _told.load(tx, run, key, list[str]) or []
+    told = _notified_by_incident.load(tx, run, key, list[str]) or []
     if notification.state == "firing":
         level = SEVERITIES.index(notification.severity)
         untold = [each for each in receivers if each.name not in told]
-        names = [r.name for r in untold if level >= SEVERITIES.index(r.min_severity)]
+        names = [each.name for each in untold if level >= SEVERITIES.index(each.min_severity)]
         if names:
-            _told.save(tx, run, key, told + names)
+            _notified_by_incident.save(tx, run, key, told + names)
     else:
         names = told
-        _told.forget(tx, run, key)
+        _notified_by_incident.forget(tx, run, key)
     data = msgspec.msgpack.encode(notification)
     for name in names:
         tx.run(_ADD, id=tx.new_id(), receiver=name, run=run, data=data)
 
 
 def pending(tx: Transaction) -> dict[str, int]:
+    """How many notifications wait for each receiver."""
     return dict(tx.rows(_PENDING))
 
 
+class _DatabaseIncidentStore:
+    """One receiver's `IncidentStore`. No transaction stays open while the receiver posts."""
+
+    def __init__(self, database: Database, receiver: Receiver) -> None:
+        self._database = database
+        self._state = log.Follower(f"{receiver.type}:{receiver.name}")
+
+    def load(self, notification: Notification, kind: type[T]) -> T | None:
+        with self._database.read() as tx:
+            return self._state.load(tx, notification.run, str(notification.incident), kind)
+
+    def load_all(self, kind: type[T]) -> list[T]:
+        with self._database.read() as tx:
+            return list(self._state.load_all(tx, kind).values())
+
+    def save(self, tx: Transaction, notification: Notification, state: msgspec.Struct) -> None:
+        self._state.save(tx, notification.run, str(notification.incident), state)
+
+    def forget(self, notifications: Iterable[Notification]) -> None:
+        with self._database.write() as tx:
+            for each in notifications:
+                self._state.forget(tx, each.run, str(each.incident))
+
+    def active_incidents(self) -> set[int]:
+        now = time.time()
+        with self._database.read() as tx:
+            runs = {stream.run for stream in streams.heard_since(tx, now - _ABANDONED_SECONDS)}
+            return {
+                alert.incident
+                for alert in storage.firing(tx)
+                if alert.run in runs and alert.severity != "info" and not alert.is_muted(now)
+            }
+
+
 class Courier:
-    """Takes one receiver's notifications to it, oldest first. Run `turn` in a `Worker`.
+    """Delivers one receiver's notifications, oldest first. Run `turn` in a `Worker`.
 
     The receiver's failures are in `error` and `failures`. Only the database's are raised.
     """
@@ -66,20 +114,22 @@ class Courier:
         self.failures = 0
         self.deliveries = 0
         self._database = database
-        self._pause = 0.0
+        self._incidents = _DatabaseIncidentStore(database, receiver)
+        self._backoff = Backoff(first=1.0, longest=60.0)
         self._resume_at = 0.0
-        self._doubted_since: dict[int, float] = {}
+        self._refused_since: dict[int, float] = {}  # At most one entry: the oldest row's.
 
     def turn(self) -> bool:
+        """Deliver or drop at most one notification. Return whether another may be waiting."""
         if time.monotonic() < self._resume_at:
             return False
         try:
-            if self.receiver.refresh(self._database):
-                self.deliveries += 1
+            if self.receiver.resend(self._incidents):
                 self._succeed()
             return self._deliver_oldest()
         except UnavailableError:
-            self._back_off()  # Or a full disk would repeat a message as fast as the worker turns.
+            # On a full disk a delivered row can't be removed, and would be sent at every turn.
+            self._back_off()
             raise
         except Exception as error:
             self._fail(DeliveryError.of(error))
@@ -93,25 +143,25 @@ class Courier:
         [(row_id, data)] = rows
         notification = msgspec.msgpack.decode(data, type=Notification)
         try:
-            self.receiver.deliver(notification, self._database)
+            state = self.receiver.deliver(notification, self._incidents)
         except DeliveryError as error:
-            if not self._is_hopeless(row_id, error):
+            if not self._should_give_up(row_id, error):
                 raise
             self._drop(row_id, notification, error)
             return True
         with self._database.write() as tx:
-            if tx.run(_REMOVE, id=row_id):  # It is gone if its run was deleted meanwhile.
-                self.receiver.remember(notification, tx)
-        self.deliveries += 1
+            # The row is already gone if its run was deleted meanwhile. Then nothing is kept.
+            if tx.run(_REMOVE, id=row_id) and state is not None:
+                self._incidents.save(tx, notification, state)
         self._succeed()
         return True
 
-    def _is_hopeless(self, row_id: int, error: DeliveryError) -> bool:
-        """An outage uses up none of the patience that a refusal gets."""
+    def _should_give_up(self, row_id: int, error: DeliveryError) -> bool:
+        """Whether the row has been refused for long enough. An outage restarts that clock."""
         now = time.monotonic()
-        since = self._doubted_since.get(row_id, now)
-        self._doubted_since = {row_id: since} if error.patience < float("inf") else {}
-        return now - since >= error.patience
+        since = self._refused_since.get(row_id, now)
+        self._refused_since = {row_id: since} if error.give_up_after < math.inf else {}
+        return now - since >= error.give_up_after
 
     def _drop(self, row_id: int, notification: Notification, error: DeliveryError) -> None:
         with self._database.write() as tx:
@@ -124,9 +174,11 @@ class Courier:
         logger.error("%s", self.error)
 
     def _succeed(self) -> None:
+        self.deliveries += 1
         if self.error is not None:
             logger.info("The receiver %s works again.", self.receiver.name)
-        self.error, self._pause = None, 0.0
+        self.error = None
+        self._backoff.reset()
 
     def _fail(self, error: DeliveryError) -> None:
         problem = f"The receiver {self.receiver.name} {error}"
@@ -137,5 +189,4 @@ class Courier:
         self._back_off(error.retry_after)
 
     def _back_off(self, at_least: float = 0.0) -> None:
-        self._pause = min(_MAX_BACKOFF, 2 * self._pause or 1.0)
-        self._resume_at = time.monotonic() + max(self._pause, at_least)
+        self._resume_at = time.monotonic() + max(self._backoff.next_delay(), at_least)

@@ -1,79 +1,127 @@
-"""What every kind of receiver has in common."""
+"""What a type of receiver implements, and what it is given."""
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple, Protocol, TypeVar
 from urllib.parse import quote
 
-from rlvitals_service.alerts.model import Notification
-from rlvitals_service.alerts.phrases import ENDINGS
-from rlvitals_service.notify.config import BaseConfig
-from rlvitals_service.store.database import Database, Transaction
+import msgspec
+from pydantic import Field
 
-_MAX_TEXT = 3000
+from rlvitals_service.alerts.model import Notification
+from rlvitals_service.config_section import Section
+
+T = TypeVar("T")
+Identifier = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
 
 
 class DeliveryError(Exception):
-    """A receiver did not take a message. The text is shown to users, so it holds no secret.
+    """A receiver did not take a message.
+
+    The text ends a sentence that starts with the receiver's name. Users see it, so it must hold no
+    secret.
 
     Attributes:
-        patience: For how many seconds the same message is worth trying again.
-        retry_after: The pause that the receiver asked for.
+        give_up_after: For how many seconds the same message is worth trying again.
+        retry_after: How many seconds the receiver asked us to wait.
     """
 
-    def __init__(self, problem: str, patience: float = math.inf, retry_after: float = 0.0) -> None:
+    def __init__(
+        self, problem: str, give_up_after: float = math.inf, retry_after: float = 0.0
+    ) -> None:
         super().__init__(problem)
-        self.patience = patience
+        self.give_up_after = give_up_after
         self.retry_after = retry_after
 
     @classmethod
     def of(cls, error: Exception) -> "DeliveryError":
-        """A library's own text may quote an address or a header, so only its type is kept."""
+        """Wrap any error. Only its type is kept, because its text may quote a secret."""
         return error if isinstance(error, cls) else cls(f"failed with {type(error).__name__}.")
 
 
-class Receiver(ABC):
-    """Most kinds need only `send`. The other methods are for those that keep state."""
+class WandbAlert(NamedTuple):
+    """The arguments of W&B's `run.alert`, and the run. `level` is INFO, WARN or ERROR."""
 
-    def __init__(self, config: BaseConfig, public_url: str) -> None:
+    run: str
+    title: str
+    text: str
+    level: str
+
+
+@dataclass(frozen=True)
+class ReceiverContext:
+    """What receivers need from outside their own table of the config file.
+
+    Attributes:
+        public_url: The sidecar's address, as the reader of a notification reaches it.
+        send_wandb_alert: Raises an alert in a W&B run. None without `wandb_project`.
+    """
+
+    public_url: str
+    send_wandb_alert: Callable[[WandbAlert], None] | None = None
+
+
+class ReceiverConfig(Section):
+    """The keys of every `[[receivers]]` table. A subclass fixes `type`, and adds its own keys."""
+
+    type: str
+    name: Identifier | None = None
+    min_severity: Literal["warning", "critical"] = "warning"
+
+    @property
+    def label(self) -> str:
+        """What the outbox, `/healthz` and `/metrics` call the receiver."""
+        return self.name or self.type
+
+    @abstractmethod
+    def build(self, context: ReceiverContext) -> "Receiver":
+        """Make the receiver that this table describes."""
+
+
+class IncidentStore(Protocol):
+    """The state that one receiver keeps for each incident. It survives a restart."""
+
+    def load(self, notification: Notification, kind: type[T]) -> T | None:
+        """What `deliver` last returned for this notification's incident."""
+
+    def load_all(self, kind: type[T]) -> list[T]:
+        """The state of every incident that has not been forgotten."""
+
+    def forget(self, notifications: Iterable[Notification]) -> None:
+        """Delete the state of these notifications' incidents."""
+
+    def active_incidents(self) -> set[int]:
+        """The incidents with an unmuted warning or worse, on a run heard from in the last day."""
+
+
+class Receiver(ABC):
+    """Most types need only `send`. `deliver` and `resend` are for those that keep state."""
+
+    def __init__(self, config: ReceiverConfig, context: ReceiverContext) -> None:
+        self.type = config.type
         self.name = config.label
         self.min_severity = config.min_severity
-        self._public_url = public_url
+        self._public_url = context.public_url
 
     @abstractmethod
     def send(self, notification: Notification) -> None:
-        """Send one message that stands alone, or raise."""
+        """Send one self-contained message, or raise. The outbox retries after a failure."""
 
-    def deliver(self, notification: Notification, database: Database) -> None:
-        """Send a notification from the outbox."""
+    def deliver(self, notification: Notification, store: IncidentStore) -> msgspec.Struct | None:
+        """Send a notification from the outbox, and return any state to keep for its incident.
+
+        The state is saved in the transaction that takes the notification out of the outbox.
+        """
         self.send(notification)
+        return None
 
-    def remember(self, notification: Notification, tx: Transaction) -> None:  # noqa: B027
-        """Called in the transaction that takes a delivered notification out of the outbox."""
-
-    def refresh(self, database: Database) -> bool:
+    def resend(self, store: IncidentStore) -> bool:
         """Repeat what the receiver would otherwise forget. Return whether anything was sent."""
         return False
 
     def link(self, notification: Notification) -> str:
+        """The address of the run's page, opened at the incident's leading alert."""
         run = quote(notification.run, safe="")
         return f"{self._public_url}/?run={run}&alert={notification.alerts[0].id}"
-
-
-def headline(notification: Notification) -> str:
-    word = "Resolved" if notification.state == "resolved" else notification.severity.capitalize()
-    lead = notification.alerts[0]
-    return f"{word}: {lead.rule} on {lead.run} ({lead.role})"
-
-
-def details(notification: Notification) -> str:
-    """A line for each of the incident's alerts, the leading one first."""
-    lead = notification.alerts[0]
-    lines = [alert.message for alert in notification.alerts]
-    if notification.state == "resolved":
-        ending = ENDINGS.get(lead.resolution or "", "recovered").capitalize()
-        step = "" if lead.resolved_step is None else f" at step {lead.resolved_step}"
-        lines[0] = f"{ending}{step}. It was: {lines[0]}"
-    elif lead.worst:
-        lines.append(f"Worst sequences: {', '.join(str(each.id) for each in lead.worst)}")
-    text = "\n".join(lines)
-    return text if len(text) <= _MAX_TEXT else f"{text[: _MAX_TEXT - 1]}…"

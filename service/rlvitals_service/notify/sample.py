@@ -20,8 +20,9 @@ class Outcomes(msgspec.Struct):
 
 
 def send(receivers: Sequence[Receiver]) -> Outcomes:
+    """Send the sample to all of the receivers at once, and say how each one did."""
     now = time.time()
-    number = int(now)  # New each time, or a receiver would take a second sample for a repeat.
+    number = int(now)  # A new id each time, or a receiver would drop a second sample as a repeat.
     alert = Alert(
         id=number,
         incident=number,

@@ -9,7 +9,7 @@ import pytest
 from rlvitals_service import settings
 from rlvitals_service.alerts import model, storage
 from rlvitals_service.errors import SetupError
-from rlvitals_service.notify import kinds, outbox
+from rlvitals_service.notify import outbox, receivers
 from tests.support.alertmanager import Inbox
 from tests.support.needs import eventually, free_port
 
@@ -18,7 +18,7 @@ def courier_for(store, kind, url, **options):
     loaded = settings.load(
         receivers=[{"type": kind, "url": url, **options}], public_url="http://v/"
     )
-    return outbox.Courier(store.database, *kinds.build(loaded))
+    return outbox.Courier(store.database, *receivers.build(loaded.all_receivers, loaded.link_base))
 
 
 def notify(store, courier, incident=1, state="firing", ago=0, **fields):
@@ -104,7 +104,7 @@ def test_alertmanager_holds_a_late_spike_and_repeats_its_end_for_a_while(store, 
         assert datetime.fromisoformat(ended["endsAt"]).timestamp() >= now + 359
         for later, repeated in ((600, True), (800, True), (801, False)):
             monkeypatch.setattr(time, "time", lambda later=later: now + later)
-            assert courier.receiver.refresh(store.database) == repeated
+            assert courier.receiver.resend(courier._incidents) == repeated
 
 
 def test_alertmanager_is_not_reminded_of_a_muted_alert_or_a_run_long_gone(store):

@@ -10,7 +10,8 @@ from rlvitals_service.alerts.alerter import Alerter
 from rlvitals_service.alerts.backtest import replay
 from rlvitals_service.clock import Watch
 from rlvitals_service.errors import SetupError
-from rlvitals_service.notify import kinds, outbox
+from rlvitals_service.notify import outbox
+from rlvitals_service.notify.receivers import build as build_receivers
 from tests.support.alertmanager import Inbox
 from tests.support.alerts import Watched
 
@@ -167,7 +168,7 @@ def test_each_receiver_hears_once_of_an_incident_that_turns_critical(watched, st
                 {"type": "webhook", "name": "pager", "url": pager.url, "min_severity": "critical"},
             ]
         )
-        receivers = kinds.build(loaded)
+        receivers = build_receivers(loaded.all_receivers, loaded.link_base)
         Alerter(store.database, loaded, Watch(), partial(outbox.enqueue, receivers)).catch_up(60)
         for receiver in receivers:
             courier = outbox.Courier(store.database, receiver)

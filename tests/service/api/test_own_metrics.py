@@ -6,7 +6,7 @@ import time
 import pytest
 
 from rlvitals_service import settings
-from rlvitals_service.api.health import HealthCollector
+from rlvitals_service.api.health import registry
 from rlvitals_service.intake import parse
 from rlvitals_service.sidecar import Sidecar
 from tests.support.prometheus import lint, samples
@@ -31,7 +31,7 @@ def test_alert_lag_lasts_until_the_rules_have_judged_a_step(tmp_path, monkeypatc
     sidecar = Sidecar(settings.load(data_dir=tmp_path))  # Its workers are not started.
 
     def lag():
-        [family] = [each for each in HealthCollector(sidecar).collect() if "lag" in each.name]
+        [family] = [each for each in registry(sidecar).collect() if "lag" in each.name]
         return family.samples[0].value
 
     now = time.time()

@@ -33,9 +33,8 @@ def _patient(tmp_path, monkeypatch):
 def new_exporter(store):
     made = []
 
-    def make(project="p", **options):
-        settings = Settings(data_dir=store.folder, wandb_project=project, **options)
-        made.append(WandbExporter(store.database, settings))
+    def make(project="p", stale_after=900):
+        made.append(WandbExporter(store.database, project, store.folder, stale_after))
         return made[-1]
 
     yield make
@@ -318,12 +317,12 @@ def test_project_with_a_team_in_it_is_refused_at_start(new_exporter):
 def test_sdk_is_not_imported_until_there_is_a_row(tmp_path):
     script = """
 import sys
+from pathlib import Path
 from rlvitals_service.exporters.wandb.exporter import WandbExporter
-from rlvitals_service.settings import Settings
 from rlvitals_service.store.database import Database
 
-settings = Settings(data_dir=sys.argv[1], wandb_project="p")
-exporter = WandbExporter(Database(settings.data_dir), settings)
+data_dir = Path(sys.argv[1])
+exporter = WandbExporter(Database(data_dir), "p", data_dir, stale_after=900)
 exporter.turn()
 exporter.finish()
 assert "wandb" not in sys.modules

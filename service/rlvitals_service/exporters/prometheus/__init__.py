@@ -1,1 +1,1 @@
-"""Everything that `/metrics` exposes."""
+"""Everything that `/metrics` exposes. `registry` puts the collectors together."""

@@ -15,16 +15,19 @@ _LABELS = ["run", "role", "rule", "metric", "severity"]
 
 
 class AlertCollector(Collector):
+    """Exposes the alerts of each run that was heard from in the last `stale_after` seconds."""
+
     def __init__(self, database: Database, stale_after: float) -> None:
         self._database = database
         self._stale_after = stale_after
 
     def collect(self) -> Iterator[Metric]:
         with self._database.read() as tx:
-            live = {s.run for s in streams.heard_since(tx, time.time() - self._stale_after)}
+            heard = streams.heard_since(tx, time.time() - self._stale_after)
+            live = {stream.run for stream in heard}
             alerts = [alert for run in sorted(live) for alert in storage.load(tx, run)]
         raised = Counter(_labels(alert) for alert in alerts)
-        # It stays counted as the warning that it was, or that counter would go back.
+        # An alert that turned critical also stays counted as a warning: a counter must not fall.
         raised.update((*_labels(alert)[:-1], "warning") for alert in alerts if alert.escalated)
         active = Counter(_labels(alert) for alert in alerts if alert.state == "firing")
         firing = GaugeMetricFamily("rlvitals_alert_firing", "1 while it fires.", labels=_LABELS)

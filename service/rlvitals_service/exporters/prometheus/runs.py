@@ -14,9 +14,10 @@ from rlvitals_service.store.totals import Tally, Totals
 Labels = dict[str, str]
 
 MAX_CUSTOM = 500
-"""Of a role's other metrics only the first are exposed, so that no run can swamp a scrape."""
+"""How many metrics outside the catalog one role may expose, so that no run can swamp a scrape."""
 
-# Names that senders choose go into a label of these two, so that none can collide with another.
+# A name that a sender chooses becomes the value of a label in one of these two families. As the
+# name of a series, it could collide with another.
 _CRITERION = catalog.Metric(
     "criterion_rejection_fraction",
     group="",
@@ -48,26 +49,35 @@ class RunCollector(Collector):
             "NaN and infinite observations of any metric, in all closed steps.",
         )
         families = {
-            metric.name: _Families(metric)
+            metric.name: _MetricFamilies(metric)
             for metric in (*catalog.METRICS.values(), _CRITERION, _CUSTOM)
         }
-        for labels, found in self._live_totals():
-            if found.step is not None:
-                _add(steps, labels, found.step)
-            _add(nonfinite, labels, sum([t.nonfinite for t in found.tallies.values()]), "_total")
+        for labels, role_totals in self._live_totals():
+            if role_totals.step is not None:
+                _add(steps, labels, role_totals.step)
+            _add(
+                nonfinite,
+                labels,
+                sum([t.nonfinite for t in role_totals.tallies.values()]),
+                "_total",
+            )
             # `increase` misses a counter's first value unless it saw a zero before.
-            tallies = found.tallies or dict.fromkeys(catalog.HEADLINE, Tally())
+            tallies = role_totals.tallies or dict.fromkeys(catalog.HEADLINE, Tally())
             hidden = set([name for name in tallies if name not in catalog.METRICS][MAX_CUSTOM:])
             for name, tally in tallies.items():
                 if name not in hidden:
-                    metric, own = _place(name, labels)
-                    families[metric].add_tally(own, tally)
-            for name, (_, mean) in found.latest.items():
+                    metric, all_labels = _family_and_labels(name, labels)
+                    families[metric].add_tally(all_labels, tally)
+            for name, (_, mean) in role_totals.latest.items():
                 if mean is not None and name not in hidden:
-                    metric, own = _place(name, labels)
-                    _add(families[metric].mean, own, mean)
-        every = [steps, nonfinite, *(family for each in families.values() for family in each.all)]
-        return [family for family in every if family.samples]
+                    metric, all_labels = _family_and_labels(name, labels)
+                    _add(families[metric].mean, all_labels, mean)
+        candidates = [
+            steps,
+            nonfinite,
+            *(family for each in families.values() for family in each.all),
+        ]
+        return [family for family in candidates if family.samples]
 
     def _live_totals(self) -> list[tuple[Labels, Totals]]:
         with self._database.read() as tx:
@@ -79,8 +89,11 @@ class RunCollector(Collector):
             ]
 
 
-class _Families:
-    """The gauge and the counters of one metric."""
+class _MetricFamilies:
+    """The gauge and the counters of one metric.
+
+    A counter must never fall, so the steps whose sum is negative are added up in a separate one.
+    """
 
     def __init__(self, metric: catalog.Metric) -> None:
         self._metric = metric
@@ -107,11 +120,11 @@ class _Families:
         if self._metric.signed or tally.negative:
             _add(self._negative, labels, tally.negative, "_total")
         _add(self._count, labels, tally.count, "_total")
-        if tally.nonfinite:  # These zeros would be a quarter of the scrape.
+        if tally.nonfinite:  # Left out while zero, or these would be a quarter of the scrape.
             _add(self._nonfinite, labels, tally.nonfinite, "_total")
 
 
-def _place(name: str, labels: Labels) -> tuple[str, Labels]:
+def _family_and_labels(name: str, labels: Labels) -> tuple[str, Labels]:
     """The metric whose families hold `name`, and its labels there."""
     if name in catalog.METRICS:
         return name, labels

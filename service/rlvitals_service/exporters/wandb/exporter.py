@@ -1,53 +1,54 @@
 """The W&B export: finding the runs with something to write, and giving each its own thread."""
 
 import logging
-import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future, wait
+from pathlib import Path
 
-from rlvitals_service.exporters.wandb.progress import Plan
-from rlvitals_service.exporters.wandb.run import PLAN_KEY, RunExport
-from rlvitals_service.exporters.wandb.sdk import Notice, WandbClient
-from rlvitals_service.settings import Settings
+from rlvitals_service.exporters.wandb.job import AlertRequest, ExportJob
+from rlvitals_service.exporters.wandb.progress import ExportProgress
+from rlvitals_service.exporters.wandb.run import PROGRESS_KEY, RunExport
+from rlvitals_service.exporters.wandb.sdk import WandbClient
+from rlvitals_service.notify.receiver import WandbAlert
 from rlvitals_service.store import log, streams
 from rlvitals_service.store.database import Database, Transaction
 from rlvitals_service.worker import Throttle
 
-_SCAN = 1000
+_SCAN_BATCH = 1000  # Log entries that one turn reads.
 _MAX_OPENING = 8  # Runs without an open W&B run that are worked on at once.
-_POLL_SECONDS = 2.0
-_MAX_BACKOFF = 60.0
-_ALERT_SECONDS = 30.0
+_ALERT_SECONDS = 30.0  # How long an alert may wait for its run's thread.
+# At shutdown, rows are written until the first limit, and W&B runs may upload until the second.
 _DRAIN_SECONDS = 10.0
 _FINISH_SECONDS = 18.0
 
 logger = logging.getLogger(__name__)
 
-_Request = tuple[Notice, Future[None]]
-
 
 class WandbExporter:
-    """Exports every run to `settings.wandb_project`. Run `turn` and `finish` in a `Worker`.
+    """Exports every run to one W&B project. Run `turn` and `finish` in a `Worker`.
 
     `turn` never waits for W&B, and does not raise for it, because the worker's back-off would
     hold up the runs that work. W&B's failures are in `error` and `failures`.
     """
 
     def __init__(
-        self, database: Database, settings: Settings, throttle: Throttle | None = None
+        self,
+        database: Database,
+        project: str,
+        data_dir: Path,
+        stale_after: float,
+        throttle: Throttle | None = None,
     ) -> None:
         self._throttle = throttle or Throttle()
-        project = settings.wandb_project or ""
-        self._client = WandbClient(project, settings.data_dir)
+        self._client = WandbClient(project, data_dir)
         self._follower = log.Follower(f"wandb:{project}")
         self._database = database
-        self._settings = settings
-        self._scanned: int | None = None
-        self._jobs: dict[str, _Job] = {}
+        self._stale_after = stale_after
+        self._scan_position: int | None = None
+        self._jobs: dict[str, ExportJob] = {}
         self._past_failures = 0
-        self._alerts: deque[_Request] = deque()
+        self._alerts: deque[AlertRequest] = deque()
         self._finishing = False
 
     @property
@@ -59,28 +60,28 @@ class WandbExporter:
     def failures(self) -> int:
         return self._past_failures + sum(job.failures for job in list(self._jobs.values()))
 
-    def alert(self, notice: Notice) -> None:
+    def alert(self, alert: WandbAlert) -> None:
         """From any thread, have a run's export raise an alert. Returns once W&B has it."""
         done: Future[None] = Future()
-        self._alerts.append((notice, done))
+        self._alerts.append((alert, done))
         deadline = time.monotonic() + _ALERT_SECONDS
         while not wait([done], timeout=0.1).done:
-            # One that has begun can't be cancelled, and ends by the SDK's own timeouts.
+            # A request that is under way can't be cancelled. The SDK's own timeouts end it.
             if (self._finishing or time.monotonic() > deadline) and done.cancel():
                 raise TimeoutError
         done.result()
 
     def turn(self) -> bool:
-        """Set the runs going that have work. Return whether more of the log is unread."""
+        """Start the jobs that have work. Return whether more of the log is unread."""
         more = self._scan()
         while self._alerts:
-            request = self._alerts.popleft()
-            self._wake(request[0].run).alerts.append(request)
+            alert, done = self._alerts.popleft()
+            self._wake(alert.run).alerts.append((alert, done))
         for run, job in list(self._jobs.items()):
             if job.is_done:
                 self._past_failures += self._jobs.pop(run).failures
         due = [job for job in self._jobs.values() if job.is_due]
-        for job in self._with_room(sorted(due, key=lambda job: job.started_at)):
+        for job in self._startable(sorted(due, key=lambda job: job.started_at)):
             job.start(job.catch_up)
         return more
 
@@ -96,27 +97,28 @@ class WandbExporter:
             self._close_all(began)
 
     def hand_over(self) -> None:
-        """Another sidecar exports now: write no more, and forget what it will outdate."""
+        """Stop, because another sidecar exports now. What is in memory would go out of date."""
         if self._jobs:
             for job in self._jobs.values():
                 job.deadline = 0.0
             self._close_all(time.monotonic(), drain=0.0)
             self._past_failures, self._jobs = self.failures, {}
-        self._scanned = None
+        self._scan_position = None
 
     def _close_all(self, began: float, drain: float = _DRAIN_SECONDS) -> None:
+        """Close every job, each of which may write rows until `drain` seconds after `began`."""
         left = set(self._jobs.values())
         while left or any(job.is_running for job in self._jobs.values()):
             if time.monotonic() > began + _FINISH_SECONDS:
                 logger.warning("W&B did not get everything in time. It catches up at next start.")
                 return
-            for job in self._with_room([job for job in left if not job.is_running]):
+            for job in self._startable([job for job in left if not job.is_running]):
                 left.remove(job)
                 job.deadline = began + drain
                 job.start(job.close)
             time.sleep(0.02)
 
-    def _with_room(self, jobs: list["_Job"]) -> list["_Job"]:
+    def _startable(self, jobs: list[ExportJob]) -> list[ExportJob]:
         """Those of `jobs` that may start now. A long backlog of runs is taken a few at a time."""
         busy = sum(job.is_running and not job.was_open for job in self._jobs.values())
         opened = [job for job in jobs if job.export.is_open]
@@ -124,112 +126,32 @@ class WandbExporter:
         return opened + others[: max(0, _MAX_OPENING - busy)]
 
     def _scan(self) -> bool:
+        """Wake the runs that have new log entries. Return whether more entries are unread."""
         with self._database.read() as tx:
-            if self._scanned is None:
-                changes, woken, position = [], self._behind(tx), log.head(tx)
+            if self._scan_position is None:
+                changes, woken, position = [], self._unfinished_runs(tx), log.head(tx)
             else:
-                changes = log.read(tx, self._scanned, _SCAN)
+                changes = log.read(tx, self._scan_position, _SCAN_BATCH)
                 woken = [change.run for change in changes]
-                position = changes[-1].id if changes else self._scanned
-        self._scanned = position
+                position = changes[-1].id if changes else self._scan_position
+        self._scan_position = position
         for run in woken:
             self._wake(run)
-        return len(changes) == _SCAN
+        return len(changes) == _SCAN_BATCH
 
-    def _wake(self, run: str) -> "_Job":
+    def _wake(self, run: str) -> ExportJob:
         if run not in self._jobs:
-            export = RunExport(run, self._database, self._follower, self._client, self._settings)
-            self._jobs[run] = _Job(export, self._throttle)
-        self._jobs[run].has_news = True
+            export = RunExport(run, self._database, self._follower, self._client, self._stale_after)
+            self._jobs[run] = ExportJob(export, self._throttle)
+        self._jobs[run].has_new_work = True
         return self._jobs[run]
 
-    def _behind(self, tx: Transaction) -> list[str]:
-        """The runs that were left with work to do, the latest to be heard first."""
-        plans = self._follower.load_all(tx, Plan)
+    def _unfinished_runs(self, tx: Transaction) -> list[str]:
+        """The runs that were left with work to do, the most recently active first."""
+        saved = self._follower.load_all(tx, ExportProgress)
         behind = []
         for stream in sorted(streams.heard_since(tx), key=lambda stream: -stream.heard_at):
-            plan = plans.get((stream.run, PLAN_KEY), Plan())
-            if plan.ready or plan.waiting or log.read(tx, plan.position, 1, stream.id):
+            progress = saved.get((stream.run, PROGRESS_KEY), ExportProgress())
+            if progress.ready or progress.waiting or log.read(tx, progress.position, 1, stream.id):
                 behind.append(stream.run)
         return behind
-
-
-class _Job:
-    """Runs one export's work on a thread that may hang, and backs off when it fails."""
-
-    def __init__(self, export: RunExport, throttle: Throttle) -> None:
-        self._throttle = throttle
-        self.export = export
-        self.alerts: deque[_Request] = deque()
-        self.has_news = False
-        self.was_open = False
-        self.started_at = float("-inf")
-        self.deadline = float("inf")
-        self.error: str | None = None
-        self.failures = 0
-        self._pause = 0.0
-        self._resume_at = 0.0
-        self._thread: threading.Thread | None = None
-
-    @property
-    def is_running(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
-
-    @property
-    def is_done(self) -> bool:
-        return not (self.is_running or self.has_news or self.error) and self.export.is_settled
-
-    @property
-    def is_due(self) -> bool:
-        if self.is_running:
-            return False
-        return (self.has_news and not self.error) or time.monotonic() >= self._resume_at
-
-    def start(self, work: Callable[[], None]) -> None:
-        self.has_news, self.was_open = False, self.export.is_open
-        self.started_at = time.monotonic()
-        # An executor's threads are joined at exit, so one hung call would keep the sidecar alive.
-        self._thread = threading.Thread(target=self._try, args=[work], name="wandb", daemon=True)
-        self._thread.start()
-
-    def catch_up(self) -> None:
-        more = True
-        while more and time.monotonic() < self.deadline:
-            began = time.thread_time()
-            more = self.export.advance()
-            rest_until = time.monotonic() + self._throttle.rest_after(time.thread_time() - began)
-            while time.monotonic() < rest_until and self.deadline == float("inf"):
-                time.sleep(0.1)  # In pieces, so that stopping need not wait for it.
-        while self.alerts:
-            self._alert(*self.alerts.popleft())
-
-    def _alert(self, notice: Notice, done: Future[None]) -> None:
-        if done.set_running_or_notify_cancel():
-            try:
-                self.export.alert(notice)
-            except Exception as error:
-                done.set_exception(error)
-                raise
-            done.set_result(None)
-
-    def close(self) -> None:
-        try:
-            self.catch_up()
-        finally:
-            self.export.checkpoint()
-
-    def _try(self, work: Callable[[], None]) -> None:
-        run = self.export.run
-        try:
-            work()
-        except Exception as error:
-            if self.error is None:
-                logger.error("Exporting %r to W&B failed, and will be retried: %r", run, error)
-            self.error = f"Exporting {run!r} failed with {type(error).__name__}. See the log."
-            self.failures += 1
-            self._pause = min(_MAX_BACKOFF, 2 * self._pause or 1.0)
-        else:
-            if self.error is not None:
-                logger.info("Exporting %r to W&B works again.", run)
-            self.error, self._pause = None, 0.0
-        self._resume_at = time.monotonic() + (self._pause or _POLL_SECONDS)

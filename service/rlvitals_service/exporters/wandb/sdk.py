@@ -8,12 +8,13 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from rlvitals_service.errors import SetupError
-from rlvitals_service.exporters.wandb.progress import Row
+from rlvitals_service.exporters.wandb.progress import HistoryRow
+from rlvitals_service.notify.receiver import WandbAlert
 
-# Every metric's key has a slash, so these can't collide with one, whatever it is called.
+# A metric's key is `role/name`. These have no slash, so they can't collide with one.
 STEP_KEY = "step"
 PARTIAL_KEY = "partial"
 
@@ -23,7 +24,7 @@ _SETTINGS: dict[str, Any] = {
     "finish_timeout": 15.0,
     "finish_timeout_raises": True,
     "silent": True,
-    # The sidecar's machine, code and output say nothing about the training run.
+    # The sidecar's machine, code and output say nothing fixed_keys the training run.
     "console": "off",
     "disable_git": True,
     "save_code": False,
@@ -34,17 +35,12 @@ _SETTINGS: dict[str, Any] = {
 }
 
 
-class Notice(NamedTuple):
-    """A W&B alert about a run. `level` is INFO, WARN or ERROR."""
-
-    run: str
-    title: str
-    text: str
-    level: str
-
-
 class WandbClient:
-    """Opens W&B runs in one project. The SDK's own process lives only while one is open."""
+    """Opens W&B runs in one project. The SDK's own process lives only while one is open.
+
+    Attributes:
+        needs_restart: The SDK's process has died, so every open W&B run should be finished.
+    """
 
     def __init__(self, project: str, data_dir: Path) -> None:
         if importlib.util.find_spec("wandb") is None:
@@ -57,14 +53,14 @@ class WandbClient:
         self._project = project
         self._data_dir = data_dir.absolute()
         self._lock = threading.Lock()
-        self._users = 0
+        self._open_runs = 0
         self.needs_restart = False
 
-    def open(self, run: str, created_at: float, generation: int) -> "Session":
+    def open(self, run: str, created_at: float, generation: int) -> "WandbSession":
         """Start or resume a run's W&B run. `created_at` tells runs with one name apart."""
         group = run if len(run) <= _MAX_NAME_LENGTH - 16 else f"{run[:96]}-{_digest(run)}"
         with self._lock:
-            self._users += 1
+            self._open_runs += 1
         try:
             wandb = self._start()
             opened = wandb.init(
@@ -84,27 +80,31 @@ class WandbClient:
         except BaseException:
             self.release()
             raise
-        return Session(self, opened, generation)
+        return WandbSession(self, opened, generation)
 
-    def alert(self, notice: Notice) -> None:
-        """Raise an alert about a run that is not in the store, in a W&B run of its own."""
-        session = self.open(notice.run, created_at=0.0, generation=0)
+    def alert(self, alert: WandbAlert) -> None:
+        """Raise an alert fixed_keys a run that is not in the store, in a W&B run of its own."""
+        session = self.open(alert.run, created_at=0.0, generation=0)
         try:
-            session.alert(notice)
+            session.alert(alert)
         finally:
             session.finish()
 
     def release(self) -> None:
-        """Stopping the SDK's process after its last run is also how a dead one is replaced."""
-        with self._lock, suppress(Exception, SystemExit):  # `teardown` exits if that one died.
-            self._users -= 1
-            if not self._users:
+        """Count one W&B run as closed, and stop the SDK's process if it was the last.
+
+        The next `open` starts a new process, which is also how a dead one is replaced.
+        """
+        with self._lock, suppress(Exception, SystemExit):  # `teardown` exits if the process died.
+            self._open_runs -= 1
+            if not self._open_runs:
                 import wandb
 
                 self.needs_restart = False
                 wandb.teardown()
 
     def _start(self) -> Any:
+        """Import the SDK, start its process if need be, and return the module."""
         with self._lock:
             folder = self._data_dir / "wandb"
             folder.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -116,30 +116,30 @@ class WandbClient:
             return wandb
 
 
-class Session:
+class WandbSession:
     """A W&B run, from `init` to `finish`."""
 
     def __init__(self, client: WandbClient, run: Any, generation: int) -> None:
         self.generation = generation
         self.opened_at = time.monotonic()
-        self.rows = 0
+        self.rows_written = 0
         self._client = client
         self._run = run
 
-    def write(self, row: Row) -> None:
+    def write(self, row: HistoryRow) -> None:
         """Queue a row in the SDK. It is safe only once `finish` has returned."""
         means = {f"{row.role}/{name}": mean for name, mean in row.means.items()}
-        about = {STEP_KEY: row.step, PARTIAL_KEY: int(row.partial), "_timestamp": row.time}
+        fixed_keys = {STEP_KEY: row.step, PARTIAL_KEY: int(row.partial), "_timestamp": row.time}
         try:
-            self._run.log(means | about)
+            self._run.log(means | fixed_keys)
         except OSError:  # `log` talks only to the SDK's process, which every open run shares.
             self._client.needs_restart = True
             raise
-        self.rows += 1
+        self.rows_written += 1
 
-    def alert(self, notice: Notice) -> None:
+    def alert(self, alert: WandbAlert) -> None:
         """Queue an alert in the SDK. Like a row, it is safe only once `finish` has returned."""
-        self._run.alert(notice.title, notice.text, notice.level)
+        self._run.alert(alert.title, alert.text, alert.level)
 
     def finish(self) -> None:
         """Raises unless every row was uploaded or, offline, written to disk."""

@@ -1,25 +1,33 @@
 """Grafana's annotations, which the dashboards find by their tags."""
 
 import html
+from typing import Literal
 from urllib.parse import quote
 
 from rlvitals_service.alerts.model import Notification
-from rlvitals_service.notify.config import GrafanaConfig
-from rlvitals_service.notify.endpoint import Endpoint
-from rlvitals_service.notify.receiver import Receiver, details, headline
+from rlvitals_service.notify.endpoint import Endpoint, HttpReceiverConfig
+from rlvitals_service.notify.message import details, headline
+from rlvitals_service.notify.receiver import Receiver, ReceiverContext
 
-_MAX_TAG_VALUE = 100  # The width of Grafana's column.
+_MAX_TAG_VALUE = 100  # The width of the column in which Grafana stores a tag's value.
 
 
-class Grafana(Receiver):
-    def __init__(self, config: GrafanaConfig, public_url: str) -> None:
-        super().__init__(config, public_url)
+class GrafanaConfig(HttpReceiverConfig):
+    type: Literal["grafana"] = "grafana"
+
+    def build(self, context: ReceiverContext) -> Receiver:
+        return GrafanaReceiver(self, context)
+
+
+class GrafanaReceiver(Receiver):
+    def __init__(self, config: GrafanaConfig, context: ReceiverContext) -> None:
+        super().__init__(config, context)
         self._endpoint = Endpoint(config, "/api/annotations")
 
     def send(self, notification: Notification) -> None:
         # Grafana draws the text as HTML.
         title, text, link = (
-            html.escape(part(notification)) for part in (headline, details, self.link)
+            html.escape(render(notification)) for render in (headline, details, self.link)
         )
         lines = [f"<b>{title}</b>", *text.split("\n"), f'<a href="{link}">Open the run</a>']
         milliseconds = round(notification.at * 1000)

@@ -2,17 +2,17 @@
 
 import msgspec
 
-from rlvitals_service.exporters.wandb.progress import Plan
+from rlvitals_service.exporters.wandb.progress import ExportProgress
 from rlvitals_service.store import log
 
 
 def follow(store):
-    plan = Plan()
+    progress = ExportProgress()
     with store.database.read() as tx:
         for change in log.read(tx, 0, 1000):
-            plan.take(change, patience=900)
-            plan = msgspec.msgpack.decode(msgspec.msgpack.encode(plan), type=Plan)
-    return plan
+            progress.apply(change, max_wait=900)
+            progress = msgspec.msgpack.decode(msgspec.msgpack.encode(progress), type=ExportProgress)
+    return progress
 
 
 def rows(store):

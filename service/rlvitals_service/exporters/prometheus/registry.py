@@ -1,0 +1,52 @@
+"""The registry of one sidecar. Each collector reads its values at scrape time."""
+
+from collections.abc import Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from rlvitals_service.exporters.prometheus.alerts import AlertCollector
+from rlvitals_service.exporters.prometheus.deliveries import DeliveryCollector
+from rlvitals_service.exporters.prometheus.health import HealthCollector
+from rlvitals_service.exporters.prometheus.runs import RunCollector
+from rlvitals_service.notify.outbox import Courier
+from rlvitals_service.store.database import Database
+from rlvitals_service.store.lease import Lease
+from rlvitals_service.store.writer import Writer
+from rlvitals_service.worker import Status
+
+
+def build_registry(
+    database: Database,
+    writer: Writer,
+    lease: Lease,
+    couriers: Sequence[Courier],
+    tasks: dict[str, Status],
+    stale_after: float,
+) -> CollectorRegistry:
+    """A run's series are exposed until it has been silent for `stale_after` seconds."""
+    about_runs = [RunCollector(database, stale_after), AlertCollector(database, stale_after)]
+    registry = CollectorRegistry()
+    registry.register(_LeaderOnly(lease, about_runs))
+    registry.register(DeliveryCollector(database, couriers))
+    registry.register(HealthCollector(database, writer, tasks))
+    ProcessCollector(registry=registry)
+    return registry
+
+
+class _LeaderOnly(Collector):
+    """Collects only while this sidecar holds the lease.
+
+    Several sidecars may share a database. If each exposed its runs, a sum would count them twice.
+    """
+
+    def __init__(self, lease: Lease, collectors: Sequence[Collector]) -> None:
+        self._lease = lease
+        self._collectors = collectors
+
+    def collect(self) -> Iterator[Metric]:
+        held = self._lease.is_held
+        yield GaugeMetricFamily("rlvitals_sidecar_leader", "1 if it exports and notifies.", held)
+        for collector in self._collectors if held else ():
+            yield from collector.collect()

@@ -1,0 +1,35 @@
+"""W&B's alerts. The W&B export raises each one in the W&B run that has the run's metrics."""
+
+from typing import Literal
+
+from rlvitals_service.alerts.model import Notification
+from rlvitals_service.errors import SetupError
+from rlvitals_service.notify.message import details, headline
+from rlvitals_service.notify.receiver import Receiver, ReceiverConfig, ReceiverContext, WandbAlert
+
+_MAX_TITLE_BYTES = 63
+
+
+class WandbConfig(ReceiverConfig):
+    type: Literal["wandb"] = "wandb"
+
+    def build(self, context: ReceiverContext) -> Receiver:
+        return WandbReceiver(self, context)
+
+
+class WandbReceiver(Receiver):
+    def __init__(self, config: WandbConfig, context: ReceiverContext) -> None:
+        super().__init__(config, context)
+        if context.send_wandb_alert is None:
+            raise SetupError("A receiver of type wandb needs wandb_project.")
+        self._send_alert = context.send_wandb_alert
+
+    def send(self, notification: Notification) -> None:
+        title = headline(notification)
+        text = f"{title}\n{details(notification)}\n{self.link(notification)}"
+        # W&B drops an alert whose title it has just seen. With the incident's id in the title,
+        # it drops only a retry.
+        unique = f"#{notification.incident} {title}".encode()[:_MAX_TITLE_BYTES]
+        level = "ERROR" if notification.severity == "critical" else "WARN"
+        level = "INFO" if notification.state == "resolved" else level
+        self._send_alert(WandbAlert(notification.run, unique.decode(errors="ignore"), text, level))
