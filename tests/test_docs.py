@@ -5,10 +5,30 @@ import re
 import pytest
 
 from docs import generate_metrics
+from rlvitals_service.alerts.rules import BUILT_IN
 from rlvitals_service.settings import Settings
 from tests.support.needs import ROOT
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+MANUAL = sorted([*ROOT.glob("docs/*.md"), ROOT / "benchmarks/README.md"])
+PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
+
+
+def prose(page):
+    """A page without its code blocks, where `#` starts a comment and not a heading."""
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def anchors(page):
+    """The anchors that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    """The file and the anchor of each link that stays inside the repository."""
+    for target in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+        path, _, anchor = target.partition("#")
+        yield (page.parent / path).resolve() if path else page, anchor
 
 
 def test_the_metric_reference_is_current():
@@ -20,7 +40,21 @@ def test_every_setting_is_documented():
     assert [name for name in Settings.model_fields if f"`{name}`" not in text] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_every_built_in_rule_has_a_runbook_entry_with_an_example():
+    entry = r"^### `(\w+)`\n\n> [^#]+\*\*What it means\.\*\*[^#]+\*\*What to do\.\*\*"
+    text = re.sub(r"\]\([^)]+\)", "]", prose(ROOT / "docs/runbook.md"))
+    assert sorted(re.findall(entry, text, re.MULTILINE)) == sorted(BUILT_IN)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_to_a_file_and_a_heading_that_exist(page):
+    broken = [
+        f"{path.name}#{anchor}"
+        for path, anchor in links(page)
+        if not path.exists() or (anchor and anchor not in anchors(path))
+    ]
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    assert set(MANUAL) - {path for path, _ in links(ROOT / "README.md")} == set()
