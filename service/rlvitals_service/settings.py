@@ -24,6 +24,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 from rlvitals.wire import DEFAULT_PORT, MAX_INTEGER
 from rlvitals_service.alerts.config import AlertConfig
 from rlvitals_service.config_section import suggest
+from rlvitals_service.decoding import decode
 from rlvitals_service.errors import SetupError
 from rlvitals_service.notify.endpoint import SecretUrl, check_url
 from rlvitals_service.notify.receivers import AnyReceiverConfig
@@ -155,9 +156,7 @@ def load(config: Path | None = None, **flags: Any) -> Settings:
 
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        table = tomllib.loads(data.decode(encoding))
+        table = tomllib.loads(decode(path.read_bytes()))
     except (OSError, ValueError) as error:
         raise SetupError(f"Can't read the config file {path}: {error}") from None
     # `step-timeout`, as the flag spells it, means `step_timeout`.
