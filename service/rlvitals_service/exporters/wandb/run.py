@@ -55,19 +55,14 @@ class RunExport:
         now = time.time()
         with self._database.read() as tx:
             run_streams = streams.of_run(tx, self.run)
-            created_at = (
-                min(run_streams, key=lambda stream: stream.id).created_at if run_streams else None
-            )
+            oldest = min(run_streams, key=lambda stream: stream.id, default=None)
+            created_at = oldest.created_at if oldest else None
             if self._progress is None:
-                self._progress = (
-                    self._follower.load(tx, self.run, PROGRESS_KEY, ExportProgress)
-                    or ExportProgress()
-                )
-                self._created_at = created_at
+                saved = self._follower.load(tx, self.run, PROGRESS_KEY, ExportProgress)
+                self._progress, self._created_at = saved or ExportProgress(), created_at
             progress = self._progress
-            changes = log.read_streams(
-                tx, [stream.id for stream in run_streams], progress.position, _BATCH
-            )
+            stream_ids = [stream.id for stream in run_streams]
+            changes = log.read_streams(tx, stream_ids, progress.position, _BATCH)
             active = bool(run_streams) and self._is_active(tx, run_streams, now)
         if created_at is None or created_at != self._created_at:
             # The run was deleted, and a new one may have taken its name.
@@ -140,9 +135,5 @@ class RunExport:
         return runs.describe(tx, run_streams, now - self._stale_after)[0].state == "running"
 
     def _should_end(self, session: WandbSession) -> bool:
-        age = time.monotonic() - session.opened_at
-        return (
-            age >= _SESSION_SECONDS
-            or session.rows_written >= _SESSION_ROWS
-            or self._client.needs_restart
-        )
+        too_old = time.monotonic() - session.opened_at >= _SESSION_SECONDS
+        return too_old or session.rows_written >= _SESSION_ROWS or self._client.needs_restart
