@@ -10,9 +10,9 @@ from typing import Any
 from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
-from dashboards import parts, queries
-from dashboards.parts import Panel
-from dashboards.queries import own, own_rate
+from dashboards import panels, queries
+from dashboards.panels import Panel
+from dashboards.queries import sidecar_rate, sidecar_series
 from rlvitals.catalog import HEADLINE, METRICS, Metric
 
 FOLDER = Path(__file__).parent
@@ -23,13 +23,16 @@ _ROLE, _RUN = "{{role}}", "{{run}} ({{role}})"
 
 def all_runs() -> Dashboard:
     about = "Every run side by side, and pooled together."
-    board = parts.board("runs", "all runs", about, shares_variables=False)  # Others take one run.
-    board.with_variable(parts.choice("run", queries.EVERY_STREAM, many=True).all_value(".*"))
-    board.with_variable(_roles()).link(parts.live_page()).annotation(parts.alert_marks())
-    board.annotation(parts.notification_marks().enable(False))
+    # Its links carry no variables, because the other dashboards show one run at a time.
+    board = panels.empty_dashboard("runs", "all runs", about, shares_variables=False)
+    board.with_variable(
+        panels.label_variable("run", queries.EVERY_STREAM, many=True).all_value(".*")
+    )
+    board.with_variable(_roles()).link(panels.live_page()).annotation(panels.alert_annotations())
+    board.annotation(panels.notification_annotations().enable(False))
     columns = [("Step", "none", queries.latest("step")), ("Alerts", "none", queries.firing())]
-    columns += [(m.name, parts.unit_of(m), queries.latest(m.name)) for m in _HEADLINE]
-    table = parts.run_table("Live runs", "Firing alerts, and the latest closed step.", columns)
+    columns += [(m.name, panels.unit_of(m), queries.latest(m.name)) for m in _HEADLINE]
+    table = panels.run_table("Live runs", "Firing alerts, and the latest closed step.", columns)
     charts = [*_charts(_HEADLINE, _RUN), *_charts([METRICS["reward"]], _RUN), _progress(_RUN)]
     return _fill(
         board,
@@ -44,7 +47,9 @@ def all_runs() -> Dashboard:
 def one_run() -> Dashboard:
     board = _run_board("run", "one run", "Every metric of one run.")
     custom = f"rlvitals_custom_count_total{{{queries.STREAMS}}}"
-    board.with_variable(parts.choice("metric", custom, many=False).label("Own metric").multi(True))
+    board.with_variable(
+        panels.label_variable("metric", custom, many=False).label("Own metric").multi(True)
+    )
     rows = {"Now": _status(), "Headline": [each.span(12) for each in _charts(_HEADLINE)]}
     for group in dict.fromkeys(metric.group for metric in METRICS.values()):
         rows[group] = _charts(each for each in _group(group) if each.name not in HEADLINE)
@@ -69,44 +74,55 @@ def mismatch() -> Dashboard:
 
 
 def sidecar() -> Dashboard:
-    board = parts.board("sidecar", "sidecar health", "Whether each sidecar is keeping up.")
-    board.with_variable(parts.choice("instance", "rlvitals_sidecar_pushes_total", many=True))
-    board.link(parts.live_page())
+    board = panels.empty_dashboard(
+        "sidecar", "sidecar health", "Whether each sidecar is keeping up."
+    )
+    board.with_variable(
+        panels.label_variable("instance", "rlvitals_sidecar_pushes_total", many=True)
+    )
+    board.link(panels.live_page())
     process = f"{{{queries.SIDECARS}}}"
     name, task, receiver = "{{instance}}", "{{instance}} {{task}}", "{{instance}} {{receiver}}"
 
     def chart(title: str, about: str, unit: str, expression: str, legend: str = name) -> Panel:
-        return parts.chart(title, about, unit, {legend: expression}).min(0)
+        return panels.chart(title, about, unit, {legend: expression}).min(0)
 
-    up = parts.figure("Up", "1 if the latest scrape worked.", "none", f"up{process}", name)
-    broken = f"sum by (instance) (1 - {own('task_up')})"
-    failing = parts.figure("Failing tasks", "/healthz says why.", "none", broken, name)
-    commit = f"{own_rate('commit_seconds')} / ({own_rate('commits')} > 0)"
+    up = panels.stat_panel("Up", "1 if the latest scrape worked.", "none", f"up{process}", name)
+    broken = f"sum by (instance) (1 - {sidecar_series('task_up')})"
+    failing = panels.stat_panel("Failing tasks", "/healthz says why.", "none", broken, name)
+    commit = f"{sidecar_rate('commit_seconds')} / ({sidecar_rate('commits')} > 0)"
+    lights = [
+        panels.traffic_light(up, "red", "green"),
+        panels.traffic_light(failing, "green", "red"),
+    ]
     # fmt: off
     rows: dict[str, Sequence[Panel]] = {
-        "Now": [parts.lamp(up, "red", "green").span(12),
-                parts.lamp(failing, "green", "red").span(12)],
+        "Now": [each.span(12) for each in lights],
         "Pushes": [
-            chart("Pushes", "Pushes stored, with heartbeats.", "reqps", own_rate("pushes")),
-            chart("Records", "Records stored, without repeats.", "cps", own_rate("records")),
+            chart("Pushes", "Pushes stored, with heartbeats.", "reqps",
+                  sidecar_rate("pushes")),
+            chart("Records", "Records stored, without repeats.", "cps",
+                  sidecar_rate("records")),
             chart("Refusals", "Well-formed pushes that were not stored: the database failed, the "
-                  "queue was full, or a run passed a limit.", "reqps", own_rate("refusals")),
+                  "queue was full, or a run passed a limit.", "reqps",
+                  sidecar_rate("refusals")),
             chart("Commit time", "The mean, with the wait for the database.", "s", commit),
             chart("Time spent committing", "Near 100%, pushes share larger commits and wait "
-                  "longer.", "percentunit", own_rate("commit_seconds")),
-            chart("Queue", "Pushes that are not yet durable.", "bytes", own("waiting_bytes")),
+                  "longer.", "percentunit", sidecar_rate("commit_seconds")),
+            chart("Queue", "Pushes that are not yet durable.", "bytes",
+                  sidecar_series("waiting_bytes")),
         ],
         "Alerts": [
             chart("Alert lag", "The age of the oldest step that the rules have yet to judge.",
-                  "s", own("alert_lag_seconds")),
+                  "s", sidecar_series("alert_lag_seconds")),
             chart("Notifications waiting", "Empty without receivers.",
-                  "none", own("outbox_pending"), receiver),
+                  "none", sidecar_series("outbox_pending"), receiver),
             chart("Failed deliveries", "Tries that a receiver did not take.",
-                  "cps", own_rate("delivery_failures"), receiver),
+                  "cps", sidecar_rate("delivery_failures"), receiver),
         ],
         "Process": [
             chart("Task failures", "Failed turns of background work, such as exports.",
-                  "cps", own_rate("task_failures"), task),
+                  "cps", sidecar_rate("task_failures"), task),
             chart("CPU", "100% is one core. Linux only.", "percentunit",
                   f"rate(process_cpu_seconds_total{process}[$__rate_interval])"),
             chart("Memory", "Resident memory. Linux only.", "bytes",
@@ -118,15 +134,17 @@ def sidecar() -> Dashboard:
 
 
 def _run_board(name: str, title: str, about: str) -> Dashboard:
-    board = parts.board(name, title, about).link(parts.live_page("run"))
-    board.with_variable(parts.choice("run", queries.EVERY_STREAM, many=False))
-    board.with_variable(_roles()).annotation(parts.alert_marks())
-    return board.annotation(parts.notification_marks("run:${run:percentencode}").enable(True))
+    board = panels.empty_dashboard(name, title, about).link(panels.live_page("run"))
+    board.with_variable(panels.label_variable("run", queries.EVERY_STREAM, many=False))
+    board.with_variable(_roles()).annotation(panels.alert_annotations())
+    return board.annotation(
+        panels.notification_annotations("run:${run:percentencode}").enable(True)
+    )
 
 
-def _roles() -> parts.Variable:
+def _roles() -> panels.Variable:
     series = f"{queries.EVERY_STREAM}{{{queries.RUNS}}}"
-    return parts.choice("role", series, many=True).all_value(".*")
+    return panels.label_variable("role", series, many=True).all_value(".*")
 
 
 def _group(name: str) -> list[Metric]:
@@ -134,53 +152,58 @@ def _group(name: str) -> list[Metric]:
 
 
 def _charts(metrics: Iterable[Metric], legend: str = _ROLE) -> list[Panel]:
-    return [parts.metric_chart(metric, legend) for metric in metrics]
+    return [panels.metric_chart(metric, legend) for metric in metrics]
 
 
 def _status() -> list[Panel]:
-    step = parts.figure("Step", "The latest closed step.", "none", queries.latest("step"), _ROLE)
-    firing = parts.figure("Alerts", "Alerts that fire now.", "none", queries.firing(), _ROLE)
-    panels: list[Panel] = [step, parts.lamp(firing, "green", "red")]
+    step = panels.stat_panel(
+        "Step", "The latest closed step.", "none", queries.latest("step"), _ROLE
+    )
+    firing = panels.stat_panel("Alerts", "Alerts that fire now.", "none", queries.firing(), _ROLE)
+    stats: list[Panel] = [step, panels.traffic_light(firing, "green", "red")]
     for metric in _HEADLINE:
         about, value = f"{metric.meaning} At the latest closed step.", queries.latest(metric.name)
-        panels.append(parts.figure(metric.name, about, parts.unit_of(metric), value, _ROLE))
-    return panels
+        stats.append(panels.stat_panel(metric.name, about, panels.unit_of(metric), value, _ROLE))
+    return stats
 
 
 def _overall(metric: Metric) -> Panel:
     about = f"{metric.meaning} Over all {metric.over} since the first step, with any rolled back."
-    return parts.figure(metric.name, about, parts.unit_of(metric), queries.overall(metric)).span(6)
+    return panels.stat_panel(
+        metric.name, about, panels.unit_of(metric), queries.overall(metric)
+    ).span(6)
 
 
 def _progress(legend: str) -> Panel:
     about = "The latest closed step. It falls at a rollback."
-    return parts.run_chart("Step", about, "none", queries.latest("step"), legend).span_nulls(False)
+    return panels.run_chart("Step", about, "none", queries.latest("step"), legend).span_nulls(False)
 
 
 def _nonfinite() -> Panel:
     about = "NaN and infinite observations of any metric, since the first step."
-    return parts.run_chart("Non-finite", about, "none", queries.latest("nonfinite_total"), _ROLE)
+    return panels.run_chart("Non-finite", about, "none", queries.latest("nonfinite_total"), _ROLE)
 
 
 def _criteria() -> Panel:
     metric = replace(METRICS["rejection_fraction"], name="criterion_rejection_fraction")
     rate = queries.pooled(metric, f"{queries.STREAM}, criterion")
     about = "The share of tokens that each criterion alone would reject. They can overlap."
-    return parts.run_chart("By criterion", about, "percentunit", rate, "{{criterion}} ({{role}})")
+    return panels.run_chart("By criterion", about, "percentunit", rate, "{{criterion}} ({{role}})")
 
 
 def _custom() -> Panel:
     metric = Metric("custom", group="", over="", formula="", meaning="", signed=True)
     mean = queries.pooled(metric, selector=queries.STREAMS + ", metric=~`${metric:regex}`")
     about = "A metric that is not built in, pooled. Choose more under Own metric."
-    return parts.run_chart("$metric", about, "none", mean, _ROLE).repeat("metric").max_per_row(3)
+    return panels.run_chart("$metric", about, "none", mean, _ROLE).repeat("metric").max_per_row(3)
 
 
 def _fill(board: Dashboard, rows: Mapping[str, Sequence[Panel]]) -> Dashboard:
+    """Add the rows and their panels, each with the next id."""
     number = 0
-    for title, panels in rows.items():
+    for title, row in rows.items():
         board.with_row(Row(title).id(number := number + 1))
-        for panel in panels:
+        for panel in row:
             board.with_panel(panel.id(number := number + 1))
     return board
 
@@ -196,10 +219,10 @@ def render() -> dict[str, str]:
 
 
 def _without_bad_defaults(fields: dict[str, Any]) -> dict[str, Any]:
-    """Drop what the SDK adds unasked.
+    """Drop the SDK's defaults that do harm.
 
-    Grafana's schema has no table footer and no `auto` for these variables, and that placement
-    would hide the links and the annotations' switches in a menu.
+    Grafana's schema has no table footer and no `auto` for these variables. The placement
+    `inControlsMenu` would hide the links and the annotations' switches in a menu.
     """
     unwanted = {"footer", "auto", "auto_count", "auto_min"}
     if fields.get("placement") == "inControlsMenu":

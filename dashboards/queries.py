@@ -1,11 +1,16 @@
-"""The PromQL behind the dashboards. Whatever spans steps or runs divides summed counters."""
+"""The PromQL behind the dashboards.
+
+A mean over several steps or runs divides summed counters. Averaging the gauges instead would give a
+small step the weight of a large one.
+"""
 
 from collections.abc import Callable
 
 from rlvitals.catalog import Metric
 
 STREAM = "run, role"
-# A raw string, because Grafana's default escaping lets a double quote in a name end the string.
+# Backticks make a raw PromQL string. Grafana does not escape a double quote in a run's name, which
+# would end an ordinary string.
 RUNS = "run=~`${run:regex}`"
 STREAMS = RUNS + ", role=~`${role:regex}`"
 SIDECARS = "instance=~`${instance:regex}`"
@@ -14,17 +19,18 @@ EVERY_STREAM = "rlvitals_nonfinite_total"
 
 
 def latest(name: str, by: str = STREAM) -> str:
-    """A series as it stands. `max` only drops `instance`: any sidecar may be the exporter."""
+    """A series' current value. `max` only drops `instance`, which changes with the leader."""
     return f"max by ({by}) (rlvitals_{name}{{{STREAMS}}})"
 
 
-def growth(counter: str, by: str = STREAM, selector: str = STREAMS) -> str:
+def increase(counter: str, by: str = STREAM, selector: str = STREAMS) -> str:
+    """How much a counter grew just before each point."""
     return f"sum by ({by}) (increase(rlvitals_{counter}_total{{{selector}}}[$__rate_interval]))"
 
 
 def pooled(metric: Metric, by: str = STREAM, selector: str = STREAMS) -> str:
     """The mean over the steps that closed just before each point."""
-    return _mean(metric, lambda counter: growth(counter, by, selector))
+    return _mean(metric, lambda counter: increase(counter, by, selector))
 
 
 def overall(metric: Metric) -> str:
@@ -38,6 +44,7 @@ def overall(metric: Metric) -> str:
 
 
 def _mean(metric: Metric, total: Callable[[str], str]) -> str:
+    """Sum divided by count, where `total` gives the query for one of the metric's counters."""
     name = metric.name
     above = total(f"{name}_positive_sum" if metric.signed else f"{name}_sum")
     below = total(f"{name}_negative_sum")
@@ -55,7 +62,8 @@ def alerts() -> str:
     by = f"{STREAM}, rule, metric, severity"
     now = latest("alerts_total", by)
     before = f"max by ({by}) (rlvitals_alerts_total{{{STREAMS}}} offset $__interval)"
-    # The counter appears with its first alert, but also whenever a silent run comes back.
+    # The counter appears with its first alert, but also whenever a silent run comes back. So a new
+    # counter means an alert only if the run was already live at the previous point.
     was_live = f"{EVERY_STREAM}{{{STREAMS}}} offset $__interval"
     first = f"({now} unless {before}) and on ({STREAM}) {was_live}"
     return f"{latest('alert_firing', by)} > 0 or {now} - {before} > 0 or {first}"
@@ -67,10 +75,10 @@ def firing() -> str:
     return f"sum by ({STREAM}) ({each}) or 0 * {latest('nonfinite_total')}"
 
 
-def own(name: str) -> str:
+def sidecar_series(name: str) -> str:
     """One of the sidecar's own series."""
     return f"rlvitals_sidecar_{name}{{{SIDECARS}}}"
 
 
-def own_rate(counter: str) -> str:
-    return f"rate({own(f'{counter}_total')}[$__rate_interval])"
+def sidecar_rate(counter: str) -> str:
+    return f"rate({sidecar_series(f'{counter}_total')}[$__rate_interval])"

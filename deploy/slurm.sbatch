@@ -50,7 +50,7 @@ start() {
     env -u RLVITALS_NO_AUTH rlvitals serve --host "${RLVITALS_HOST:-0.0.0.0}" --port "$port" \
         --public-url "${RLVITALS_PUBLIC_URL:-$url}" --data-dir "$scratch/data" >>"$log" 2>&1 &
     sidecar=$!
-    # An answer on the port could be another job's. Ours logs this line once it has the port.
+    # Another job's sidecar could answer on the port, so wait for the line that ours logs.
     until (($(grep -c ' Serving http' "$log") > before)); do
         if ((SECONDS > deadline)) || ! kill -0 "$sidecar" 2>/dev/null; then
             tail -n 5 "$log" >&2

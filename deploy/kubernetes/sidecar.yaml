@@ -22,7 +22,7 @@ spec:
     metadata:
       labels: {app: rlvitals}
     spec:
-      enableServiceLinks: false # They would set RLVITALS_PORT.
+      enableServiceLinks: false # Service links would set RLVITALS_PORT to a tcp:// address.
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 60
       securityContext:

@@ -39,7 +39,7 @@ groups:
           summary: Prometheus can't scrape the rlvitals sidecar.
           description: Check its log, and the read token. While it is down, reporters spool and no run is watched.
 
-      # Quiet for a failure that a retry mends, but not for a notification that was dropped.
+      # Stays quiet if a retry succeeds soon, but fires for a notification that was dropped.
       - alert: RlvitalsDeliveryFailing
         expr: |
           increase(rlvitals_sidecar_delivery_failures_total[10m]) > 0

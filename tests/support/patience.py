@@ -7,7 +7,7 @@ _PIPELINE, _WANDB = "rlvitals.reporting.pipeline", "rlvitals_service.exporters.w
 REPORTER = {
     f"{_PIPELINE}.SIDECAR_PATIENCE_SECONDS": PATIENCE,
     f"{_PIPELINE}.LOCAL_PATIENCE_SECONDS": PATIENCE,
-    # On their timers, one would part a step from its end, and the other add a request.
+    # Left on, the first timer could send a step apart from its end, and the second add a request.
     f"{_PIPELINE}.LINGER_SECONDS": 3600,
     "rlvitals.reporting.uploader.HEARTBEAT_SECONDS": 3600,
 }
@@ -19,6 +19,7 @@ WANDB = {
 
 
 def stretch(monkeypatch, deadlines):
+    """Set the deadlines, given by dotted name, in this process."""
     for name, seconds in deadlines.items():
         monkeypatch.setattr(name, seconds)
 

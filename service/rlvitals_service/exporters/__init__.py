@@ -1,1 +1,1 @@
-"""Handing pooled values on to Prometheus and W&B."""
+"""Handing pooled values on to Prometheus, W&B and files."""

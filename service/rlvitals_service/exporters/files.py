@@ -19,9 +19,10 @@ from rlvitals_service.store.series import Window
 FIELDS = ("count", "sum", "mean", "variance", "min", "max", "nonfinite", "mean_of_means")
 CSV_HEADER = ("run", "role", "step", "state", "metric", *FIELDS)
 
-_PAGE = 500
+_STEPS_PER_PAGE = 500
+_CSV_ROWS_PER_PAGE = 5000
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
-_ADDED_SEQ = 2**52  # Far above any that a sender counts up to.
+_FIRST_ADDED_SEQ = 2**52  # Far above any `seq` that a sender counts up to.
 
 
 def csv_header() -> bytes:
@@ -29,17 +30,19 @@ def csv_header() -> bytes:
 
 
 def csv_rows(database: Database, stream: streams.Stream, window: Window) -> Iterator[bytes]:
-    """A row for each step and metric. Each page has a transaction of its own."""
+    """A row for each step and metric. Each page is read in its own short transaction."""
     while True:
         rows: list[tuple[object, ...]] = []
         with database.read() as tx:
             for step, parts in series.scan(tx, window):
                 stats = catalog.with_derived(pool([codec.decode(data) for _, data in parts]).stats)
-                where = (_text(stream.run), _text(stream.role), step.step)
+                where = (_escape_formula(stream.run), _escape_formula(stream.role), step.step)
                 for name, summary in sorted(stats.items()):
                     values = [getattr(summary, field) for field in FIELDS]
-                    rows.append((*where, State(step.state).name.lower(), _text(name), *values))
-                if len(rows) >= 10 * _PAGE:
+                    rows.append(
+                        (*where, State(step.state).name.lower(), _escape_formula(name), *values)
+                    )
+                if len(rows) >= _CSV_ROWS_PER_PAGE:
                     break
             else:
                 break
@@ -53,12 +56,13 @@ def pushes(database: Database, stream: streams.Stream, window: Window) -> Iterat
 
     A record that came without `seq` gets one, so that pushing the file twice is harmless.
     """
-    # Some of the records may have been given theirs by another sidecar, whose ids are like these.
-    first_seq = _ADDED_SEQ + random.Random(stream.created_at).getrandbits(51)
+    # An added `seq` is the record's id plus an offset that is fixed for the stream. Without the
+    # offset, it could repeat one that another sidecar's export added, and be dropped as a retry.
+    first_seq = _FIRST_ADDED_SEQ + random.Random(stream.created_at).getrandbits(51)
     senders: dict[tuple[int, int], Sender] = {}
     while True:
         with database.read() as tx:
-            page = records.of_next_steps(tx, stream.id, window.first, window.last, _PAGE)
+            page = records.of_next_steps(tx, stream.id, window.first, window.last, _STEPS_PER_PAGE)
             if any(r.merged or (r.attempt, r.sender) not in senders for r in page):
                 senders = _senders(tx, stream)
         if not page:
@@ -66,10 +70,10 @@ def pushes(database: Database, stream: streams.Stream, window: Window) -> Iterat
         window = replace(window, first=page[-1].step + 1)
         wanted = [record for record in page if window.attempt in (None, record.attempt)]
         sent = [(senders[r.attempt, r.sender], _to_wire(r, first_seq)) for r in wanted]
-        sent += _progress(wanted, senders)
-        yield b"".join(_push(stream, sender, [record]) for sender, record in sent)
+        sent += _stand_in_records(wanted, senders)
+        yield b"".join(_push_line(stream, sender, [record]) for sender, record in sent)
     ended = [s for s in senders.values() if s.closed and window.attempt in (None, s.attempt)]
-    yield b"".join(_push(stream, sender, []) for sender in ended)
+    yield b"".join(_push_line(stream, sender, []) for sender in ended)
 
 
 def _senders(tx: Transaction, stream: streams.Stream) -> dict[tuple[int, int], Sender]:
@@ -89,15 +93,19 @@ def _to_wire(record: records.Record, first_seq: int) -> wire.Record:
     )
 
 
-def _progress(
+def _stand_in_records(
     page: list[records.Record], senders: dict[tuple[int, int], Sender]
 ) -> Iterator[tuple[Sender, wire.Record]]:
-    """Empty records that say how far senders got whose own were compacted into another's."""
-    placed: defaultdict[int, int] = defaultdict(int)
+    """Empty records that stand in for those that compaction merged into another sender's.
+
+    They say how far each of those senders got. One at a sender's latest step is enough, so the
+    page is read backwards. Sets of senders are bit masks.
+    """
+    covered: defaultdict[int, int] = defaultdict(int)
     for record in reversed(page):
         own = 1 << record.sender
-        absorbed = int.from_bytes(record.merged or b"", "little") & ~own & ~placed[record.attempt]
-        placed[record.attempt] |= absorbed | own if record.last else 0
+        absorbed = int.from_bytes(record.merged or b"", "little") & ~own & ~covered[record.attempt]
+        covered[record.attempt] |= absorbed | own if record.last else 0
         for number in range(absorbed.bit_length()):
             if absorbed >> number & 1:
                 sender = senders[record.attempt, number]
@@ -106,7 +114,7 @@ def _progress(
                 yield sender, wire.Record(record.step, last=last, time=record.time)
 
 
-def _push(stream: streams.Stream, sender: Sender, sent: list[wire.Record]) -> bytes:
+def _push_line(stream: streams.Stream, sender: Sender, sent: list[wire.Record]) -> bytes:
     push = wire.Push(
         stream.run,
         sent,
@@ -121,8 +129,8 @@ def _push(stream: streams.Stream, sender: Sender, sent: list[wire.Record]) -> by
     return msgspec.json.encode(push) + b"\n"
 
 
-def _text(value: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe leads it."""
+def _escape_formula(value: str) -> str:
+    """Put an apostrophe before a text that a spreadsheet would run as a formula."""
     return f"'{value}" if value.lstrip(" ").startswith(_FORMULA_STARTS) else value
 
 

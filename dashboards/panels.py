@@ -18,7 +18,8 @@ Variable = dashboard.QueryVariable
 TAG = "rlvitals"
 _PROMETHEUS = kinds.DataSourceRef("prometheus", "${datasource}")
 _GRAFANA = kinds.DataSourceRef("grafana", "-- Grafana --")
-_KEPT = "${datasource:queryparam}&${sidecar:queryparam}&${__url_time_range}"
+# What a link from the table carries over to the run's dashboard.
+_LINK_PARAMETERS = "${datasource:queryparam}&${sidecar:queryparam}&${__url_time_range}"
 
 
 def query(expression: str, legend: str = "", ref: str = "A") -> prometheus.Dataquery:
@@ -41,7 +42,7 @@ def chart(title: str, about: str, unit: str, lines: Mapping[str, str]) -> timese
 def run_chart(title: str, about: str, unit: str, expression: str, legend: str) -> timeseries.Panel:
     """A chart whose lines each belong to a run, and lead to its live page."""
     panel = chart(title, about, unit, {legend: expression})
-    # A slow step leaves points in which none closed.
+    # With slow steps, some points have no closed step. The line is drawn across those gaps.
     return panel.span_nulls(True).data_links([live_page("__field.labels.run")])
 
 
@@ -61,7 +62,7 @@ def unit_of(metric: Metric) -> str:
     return "percentunit" if metric.fraction else "none"
 
 
-def figure(title: str, about: str, unit: str, expression: str, legend: str = "") -> stat.Panel:
+def stat_panel(title: str, about: str, unit: str, expression: str, legend: str = "") -> stat.Panel:
     """The current value, as a large number."""
     panel = stat.Panel().title(title).description(about).unit(unit).datasource(_PROMETHEUS)
     panel.reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
@@ -69,7 +70,8 @@ def figure(title: str, about: str, unit: str, expression: str, legend: str = "")
     return panel.with_target(query(expression, legend).instant()).span(4).height(4)
 
 
-def lamp(panel: stat.Panel, at_zero: str, from_one: str) -> stat.Panel:
+def traffic_light(panel: stat.Panel, at_zero: str, from_one: str) -> stat.Panel:
+    """Colour a stat panel: `at_zero` while its value is below 1, and `from_one` otherwise."""
     steps = [model.Threshold(None, at_zero), model.Threshold(1, from_one)]
     thresholds = dashboard.ThresholdsConfig().mode(model.ThresholdsMode.ABSOLUTE).steps(steps)
     return panel.thresholds(thresholds).color_mode(kinds.BigValueColorMode.BACKGROUND)
@@ -82,8 +84,10 @@ def run_table(title: str, about: str, columns: Sequence[tuple[str, str, str]]) -
         panel.with_target(query(expression, ref=ref).instant().format(PromQueryFormat.TABLE))
         panel.override_by_name(f"Value #{ref}", _properties(displayName=heading, unit=unit))
     run = "__data.fields.run"
-    inside = Link("Dashboard").url(f"/d/rlvitals-run?var-run=${{{run}:percentencode}}&{_KEPT}")
-    links = [inside.build(), live_page(run).build()]
+    to_run = Link("Dashboard").url(
+        f"/d/rlvitals-run?var-run=${{{run}:percentencode}}&{_LINK_PARAMETERS}"
+    )
+    links = [to_run.build(), live_page(run).build()]
     panel.override_by_name("run", _properties(links=links))
     panel.with_transformation(model.DataTransformerConfig("merge", options={}))
     hidden = {"excludeByName": {"Time": True}}
@@ -101,7 +105,7 @@ def live_page(run: str | None = None) -> Link:
     return Link("Live page").type(model.DashboardLinkType.LINK).url(url).target_blank(True)
 
 
-def choice(label: str, series: str, *, many: bool) -> Variable:
+def label_variable(label: str, series: str, *, many: bool) -> Variable:
     """A variable of a label's values. With `many`, it starts at all of them."""
     variable = dashboard.QueryVariable(label).label(label.capitalize()).datasource(_PROMETHEUS)
     variable.query(f"label_values({series}, {label})").sort(model.VariableSort.ALPHABETICAL_ASC)
@@ -115,7 +119,9 @@ def _option(value: str, text: str = "") -> model.VariableOption:
     return model.VariableOption(text=text or value, value=value)
 
 
-def board(name: str, title: str, about: str, shares_variables: bool = True) -> dashboard.Dashboard:
+def empty_dashboard(
+    name: str, title: str, about: str, shares_variables: bool = True
+) -> dashboard.Dashboard:
     """An empty dashboard, with the data source and the links to the others."""
     built = dashboard.Dashboard(f"rlvitals: {title}").uid(f"rlvitals-{name}").description(about)
     built.tags([TAG]).time("now-1h", "now").refresh("10s")
@@ -130,14 +136,15 @@ def board(name: str, title: str, about: str, shares_variables: bool = True) -> d
     return built.link(others.as_dropdown(True).keep_time(True).include_vars(shares_variables))
 
 
-def alert_marks() -> dashboard.AnnotationQuery:
+def alert_annotations() -> dashboard.AnnotationQuery:
+    """Marks each alert on the charts, from Prometheus's series."""
     marks = dashboard.AnnotationQuery().name("Alerts").datasource(_PROMETHEUS).icon_color("red")
     # Grafana draws an annotation's text as HTML, so the names that senders choose are tags.
     marks.title_format("{{rule}}").text_format("{{severity}}").tag_keys("run,role,metric")
     return marks.enable(True).expr(queries.alerts()).step("5s")
 
 
-def notification_marks(*tags: str) -> dashboard.AnnotationQuery:
+def notification_annotations(*tags: str) -> dashboard.AnnotationQuery:
     """What a receiver of the type `grafana` wrote, with all of these tags."""
     target = dashboard.AnnotationTarget().type("tags").tags([TAG, *tags]).limit(100)
     marks = dashboard.AnnotationQuery().name("Notifications").datasource(_GRAFANA)
