@@ -12,7 +12,7 @@ import msgspec
 
 from rlvitals_service.demo.client import DemoClient
 from rlvitals_service.demo.processes import ChildProcess, Interrupted, StopSignals, stop
-from rlvitals_service.demo.scenario import RANKS, Fault, Job
+from rlvitals_service.demo.scenario import RANKS, DemoJob, Fault
 from rlvitals_service.demo.terminal import Narrator, print_comparison, say
 from rlvitals_service.errors import SetupError
 
@@ -83,7 +83,7 @@ class _Demo:
     def train(self, fault: Fault | None, step_seconds: float) -> None:
         run = self.client.free_run_name()
         say(f"Watch the run live at {self.client.url}", "bold")
-        job = Job(run, self.client.url, str(self.folder), fault, step_seconds)
+        job = DemoJob(run, self.client.url, str(self.folder), fault, step_seconds)
         env = self.env | {"GLOO_SOCKET_IFNAME": _loopback(), "OMP_NUM_THREADS": "1"}
         for rank in range(RANKS):
             command = ["rlvitals_service.demo.rank", str(rank), msgspec.json.encode(job).decode()]

@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 
 import rlvitals as rv
-from rlvitals_service.demo.scenario import RANKS, STEPS, Conditions, Job
+from rlvitals_service.demo.scenario import RANKS, STEPS, Conditions, DemoJob
 from rlvitals_service.demo.training import DemoTrainer
 
 
-def main(rank: int, job: Job) -> None:
+def main(rank: int, job: DemoJob) -> None:
     torch.set_num_threads(1)
     folder = Path(job.folder)
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=RANKS)
@@ -34,4 +34,4 @@ def main(rank: int, job: Job) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), msgspec.json.decode(sys.argv[2], type=Job))
+    main(int(sys.argv[1]), msgspec.json.decode(sys.argv[2], type=DemoJob))

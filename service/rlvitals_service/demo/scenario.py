@@ -66,7 +66,7 @@ FAULTS: dict[FaultName, Fault | None] = {
 
 
 @dataclass(frozen=True)
-class Job:
+class DemoJob:
     """What every rank is told.
 
     Attributes:

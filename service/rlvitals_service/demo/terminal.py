@@ -9,7 +9,7 @@ from rich.table import Table
 
 from rlvitals.catalog import HEADLINE
 from rlvitals_service.demo.client import DemoClient, Json
-from rlvitals_service.demo.scenario import FAULT_STEPS, RANKS, STEPS, Job
+from rlvitals_service.demo.scenario import FAULT_STEPS, RANKS, STEPS, DemoJob
 
 _STEPS_PER_LINE = 10
 _PROGRESS_FORMATS = {
@@ -27,7 +27,7 @@ def say(text: str = "", style: str | None = None) -> None:
 class Narrator:
     """Follows a run: a progress bar on a terminal, and lines for steps, the fault and alerts."""
 
-    def __init__(self, client: DemoClient, job: Job) -> None:
+    def __init__(self, client: DemoClient, job: DemoJob) -> None:
         self._client = client
         self._job = job
         self._next_step = 0
@@ -100,7 +100,7 @@ class Narrator:
         self._alert_states[alert["id"]] = alert["state"]
 
 
-def print_comparison(client: DemoClient, job: Job) -> None:
+def print_comparison(client: DemoClient, job: DemoJob) -> None:
     """Print each headline metric beside what averaging the micro-batches' means would log."""
     table = Table("Metric", "Steps", box=box.SIMPLE_HEAD)
     for heading in ("Pooled", "Mean of means", "Off by"):

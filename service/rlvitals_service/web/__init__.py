@@ -2,10 +2,13 @@
 
 import base64
 import hashlib
+import json
 import os
 import re
+from html import escape
 from importlib.util import find_spec
 from pathlib import Path
+from string import Template
 
 from fastapi import FastAPI, Response
 from fastapi.middleware.gzip import GZipMiddleware
@@ -13,13 +16,15 @@ from fastapi.responses import HTMLResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.types import Scope
 
+from rlvitals_service.alerts.phrases import ENDINGS
+
 _STATIC = Path(__file__).parent / "static"
 _PLOTLY = "plotly.min.js"
 # A browser keeps the files but asks whether they changed, so an upgrade never mixes versions.
 _HEADERS = {"Cache-Control": "no-cache", "X-Content-Type-Options": "nosniff"}
 
 
-class _Files(StaticFiles):
+class _PageFiles(StaticFiles):
     def lookup_path(self, path: str) -> tuple[str, os.stat_result | None]:
         if path != _PLOTLY:
             return super().lookup_path(path)
@@ -34,7 +39,7 @@ class _Files(StaticFiles):
         return response
 
 
-def _policy(html: str) -> str:
+def _content_security_policy(html: str) -> str:
     """Allow only this host, and the page's own inline script. Plotly writes styles inline."""
     (script,) = re.findall(r"<script>(.*?)</script>", html, re.DOTALL)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -46,18 +51,20 @@ def _policy(html: str) -> str:
 
 
 def _html() -> str:
-    """It names every module, or a browser would find them one level of imports at a time."""
+    """Fill in index.html."""
+    # Without these links a browser would discover the modules one level of imports at a time.
     modules = sorted(path.relative_to(_STATIC).as_posix() for path in _STATIC.rglob("*.js"))
     links = "".join(f'<link rel="modulepreload" href="static/{name}" />' for name in modules)
-    return (_STATIC / "index.html").read_text(encoding="utf-8").replace("<!-- modules -->", links)
+    page = Template((_STATIC / "index.html").read_text(encoding="utf-8"))
+    return page.substitute(module_links=links, endings=escape(json.dumps(ENDINGS)))
 
 
 def install(app: FastAPI) -> None:
     html = _html()
-    headers = _HEADERS | {"Content-Security-Policy": _policy(html)}
+    headers = _HEADERS | {"Content-Security-Policy": _content_security_policy(html)}
 
     @app.get("/", include_in_schema=False)
     async def page() -> HTMLResponse:
         return HTMLResponse(html, headers=headers)
 
-    app.mount("/static", GZipMiddleware(_Files(directory=_STATIC), compresslevel=4))
+    app.mount("/static", GZipMiddleware(_PageFiles(directory=_STATIC), compresslevel=4))

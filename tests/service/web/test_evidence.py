@@ -64,6 +64,7 @@ def test_an_alert_is_acknowledged_and_muted_and_outlives_a_rollback(tab, sidecar
     sidecar.step(run, 30, {"rejection_fraction": {"sum": 20, "count": 1000}}, attempt=1)
     expect(page.locator(".verdict strong")).to_have_text("Healthy")
     page.get_by_text("1 resolved alert").click()
+    expect(page.locator(".alert")).to_contain_text("undone by a rollback")
     page.locator(".alert").get_by_role("link", name="Evidence").click()
     eventually(lambda: tab.traces("Mask rate")[0][-1] == 860 / 4000)
 

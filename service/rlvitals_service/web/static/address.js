@@ -1,20 +1,22 @@
-// The view, which lives in the address and nowhere else.
+// The page's state: which runs, alert, steps and options are shown. It is kept only in the URL's
+// query, so that any view can be shared as a link.
 
 const listeners = [];
 export const onChange = (listener) => listeners.push(listener);
-const announce = () => listeners.forEach((listener) => listener());
+const notifyListeners = () => listeners.forEach((listener) => listener());
 
 export function view() {
   const query = new URLSearchParams(location.search);
-  const natural = (name) => (/^\d{1,15}$/.test(query.get(name)) ? Number(query.get(name)) : null);
+  const wholeNumber = (name) =>
+    /^\d{1,15}$/.test(query.get(name)) ? Number(query.get(name)) : null;
   return {
     runs: [...new Set(query.getAll("run").filter(Boolean))],
-    alert: natural("alert"),
+    alert: wholeNumber("alert"),
     metric: query.get("metric"),
     role: query.get("role"),
-    from: natural("from"),
-    to: natural("to"),
-    smooth: Math.min(natural("smooth") ?? 0, 1000),
+    from: wholeNumber("from"),
+    to: wholeNumber("to"),
+    smooth: Math.min(wholeNumber("smooth") ?? 0, 1000),
     log: query.has("log"),
     spread: query.has("spread"),
     naive: query.has("naive"),
@@ -36,20 +38,22 @@ export function link(changes, base = location.search) {
   return `?${query}`;
 }
 
+/** An address with only these parameters. */
 export const freshLink = (parameters) => link(parameters, "");
 
-/** Change the view. With `remember`, Back undoes the change. */
-export function change(changes, remember = false) {
-  history[remember ? "pushState" : "replaceState"](null, "", link(changes));
-  announce();
+/** Change the view. With `addToHistory`, Back undoes the change. */
+export function change(changes, addToHistory = false) {
+  history[addToHistory ? "pushState" : "replaceState"](null, "", link(changes));
+  notifyListeners();
 }
 
-addEventListener("popstate", announce);
+addEventListener("popstate", notifyListeners);
+// A link within the page changes the view without loading the page again.
 addEventListener("click", (event) => {
   const anchor = event.target.closest("a[href]");
-  const elsewhere = event.ctrlKey || event.metaKey || event.shiftKey || event.altKey;
-  if (anchor?.pathname !== location.pathname || elsewhere) return;
+  const hasModifierKey = event.ctrlKey || event.metaKey || event.shiftKey || event.altKey;
+  if (anchor?.pathname !== location.pathname || hasModifierKey) return;
   event.preventDefault();
   history.pushState(null, "", anchor.href);
-  announce();
+  notifyListeners();
 });

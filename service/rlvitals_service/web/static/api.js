@@ -1,4 +1,4 @@
-// The sidecar's HTTP API. Addresses are relative, for the sake of path prefixes.
+// The sidecar's HTTP API. URLs are relative, so that the page works behind a proxy's path prefix.
 
 export function url(route, query = {}) {
   const given = Object.entries(query).filter(([, value]) => value != null);
@@ -18,8 +18,8 @@ async function request(method, route, query) {
 
 const pending = new Set();
 
-/** Resolves when the questions asked so far have been answered, or have failed. */
-export const answered = () => Promise.allSettled(pending);
+/** Resolves when every GET request made so far has succeeded or failed. */
+export const pendingRequests = () => Promise.allSettled(pending);
 
 export function get(route, query) {
   const reply = request("GET", route, query).finally(() => pending.delete(reply));

@@ -11,7 +11,7 @@ import * as theme from "./theme.js";
 import { runView } from "./views/run.js";
 import { runsView } from "./views/runs.js";
 
-const REST_MILLISECONDS = 400;
+const REFRESH_GAP_MILLISECONDS = 400;
 const POLL_MILLISECONDS = 10_000;
 
 const byId = (id) => document.getElementById(id);
@@ -33,6 +33,7 @@ function render() {
   if (data.runs && data.catalog) page.render();
 }
 
+/** Follow a change of the address. The page is built anew only if its subject has changed. */
 function route() {
   const { runs, alert, metric, role } = address.view();
   const [runsKey, pageKey] = [runs, [runs, alert, metric, role]].map((key) => JSON.stringify(key));
@@ -60,20 +61,20 @@ const fetchSteps = coalesced(() => {
   loadRuns();
   changedRuns.forEach((run) => page.refresh(run));
   changedRuns.clear();
-}, REST_MILLISECONDS);
+}, REFRESH_GAP_MILLISECONDS);
 
-function steps({ run }) {
+function onSteps({ run }) {
   const { runs } = address.view();
   if (runs.length && !runs.includes(run)) return;
   changedRuns.add(run);
   fetchSteps();
 }
 
-function connected(is) {
-  byId("connection").className = `pill ${is ? "good" : "warning"}`;
-  fill(byId("connection"), is ? "Live" : "Reconnecting");
+function onConnection(isConnected) {
+  byId("connection").className = `pill ${isConnected ? "good" : "warning"}`;
+  fill(byId("connection"), isConnected ? "Live" : "Reconnecting");
   load();
-  if (is) page.refresh();
+  if (isConnected) page.refresh();
 }
 
 addEventListener("keydown", (event) => {
@@ -87,5 +88,5 @@ keepClicks();
 address.onChange(route);
 onChange(render);
 theme.install(byId("theme"), route);
-listen({ steps, alerts: loadAlerts, connected });
+listen({ onSteps, onAlerts: loadAlerts, onConnection });
 setInterval(load, POLL_MILLISECONDS); // A run falls silent or finishes without an event.

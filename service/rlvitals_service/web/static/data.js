@@ -10,14 +10,14 @@ export const HEADLINE = ["rejection_fraction", "k3", "approxkl", "clipfrac"];
 export const MAIN_ROLES = ["trainer", "driver"];
 export const CRITERION_PREFIX = "rejection_fraction/";
 
-/** `runs` and `alerts` are null until they have loaded. `problems` has each failed request's. */
+/** `runs` and `alerts` are null until they have loaded. `problems` has failed requests' errors. */
 export const data = { runs: null, alerts: null, catalog: null, problems: new Map() };
 
 const listeners = [];
 export const onChange = (listener) => listeners.push(listener);
 
 /** Do a request, and show its error under `name` until one succeeds. */
-async function attempt(name, task) {
+async function trackErrors(name, task) {
   try {
     await task();
     data.problems.delete(name);
@@ -27,30 +27,31 @@ async function attempt(name, task) {
   listeners.forEach((listener) => listener());
 }
 
-/** Do what the user asked for. Nothing repeats it, so its error goes away by itself. */
+/** Run a user's action. It is never retried, so its error is cleared after a while. */
 export async function act(task) {
-  await attempt("action", task);
+  await trackErrors("action", task);
   setTimeout(() => data.problems.delete("action"), ERROR_MILLISECONDS);
 }
 
-const scope = () => JSON.stringify(view().runs);
+const runsInView = () => JSON.stringify(view().runs);
 
 function loader(route) {
   async function load() {
-    const [asked, { runs }] = [scope(), view()];
+    const [requested, { runs }] = [runsInView(), view()];
     const replies = await Promise.all(
       (runs.length ? runs : [null]).map((run) => get(route, { run })),
     );
-    if (asked === scope()) data[route] = replies.flatMap((reply) => reply[route]);
+    // Drop the reply if the user has moved to other runs meanwhile.
+    if (requested === runsInView()) data[route] = replies.flatMap((reply) => reply[route]);
   }
-  return coalesced(() => attempt(route, load));
+  return coalesced(() => trackErrors(route, load));
 }
 
 export const loadRuns = loader("runs");
 export const loadAlerts = loader("alerts");
 
 export const loadCatalog = coalesced(() =>
-  attempt("catalog", async () => {
+  trackErrors("catalog", async () => {
     data.catalog ??= new Map((await get("catalog")).metrics.map((each) => [each.name, each]));
   }),
 );

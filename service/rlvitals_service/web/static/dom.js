@@ -1,6 +1,6 @@
 // Building elements. Strings only ever become text nodes, so users' text stays text.
 
-const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
+const withoutEmpty = (children) => children.flat(Infinity).filter((child) => child || child === 0);
 
 /** `h("a.name", {href, onclick}, ...children)`. The attributes are optional. */
 export function h(selector, ...children) {
@@ -12,24 +12,24 @@ export function h(selector, ...children) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else if (value != null && value !== false) element.setAttribute(name, value);
   }
-  element.append(...present(children));
+  element.append(...withoutEmpty(children));
   return element;
 }
 
 /**
- * Make the children look like these. Nodes are changed in place, because a new one would lose the
- * user's press, focus, selection and scrolling. A node keeps its listeners too, so one that has any,
- * or that stands for an item of a list, needs a `data-key` to say which it is.
+ * Update `parent` to show `children`. Nodes are changed in place, because a new one would lose the
+ * user's click, focus, selection and scrolling. A reused node keeps its old listeners, so a node
+ * that has any, or that stands for an item of a list, needs a `data-key` to say which it is.
  */
 export const fill = (parent, ...children) => patch(parent, h("div", children));
 
-const identity = (node) => `${node.nodeName} ${node.dataset?.key}`;
+const matchKey = (node) => `${node.nodeName} ${node.dataset?.key}`;
 
-function patch(node, model) {
-  const spare = new Map();
-  for (const child of node.childNodes) kept(spare, identity(child), () => []).push(child);
-  const children = [...model.childNodes].map((wanted) => {
-    const old = spare.get(identity(wanted))?.shift();
+function patch(node, template) {
+  const reusable = new Map();
+  for (const child of node.childNodes) getOrCreate(reusable, matchKey(child), () => []).push(child);
+  const children = [...template.childNodes].map((wanted) => {
+    const old = reusable.get(matchKey(wanted))?.shift();
     if (old && !old.isEqualNode(wanted)) update(old, wanted);
     return old ?? wanted;
   });
@@ -39,22 +39,25 @@ function patch(node, model) {
   if (!focused?.isConnected) node.children[place]?.focus({ preventScroll: true });
 }
 
-function update(node, model) {
+function update(node, template) {
   if (node instanceof Text) {
-    node.data = model.data;
+    node.data = template.data;
     return;
   }
   for (const name of node.getAttributeNames()) {
-    if (!model.hasAttribute(name)) node.removeAttribute(name);
+    if (!template.hasAttribute(name)) node.removeAttribute(name);
   }
-  for (const { name, value } of model.attributes) node.setAttribute(name, value);
-  patch(node, model);
+  for (const { name, value } of template.attributes) node.setAttribute(name, value);
+  patch(node, template);
 }
 
 const isInUse = (node) =>
   node.matches?.(":active, :focus-within") || node.contains(getSelection().anchorNode);
 
-/** Put lasting nodes in order. Moving one is as bad as replacing it, so one in use stays put. */
+/**
+ * Make `nodes` the children of `parent`, in that order. Moving a node loses its focus and selection
+ * just as replacing it does, so the others move around a node that is in use.
+ */
 export function arrange(parent, nodes) {
   const wanted = new Set(nodes);
   for (const child of [...parent.childNodes]) if (!wanted.has(child)) child.remove();
@@ -67,7 +70,7 @@ export function arrange(parent, nodes) {
 }
 
 /** The value under `key`, made on first use. */
-export function kept(map, key, make) {
+export function getOrCreate(map, key, make) {
   if (!map.has(key)) map.set(key, make());
   return map.get(key);
 }

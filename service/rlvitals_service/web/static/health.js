@@ -1,19 +1,19 @@
-// The verdict on a run.
+// A run's health, judged from its alerts and its state.
 
 import { alertsOf, data } from "./data.js";
 import { h } from "./dom.js";
 import { plural } from "./format.js";
 
 const SEVERITIES = ["critical", "warning", "info"];
-const rank = (alert) => SEVERITIES.indexOf(alert.severity);
+const severityOrder = (alert) => SEVERITIES.indexOf(alert.severity);
 
 /** The most severe first, and among those the first to fire, which is the likeliest cause. */
 export const firing = (run) =>
   alertsOf(run.run)
     .filter((alert) => alert.state === "firing")
-    .sort((a, b) => rank(a) - rank(b) || a.id - b.id);
+    .sort((a, b) => severityOrder(a) - severityOrder(b) || a.id - b.id);
 
-/** `tone` is a class in the style sheet. */
+/** `{tone, word, reason}`: a class in the style sheet, the verdict, and a sentence on why. */
 export function verdict(run) {
   const say = (tone, word, reason) => ({ tone, word, reason });
   if (!data.alerts) return say("idle", "Checking", "Reading the alerts.");
@@ -27,7 +27,8 @@ export function verdict(run) {
   }
   if (run.state === "silent") return say("idle", "Silent", "It stopped reporting without closing.");
   const resolved = alertsOf(run.run).filter((alert) => alert.state === "resolved").length;
-  const reason = `No warning is firing.${resolved ? ` ${plural(resolved, "alert")} resolved.` : ""}`;
+  const history = resolved ? ` ${plural(resolved, "alert")} resolved.` : "";
+  const reason = `No warning is firing.${history}`;
   if (run.state === "finished") return say("idle", "Finished", reason);
   if (run.step == null) return say("idle", "Starting", "No step has arrived yet.");
   return say("good", "Healthy", reason);

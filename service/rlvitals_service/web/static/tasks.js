@@ -1,12 +1,12 @@
-// Keeping the page's work in proportion to what is on screen.
+// Scheduling: merge repeated requests for work, and put off work that is not on screen.
 
 const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 /** Resolves once what is in the document now has reached the screen. */
 export const painted = () => new Promise(requestAnimationFrame).then(() => sleep(0));
 
-/** Run `task` one at a time. Calls meanwhile become one more run, after `rest` milliseconds. */
-export function coalesced(task, rest = 0) {
+/** Wrap `task` so that runs never overlap. Calls during a run are merged into one more run. */
+export function coalesced(task, gapMilliseconds = 0) {
   let [running, again] = [false, false];
   return async () => {
     again = true;
@@ -16,7 +16,7 @@ export function coalesced(task, rest = 0) {
       while (again) {
         again = false;
         await task();
-        await sleep(rest);
+        await sleep(gapMilliseconds);
       }
     } finally {
       running = false;
@@ -24,7 +24,7 @@ export function coalesced(task, rest = 0) {
   };
 }
 
-/** A function that asks for `task`, which waits until `element` is near the screen. */
+/** Run `task` when `element` first nears the screen. Returns a function that asks for a rerun. */
 export function whenVisible(element, task) {
   let [visible, stale] = [false, true];
   const run = coalesced(async () => {

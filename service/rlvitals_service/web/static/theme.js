@@ -4,6 +4,7 @@ const KEY = "rlvitals-theme";
 const root = document.documentElement;
 const system = matchMedia("(prefers-color-scheme: dark)");
 
+/** Save `theme` if it is given, and return the saved choice. */
 function stored(theme) {
   try {
     if (theme) localStorage.setItem(KEY, theme);

@@ -7,13 +7,16 @@ import { color } from "../theme.js";
 import { badge } from "./card.js";
 import { extent } from "./lines.js";
 import { axis } from "./plot.js";
-import { firstStep, isPooled } from "./points.js";
+import { coversSeveralSteps, firstStep } from "./points.js";
 
-const MOST_COLUMNS = 200;
-const MOST_CELLS = 40_000;
+const MAX_COLUMNS = 200;
+const MAX_CELLS = 40_000;
 const SHADES = ["heat-0", "heat-1", "heat-2"];
 
-/** Ranks that missed steps have shorter points, so a column is a set of points that overlap. */
+/**
+ * Group the points into columns, and set each one's `column`. A point may cover several steps, and
+ * fewer on a rank that missed some, so a column is a set of points whose steps overlap.
+ */
 function columnsOf(points) {
   const columns = [];
   for (const point of points.toSorted((a, b) => firstStep(a) - firstStep(b))) {
@@ -25,16 +28,16 @@ function columnsOf(points) {
   return columns;
 }
 
-/** A cell of several steps shows the one furthest from the usual, so that no spike is lost. */
+/** A cell of several steps shows the one furthest from the median, so that no spike is lost. */
 function cells(rows, width) {
   const means = rows
     .flatMap((row) => row.points.map((point) => point.mean))
     .filter((m) => m != null);
-  const usual = means.sort((a, b) => a - b)[means.length >> 1];
+  const median = means.sort((a, b) => a - b)[means.length >> 1];
   return rows.map(({ points }) => {
     const row = Array(width).fill(null);
     for (const { column, lowest_mean: low, highest_mean: high } of points) {
-      row[column] = high - usual >= usual - low ? high : low;
+      row[column] = high - median >= median - low ? high : low;
     }
     return row;
   });
@@ -47,7 +50,7 @@ function outlineRow(row) {
 
 export async function heatmapFigure(source, window, suspects) {
   const { run, role, metric, attempt } = source;
-  const limit = Math.max(1, Math.min(MOST_COLUMNS, Math.floor(MOST_CELLS / role.world_size)));
+  const limit = Math.max(1, Math.min(MAX_COLUMNS, Math.floor(MAX_CELLS / role.world_size)));
   const found = await series({
     run,
     role: role.role,
@@ -85,7 +88,7 @@ export async function heatmapFigure(source, window, suspects) {
     showscale: false,
     ygap: rows.length <= 32 ? 2 : 0,
   };
-  const blamed = ranks.flatMap((rank, row) => (suspects.includes(`${rank}`) ? [row] : []));
+  const suspectRows = ranks.flatMap((rank, row) => (suspects.includes(`${rank}`) ? [row] : []));
 
   function read(element, step) {
     const column =
@@ -111,11 +114,12 @@ export async function heatmapFigure(source, window, suspects) {
   const yaxis = axis({ type: "category", autorange: "reversed", showgrid: false });
   return {
     traces: [trace],
-    layout: { yaxis, hovermode: "closest", shapes: blamed.map(outlineRow) },
+    layout: { yaxis, hovermode: "closest", shapes: suspectRows.map(outlineRow) },
     range: extent(points, [source], window),
     sources: [source],
     read,
     notes:
-      points.some(isPooled) && badge("extremes", "A cell of several steps shows the most unusual."),
+      points.some(coversSeveralSteps) &&
+      badge("extremes", "A cell of several steps shows the most unusual."),
   };
 }

@@ -12,19 +12,21 @@ import * as maths from "./points.js";
 
 const POINTS = 600;
 
-// These come from pooled moments, so an average over steps would be another number.
+// A derived metric is computed from pooled moments. Averaging it over steps would give a different,
+// wrong number, so it is never smoothed.
 const isDerived = (metric) => describe(metric)?.derived;
-const windowOf = (metric) => (isDerived(metric) ? 0 : view().smooth);
+const smoothingWindow = (metric) => (isDerived(metric) ? 0 : view().smooth);
 
 /** A source's series, with the steps before `from` that smoothing needs. */
 export function fetchSeries({ run, role, metric, attempt }, { from, to }, by) {
-  const lead = windowOf(metric);
-  const range = { from: from && Math.max(0, from - lead), to, points: POINTS + lead };
+  const leadIn = smoothingWindow(metric);
+  const range = { from: from && Math.max(0, from - leadIn), to, points: POINTS + leadIn };
   return series({ run, role: role.role, metric, attempt, by, ...range });
 }
 
+/** Add each point's smoothed value, and drop the lead-in that was fetched only to smooth. */
 function prepared(line, from) {
-  const window = windowOf(line.metric);
+  const window = smoothingWindow(line.metric);
   const smooth = window > 1 ? maths.smoothed(line.points, window) : null;
   const undefinedFields = isDerived(line.metric) && { mean_of_means: null };
   const points = line.points.map((point, i) => ({
@@ -39,20 +41,21 @@ function prepared(line, from) {
   };
 }
 
+/** Plotly's traces for one line. `floor` is the lowest value of a log axis, and otherwise 0. */
 function traces({ points, isSmooth, color: name }, floor) {
   const x = points.map(maths.middle);
   const drawable = (value) => (value == null || (floor && value <= 0) ? null : value);
   const values = (field) => points.map((point) => drawable(point[field]));
   const line = (role, y, style) => ({ name: role, x, y, mode: "lines", line: style });
   const band = (role, bounds, opacity, width) => {
-    const kept = bounds.map(([low, high]) => [
+    const drawableBounds = bounds.map(([low, high]) => [
       low == null ? null : (drawable(low) ?? floor),
       drawable(high),
     ]);
     const style = { fill: "toself", fillcolor: color(name, opacity), mode: "lines" };
     return {
       name: role,
-      ...maths.outline(x, kept),
+      ...maths.outline(x, drawableBounds),
       ...style,
       line: { width, color: color(name, 0.5) },
     };
@@ -66,7 +69,7 @@ function traces({ points, isSmooth, color: name }, floor) {
   const extremes = points.map((point) => [point.lowest_mean, point.highest_mean]);
   const isAlone = (_, i) => y[i] != null && y[i - 1] == null && y[i + 1] == null;
   const cross = { symbol: "x", size: 7, color: color("critical") };
-  const broken = dots(
+  const nonfinite = dots(
     "nonfinite",
     (point) => point.nonfinite,
     cross,
@@ -74,18 +77,19 @@ function traces({ points, isSmooth, color: name }, floor) {
   );
   return [
     view().spread && band("spread", points.map(maths.spread), 0.12, 0),
-    points.some(maths.isPooled) && band("extremes", extremes, 0.2, 1),
+    points.some(maths.coversSeveralSteps) && band("extremes", extremes, 0.2, 1),
     isSmooth && line("raw", values("mean"), { color: color(name, 0.35), width: 1 }),
     view().naive &&
       line("naive", values("mean_of_means"), { color: color("text", 0.7), width: 1, dash: "dot" }),
     line("mean", y, { color: color(name), width: 1.6 }),
     dots("alone", isAlone, { size: 5 }),
     dots("unfinished", (point) => point.state !== "complete", { symbol: "circle-open", size: 7 }),
-    broken && { ...broken, yaxis: "y2" },
+    nonfinite && { ...nonfinite, yaxis: "y2" },
   ].filter(Boolean);
 }
 
-function reader(lines) {
+/** Make the function that writes each line's value at a step beside the chart. */
+function readoutWriter(lines) {
   const { naive, spread } = view();
   const pick = ({ points }, step) =>
     step == null ? maths.latest(points) : maths.nearest(points, step);
@@ -96,7 +100,8 @@ function reader(lines) {
     const extras = [
       !shared && where(point),
       point.state !== "complete" && point.state,
-      maths.isPooled(point) && `${format(point.lowest_mean)} to ${format(point.highest_mean)}`,
+      maths.coversSeveralSteps(point) &&
+        `${format(point.lowest_mean)} to ${format(point.highest_mean)}`,
       line.isSmooth && `smoothed ${format(point.smooth)}`,
       spread && point.variance != null && `σ ${format(Math.sqrt(point.variance))}`,
       naive && `mean of means ${format(point.mean_of_means)}`,
@@ -161,13 +166,13 @@ export function lineFigure(given, window, notes = []) {
     layout: { yaxis, yaxis2: axis({ overlaying: "y", range: [0, 1], visible: false }) },
     range: extent(points, lines, window),
     sources: lines,
-    read: reader(lines),
+    read: readoutWriter(lines),
     notes: [
       notes,
       lines.some((line) => line.role.unpooled?.includes(line.metric)) &&
         badge("not pooled", "Imported as means without counts, so each one weighs the same."),
       view().smooth > 1 &&
-        !windowOf(metric) &&
+        !smoothingWindow(metric) &&
         badge("not smoothed", "It is derived after pooling, and an average of it would be wrong."),
       view().log && !log && badge("linear", "A log scale needs positive values."),
       log && positive.length < values.length && badge("zeros hidden", "A log scale has no zero."),

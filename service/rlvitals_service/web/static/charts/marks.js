@@ -4,24 +4,26 @@ import { alertsOf } from "../data.js";
 import { color } from "../theme.js";
 import { verticalLine } from "./plot.js";
 
-const MOST_MARKS = 40;
+const MAX_MARKS = 40;
 
 /** An alert is a line on every chart of its run, and shades its own metric's while it fires. */
 export function marks(sources, [from, to]) {
   const shapes = new Map();
   for (const { run, role, metric, attempt } of sources) {
-    const counts = (alert) =>
+    const belongsToAttempt = (alert) =>
       attempt == null ? alert.resolution !== "rollback" : alert.attempt === attempt;
     const end = (alert) => alert.resolved_step ?? (alert.state === "firing" ? to : alert.step);
-    const alerts = alertsOf(run).filter((a) => counts(a) && a.first_step <= to && end(a) >= from);
-    for (const alert of alerts.slice(-MOST_MARKS)) {
+    const alerts = alertsOf(run).filter(
+      (a) => belongsToAttempt(a) && a.first_step <= to && end(a) >= from,
+    );
+    for (const alert of alerts.slice(-MAX_MARKS)) {
       shapes.set(`alert ${alert.step}`, verticalLine(alert.step, alert.severity, "solid", 0.6));
       if (alert.metric !== metric || alert.role !== role.role) continue;
       const span = { x0: alert.first_step, x1: end(alert), yref: "paper", y0: 0, y1: 1 };
       const style = { fillcolor: color(alert.severity, 0.1), line: { width: 0 }, layer: "below" };
       shapes.set(`span ${alert.id}`, { type: "rect", ...span, ...style });
     }
-    for (const step of role.resumed_at.slice(-MOST_MARKS)) {
+    for (const step of role.resumed_at.slice(-MAX_MARKS)) {
       shapes.set(`resumed ${step}`, verticalLine(step, "muted", "dash"));
     }
   }

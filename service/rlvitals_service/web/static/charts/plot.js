@@ -1,7 +1,9 @@
-// Plotly. It reads a subset of HTML in any text, so it is given only numbers and our own words:
+// Loading Plotly and drawing with it.
+//
+// Plotly reads a subset of HTML in any text, so it is given only numbers and our own words:
 // titles, legends and readouts are elements beside it.
 
-import { answered } from "../api.js";
+import { pendingRequests } from "../api.js";
 import { h } from "../dom.js";
 import { painted } from "../tasks.js";
 import { color } from "../theme.js";
@@ -20,7 +22,7 @@ export function fetchPlotly() {
 
 /** Starting Plotly can stop the page for a second, so the verdict and the values go first. */
 async function startPlotly() {
-  await answered();
+  await pendingRequests();
   await painted();
   await new Promise((resolve) => {
     const onerror = () => resolve((starting = null));
@@ -45,7 +47,7 @@ const resizing = new ResizeObserver((entries) => {
   }
 });
 
-/** Draw, unless the same is there already. `onRange` hears of the user's zooming. */
+/** Draw a figure, unless it is drawn already. `onRange` is called when the user zooms. */
 export async function draw(element, traces, options, onRange) {
   await (starting ??= startPlotly());
   if (!window.Plotly) throw new Error("The chart library did not load.");

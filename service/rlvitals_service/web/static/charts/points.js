@@ -2,7 +2,7 @@
 
 export const firstStep = (point) => point.first_step ?? point.step;
 export const middle = (point) => (firstStep(point) + point.step) / 2;
-export const isPooled = (point) => firstStep(point) !== point.step;
+export const coversSeveralSteps = (point) => firstStep(point) !== point.step;
 
 /** Each point's mean pooled with the others of the last `window` steps, weighted by count. */
 export function smoothed(points, window) {

@@ -6,20 +6,21 @@ import { card } from "./card.js";
 import { marks } from "./marks.js";
 import { axis, draw, MARGIN } from "./plot.js";
 
-const KEYS = "Left and right arrows move the cursor, and pan with Shift. Plus, minus and 0 zoom.";
-const pointers = new WeakMap();
+const KEYBOARD_HELP =
+  "Left and right arrows move the cursor, and pan with Shift. Plus, minus and 0 zoom.";
+const cursorPainters = new WeakMap();
 let cursor = null;
-let released = Promise.resolve();
+let dragEnded = Promise.resolve();
 
 // A readout that wraps keeps its height, so that charts don't jump under the pointer.
-const ratchet = new ResizeObserver((entries) => {
+const keepTallestHeight = new ResizeObserver((entries) => {
   for (const { target } of entries) target.style.minHeight = `${target.offsetHeight}px`;
 });
 
 function moveCursor(step) {
   if (step === cursor) return;
   cursor = step;
-  for (const frame of document.querySelectorAll(".frame")) pointers.get(frame)();
+  for (const frame of document.querySelectorAll(".frame")) cursorPainters.get(frame)();
 }
 
 function zoom(range) {
@@ -29,14 +30,14 @@ function zoom(range) {
 
 /** A redraw would cancel the drag that is choosing a zoom. */
 function holdDrawing() {
-  released = new Promise((resolve) => {
+  dragEnded = new Promise((resolve) => {
     for (const name of ["pointerup", "pointercancel", "blur"]) {
       addEventListener(name, () => setTimeout(resolve), { once: true });
     }
   });
 }
 
-function press(event, [from, to]) {
+function onKey(event, [from, to]) {
   const [span, direction] = [to - from, { ArrowLeft: -1, ArrowRight: 1 }[event.key]];
   const centre = cursor ?? (from + to) / 2;
   const scale = (factor) => zoom([from, to].map((end) => centre + (end - centre) * factor));
@@ -64,12 +65,16 @@ export function stepChart(heading, figure) {
     h("div.cursor", { hidden: true }),
     h("div.readout"),
   ];
-  const label = { tabindex: 0, role: "group", "aria-label": `${heading.name} by step. ${KEYS}` };
+  const label = {
+    tabindex: 0,
+    role: "group",
+    "aria-label": `${heading.name} by step. ${KEYBOARD_HELP}`,
+  };
   const frame = h("div.frame", label, plot, line);
   let shown;
 
   const padded = ([from, to]) => [from - 0.5, to + 0.5];
-  function point() {
+  function paintCursor() {
     if (!shown) return;
     const [from, to] = padded(shown.range);
     const inside = cursor != null && cursor >= from && cursor <= to;
@@ -78,7 +83,7 @@ export function stepChart(heading, figure) {
     line.style.left = `calc(${MARGIN.l}px + (100% - ${MARGIN.l + MARGIN.r}px) * ${share})`;
     shown.read(readout, inside ? cursor : null);
   }
-  pointers.set(frame, point);
+  cursorPainters.set(frame, paintCursor);
 
   frame.addEventListener("pointermove", (event) => {
     if (!shown) return;
@@ -88,7 +93,7 @@ export function stepChart(heading, figure) {
   });
   frame.addEventListener("pointerleave", () => moveCursor(null));
   frame.addEventListener("pointerdown", (event) => event.button === 0 && holdDrawing(), true);
-  frame.addEventListener("keydown", (event) => shown && press(event, shown.range));
+  frame.addEventListener("keydown", (event) => shown && onKey(event, shown.range));
   frame.addEventListener("focus", () => readout.setAttribute("aria-live", "polite"));
   frame.addEventListener("blur", () => {
     readout.removeAttribute("aria-live");
@@ -96,11 +101,11 @@ export function stepChart(heading, figure) {
   });
 
   return card(heading, [readout, frame], async ({ note }) => {
-    const asked = view();
+    const requested = view();
     const next = await figure();
-    await released;
-    // The zoom changed meanwhile, and that has asked for another load.
-    if (asked.from !== view().from || asked.to !== view().to) return null;
+    await dragEnded;
+    // The zoom changed during the load. That change has started another, so drop this one.
+    if (requested.from !== view().from || requested.to !== view().to) return null;
     if (typeof next === "string") return next;
     const { traces, layout, range, sources, notes } = next;
     const few = range[1] - range[0] < 6 && { dtick: 1 };
@@ -109,8 +114,8 @@ export function stepChart(heading, figure) {
     const shapes = [...marks(sources, padded(range)), ...(layout.shapes ?? [])];
     shown = next;
     note(notes);
-    point();
-    ratchet.observe(readout);
+    paintCursor();
+    keepTallestHeight.observe(readout);
     await draw(plot, traces, { ...layout, xaxis, shapes }, zoom);
     frame.classList.add("drawn");
   });

@@ -7,7 +7,9 @@ import { fill, h } from "../dom.js";
 import { ago, integer, plural, suspectName } from "../format.js";
 import { firing, pill } from "../health.js";
 
-const MOST_OPEN = 3;
+const MAX_OPEN = 3;
+// The sidecar writes these into the page, so that they read as in its notifications.
+const ENDINGS = JSON.parse(document.querySelector("meta[name=alert-endings]").content);
 
 function action(alert, label, route, query) {
   async function onclick() {
@@ -19,9 +21,7 @@ function action(alert, label, route, query) {
 
 function ending({ state, resolution, resolved_step: step }) {
   if (state === "firing") return null;
-  if (resolution === "rollback") return "undone by a rollback";
-  if (resolution === "disabled") return "its rule was disabled";
-  if (resolution === "unreported") return "its metric is no longer sent";
+  if (ENDINGS[resolution]) return ENDINGS[resolution];
   return step == null ? "recovered" : `recovered at step ${integer(step)}`;
 }
 
@@ -68,7 +68,7 @@ export function alertList() {
     const resolved = (data.alerts ?? []).filter((alert) => alert.state !== "firing").reverse();
     const all = [...active, ...resolved];
     const chosen = all.filter((alert) => alert.id === view().alert);
-    const shown = chosen.length ? chosen : active.slice(0, MOST_OPEN);
+    const shown = chosen.length ? chosen : active.slice(0, MAX_OPEN);
     const others = all.filter((alert) => !shown.includes(alert));
     const stillFiring = others.filter((alert) => alert.state === "firing").length;
     fill(open, shown.map(item));

@@ -4,9 +4,10 @@ import { change, view } from "../address.js";
 import { url } from "../api.js";
 import { fill, h } from "../dom.js";
 
-const WINDOWS = [0, 5, 20, 100, 500];
+const SMOOTHING_WINDOWS = [0, 5, 20, 100, 500];
 
-function bound(input, property, read) {
+/** Keep an input's `property` equal to what `read` takes from the view. */
+function boundToView(input, property, read) {
   function render() {
     const value = read(view());
     // Only a change of the address may overwrite what the user is typing.
@@ -24,13 +25,13 @@ export function searchBox(label) {
     "aria-label": label,
     oninput,
   });
-  return bound(input, "value", ({ search }) => search);
+  return boundToView(input, "value", ({ search }) => search);
 }
 
 function toggle(name, label, title) {
   const input = h("input", { type: "checkbox", onchange: () => change({ [name]: input.checked }) });
   return {
-    ...bound(input, "checked", (now) => now[name]),
+    ...boundToView(input, "checked", (now) => now[name]),
     element: h("label", { title }, input, label),
   };
 }
@@ -38,7 +39,7 @@ function toggle(name, label, title) {
 function stepBox(name) {
   const onchange = (event) => change({ [name]: event.target.value }, true);
   const attributes = { type: "number", min: 0, placeholder: name, "aria-label": `${name} step` };
-  return bound(h("input", { ...attributes, onchange }), "value", (now) => now[name] ?? "");
+  return boundToView(h("input", { ...attributes, onchange }), "value", (now) => now[name] ?? "");
 }
 
 /** A menu whose options may change. `show` takes pairs of a value and its text. */
@@ -54,7 +55,7 @@ export function menu(label, choose) {
   return { element, show };
 }
 
-export function toolbar(lead) {
+export function toolbar(firstControl) {
   const toggles = [
     toggle("log", "Log scale", "Draw values on a log scale."),
     toggle("spread", "Spread", "Shade a standard deviation either side of the mean."),
@@ -70,7 +71,7 @@ export function toolbar(lead) {
   const download = h("a.button", { download: "" }, "CSV");
   const element = h(
     "div.toolbar",
-    lead,
+    firstControl,
     smoothing.element,
     toggles.map((each) => each.element),
     h("span.range", from.element, "–", to.element, reset, download),
@@ -81,7 +82,7 @@ export function toolbar(lead) {
     [...toggles, from, to].forEach((each) => each.render());
     const name = (steps) => (steps ? `Smooth over ${steps} steps` : "No smoothing");
     smoothing.show(
-      [...new Set([...WINDOWS, now.smooth])].map((n) => [n, name(n)]),
+      [...new Set([...SMOOTHING_WINDOWS, now.smooth])].map((n) => [n, name(n)]),
       now.smooth,
     );
     reset.disabled = now.from == null && now.to == null;

@@ -6,7 +6,7 @@ import { heatmapFigure } from "../charts/heatmap.js";
 import { fetchSeries, lineFigure } from "../charts/lines.js";
 import { stepChart } from "../charts/steps.js";
 import { CRITERION_PREFIX, data, MAIN_ROLES } from "../data.js";
-import { arrange, fill, h, kept } from "../dom.js";
+import { arrange, fill, getOrCreate, h } from "../dom.js";
 import { titleOf } from "../format.js";
 import { LINE_COLORS, lineColor } from "../theme.js";
 import { menu } from "./controls.js";
@@ -56,10 +56,10 @@ function bySlice(metric, label) {
         const style = { label: valueOf(each) ?? "(no label)", color: lineColor(index) };
         return { ...found, ...style, points: each.points, isSuspect: isSuspect(each) };
       });
-    const cut =
+    const truncatedBadge =
       all.length > top.length &&
       badge(`${top.length} of ${all.length}`, "Suspects, then the highest.");
-    return lineFigure(lines, found.window, cut);
+    return lineFigure(lines, found.window, truncatedBadge);
   }
   return stepChart(titled(`By ${label}`, `${titleOf(metric)} in each slice.`), withSubject(figure));
 }
@@ -82,7 +82,7 @@ function byCriterion() {
 }
 
 /** The cards that this subject has something for, each as its name and how to make it. */
-function plan(found) {
+function cardsFor(found) {
   const { metric, role } = found;
   const rejection = found.sourceOf("rejection_fraction");
   const labels = role.labels.filter((label) => label !== LENGTH_LABEL);
@@ -104,7 +104,7 @@ export function evidenceView() {
     change({ role, metric }, true);
   });
   const refresh = () => cards.forEach((card) => card.refresh());
-  let span;
+  let lastWindow;
 
   function render() {
     const found = subject();
@@ -117,12 +117,14 @@ export function evidenceView() {
     fill(nothing, !isReady && found);
     arrange(
       element,
-      isReady ? plan(found).map(([name, make]) => kept(cards, name, make).element) : [nothing],
+      isReady
+        ? cardsFor(found).map(([name, make]) => getOrCreate(cards, name, make).element)
+        : [nothing],
     );
     // The window follows the run's last step, which is learnt after the event that announces it.
-    const had = span;
-    span = JSON.stringify(found.window);
-    if (had !== span) refresh();
+    const previousWindow = lastWindow;
+    lastWindow = JSON.stringify(found.window);
+    if (previousWindow !== lastWindow) refresh();
   }
 
   return { element, control: picker.element, render, refresh };

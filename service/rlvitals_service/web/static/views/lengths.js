@@ -22,7 +22,7 @@ export function lengthsCard() {
   const body = h("div.pane");
   async function load({ sourceOf, focus, before, suspects }, { note }) {
     const source = sourceOf("rejection_fraction");
-    const [now, usual] = await Promise.all([
+    const [now, baseline] = await Promise.all([
       byLength(source, focus),
       before && byLength(source, before),
     ]);
@@ -34,12 +34,12 @@ export function lengthsCard() {
         { "data-key": length },
         h("td", length),
         h("td", integer(count)),
-        usual && h("td", percent(usual.get(length)?.mean)),
+        baseline && h("td", percent(baseline.get(length)?.mean)),
         h("td", percent(mean)),
         h("td.wide", h("div.meter", h("div", { style: `width: ${100 * (mean ?? 0)}%` }))),
       ),
     );
-    fill(body, table(["Length", "Tokens", ...(usual ? ["Before"] : []), "Rejected", ""], rows));
+    fill(body, table(["Length", "Tokens", ...(baseline ? ["Before"] : []), "Rejected", ""], rows));
   }
   const meaning = "The mask rate among responses of each length, in tokens.";
   return card({ title: "By length", meaning }, body, withSubject(load));

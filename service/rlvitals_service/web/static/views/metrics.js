@@ -4,20 +4,27 @@ import { freshLink, view } from "../address.js";
 import { fetchSeries, lineFigure } from "../charts/lines.js";
 import { stepChart } from "../charts/steps.js";
 import { data, describe, HEADLINE, MAIN_ROLES } from "../data.js";
-import { arrange, h, kept } from "../dom.js";
+import { arrange, getOrCreate, h } from "../dom.js";
 import { titleOf } from "../format.js";
 import { lineColor } from "../theme.js";
 import { searchBox } from "./controls.js";
 
-const LEAD = "Vitals";
-const GROUPS = [LEAD, "Rejection", "Engine mismatch", "Policy drift", "Rollouts", "Critic"];
+const HEADLINE_GROUP = "Vitals";
+const GROUPS = [
+  HEADLINE_GROUP,
+  "Rejection",
+  "Engine mismatch",
+  "Policy drift",
+  "Rollouts",
+  "Critic",
+];
 
 /** The trainer and the driver share charts, under the family null. Any other role has its own. */
 const familyOf = ({ role }) => (MAIN_ROLES.includes(role) ? null : role);
 
 function groupOf(family, metric) {
   if (family != null) return `Role ${family}`;
-  if (HEADLINE.includes(metric)) return LEAD;
+  if (HEADLINE.includes(metric)) return HEADLINE_GROUP;
   return describe(metric)?.group ?? (metric.match(/^[^/]+\//)?.[0] || "Other");
 }
 
@@ -35,11 +42,11 @@ export function heading(metric, title = titleOf(metric)) {
 function sourcesOf(family, metric) {
   const runs = data.runs ?? [];
   return runs.flatMap(({ run, roles }, index) => {
-    const having = roles.filter(
+    const holders = roles.filter(
       (role) => familyOf(role) === family && role.metrics.includes(metric),
     );
-    return having.map((role, place) => {
-      const names = [runs.length > 1 && run, having.length > 1 && role.role].filter(Boolean);
+    return holders.map((role, place) => {
+      const names = [runs.length > 1 && run, holders.length > 1 && role.role].filter(Boolean);
       const color = lineColor(index + place * runs.length);
       return { run, role, metric, color, label: names.join(" ") || null };
     });
@@ -87,7 +94,7 @@ function matches({ metric, group }, search) {
 }
 
 function section(group) {
-  const grid = h(group === LEAD ? "div.grid.lead" : "div.grid");
+  const grid = h(group === HEADLINE_GROUP ? "div.grid.lead" : "div.grid");
   return { grid, element: h("details.group", { open: true }, h("summary", h("h2", group)), grid) };
 }
 
@@ -99,10 +106,12 @@ export function metricsView() {
   function render() {
     const [groups, words] = [new Map(), view().search];
     for (const { key, family, metric, group } of listed().filter((each) => matches(each, words))) {
-      kept(groups, group, () => []).push(kept(charts, key, () => chart(family, metric)).element);
+      getOrCreate(groups, group, () => []).push(
+        getOrCreate(charts, key, () => chart(family, metric)).element,
+      );
     }
     for (const [group, cards] of groups)
-      arrange(kept(sections, group, () => section(group)).grid, cards);
+      arrange(getOrCreate(sections, group, () => section(group)).grid, cards);
     arrange(
       element,
       groups.size ? [...groups.keys()].map((group) => sections.get(group).element) : [nothing],

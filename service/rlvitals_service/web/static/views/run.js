@@ -3,7 +3,7 @@
 import { change, freshLink, link, view } from "../address.js";
 import { get } from "../api.js";
 import { act, data, HEADLINE, roleWith } from "../data.js";
-import { arrange, fill, h, kept } from "../dom.js";
+import { arrange, fill, getOrCreate, h } from "../dom.js";
 import { ago, integer } from "../format.js";
 import { ranks, verdict } from "../health.js";
 import { lineColor } from "../theme.js";
@@ -67,7 +67,7 @@ export function runView() {
     tools.element,
     content.element,
   );
-  let marked;
+  let chartContext;
 
   function renderTabs([run]) {
     const { runs, from, to } = view();
@@ -92,20 +92,20 @@ export function runView() {
     const { runs } = data;
     element.hidden = false;
     document.title = `${verdict(runs[0]).word} · ${runs[0].run} · rlvitals`;
-    runs.forEach((run, index) => kept(banners, run.run, banner).render(run, index));
+    runs.forEach((run, index) => getOrCreate(banners, run.run, banner).render(run, index));
     arrange(
       head,
       runs.map((run) => banners.get(run.run).element),
     );
     renderTabs(runs);
     for (const part of [alerts, tools, content]) part.render();
-    // Charts also show what comes with the runs and the alerts, and not with their own series.
-    const had = marked;
+    // Charts mark alerts and rollbacks, which don't come with a series. Redraw when those change.
+    const previous = chartContext;
     const roles = runs
       .flatMap((run) => run.roles)
       .map((r) => [r.metrics, r.resumed_at, r.unpooled]);
-    marked = JSON.stringify([data.alerts, roles]);
-    if (had !== marked) content.refresh();
+    chartContext = JSON.stringify([data.alerts, roles]);
+    if (previous !== chartContext) content.refresh();
   }
 
   return { element, render, refresh: content.refresh };

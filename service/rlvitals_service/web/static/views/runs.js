@@ -2,10 +2,10 @@
 
 import { change, freshLink, view } from "../address.js";
 import { series } from "../api.js";
-import { isPooled, latest } from "../charts/points.js";
+import { coversSeveralSteps, latest } from "../charts/points.js";
 import { sparkline } from "../charts/sparkline.js";
 import { data, HEADLINE, roleWith, runNamed } from "../data.js";
-import { arrange, fill, h, kept } from "../dom.js";
+import { arrange, fill, getOrCreate, h } from "../dom.js";
 import { ago, formatOf, integer, plural, titleOf } from "../format.js";
 import { firing, pill, ranks, verdict } from "../health.js";
 import { whenVisible } from "../tasks.js";
@@ -36,7 +36,7 @@ async function trend(run, metric) {
   const read = async (query) => (await series({ run: run.run, role, metric, ...query }))[0]?.points;
   const points = role && (await read({ points: SPARK_POINTS }));
   if (!points) return h("span.muted", "–");
-  const recent = isPooled(points.at(-1)) && (await read({ from: points.at(-2).step }));
+  const recent = coversSeveralSteps(points.at(-1)) && (await read({ from: points.at(-2).step }));
   return [sparkline(points), h("b", formatOf(metric)(latest(recent || points).mean))];
 }
 
@@ -71,9 +71,9 @@ function row(name, onChoose) {
     fill(why, alert && [h("a", { href, "data-key": alert.id }, alert.message), more]);
     fill(step, integer(run.step));
     fill(reporting, ranks(run.roles[0]));
-    const had = metrics;
+    const previous = metrics;
     metrics = HEADLINE.filter((metric) => roleWith(run, metric)).join();
-    if (had !== metrics) refresh();
+    if (previous !== metrics) refresh();
   }
 
   return { element, box, render, refresh };
@@ -96,19 +96,19 @@ export function runsView() {
   const element = h("div");
 
   function render() {
-    const troubled = data.runs.filter((run) => firing(run).length).length;
-    document.title = troubled ? `(${troubled}) rlvitals` : "rlvitals";
+    const alerting = data.runs.filter((run) => firing(run).length).length;
+    document.title = alerting ? `(${alerting}) rlvitals` : "rlvitals";
     fill(
       summary,
       plural(data.runs.length, "run"),
-      troubled > 0 && `, ${troubled} with alerts firing`,
+      alerting > 0 && `, ${alerting} with alerts firing`,
     );
     // Not by when they were last heard, or live runs would keep swapping places.
     const isLive = (run) => run.state === "running";
     const shown = data.runs
       .filter((run) => run.run.toLowerCase().includes(view().search.toLowerCase()))
       .sort((a, b) => isLive(b) - isLive(a) || b.created_at - a.created_at);
-    for (const run of shown) kept(rows, run.run, () => row(run.run, onChoose)).render(run);
+    for (const run of shown) getOrCreate(rows, run.run, () => row(run.run, onChoose)).render(run);
     arrange(
       list,
       shown.map((run) => rows.get(run.run).element),

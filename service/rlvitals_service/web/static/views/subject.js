@@ -3,7 +3,7 @@
 import { view } from "../address.js";
 import { alertsOf, data, HEADLINE, roleWith } from "../data.js";
 
-const [BEFORE, AFTER, RECENT] = [40, 60, 200];
+const [STEPS_BEFORE_ALERT, STEPS_AFTER_ALERT, RECENT_STEPS] = [40, 60, 200];
 
 /**
  * A message if there is nothing to show. Otherwise a source `{run, role, metric, attempt}`, with
@@ -25,12 +25,17 @@ export function subject() {
   const role = roleWith(run, metric, preferred);
 
   const last = role.step ?? 0;
+  // An alert of an earlier launch is shown on that launch's steps. Null means the current ones.
   const attempt =
     alert?.role === role.role && alert.attempt !== role.attempt ? alert.attempt : null;
   const reached = attempt == null ? Math.max(last, alert?.step ?? 0) : Infinity;
-  const to = now.to ?? (alert && now.from == null ? Math.min(alert.step + AFTER, reached) : last);
-  const from =
-    now.from ?? Math.max(0, alert ? Math.min(alert.first_step, to) - BEFORE : to - RECENT + 1);
+  const defaultTo =
+    alert && now.from == null ? Math.min(alert.step + STEPS_AFTER_ALERT, reached) : last;
+  const to = now.to ?? defaultTo;
+  const defaultFrom = alert
+    ? Math.min(alert.first_step, to) - STEPS_BEFORE_ALERT
+    : to - RECENT_STEPS + 1;
+  const from = now.from ?? Math.max(0, defaultFrom);
   const window = { from, to };
   const onAlert = alert && now.from == null && now.to == null;
   return {

@@ -18,7 +18,10 @@ function closest(curve, threshold) {
   return distances.indexOf(Math.min(...distances));
 }
 
-/** The threshold in force is rarely the edge of a bin, so its shares are estimates. */
+/**
+ * The slider's stops: the curve's points, and the threshold in force. That one is rarely the edge
+ * of a histogram's bin, so its shares may be estimates.
+ */
 function stops({ curve, current, tokens, sequences }) {
   if (current == null || !curve.length) return curve;
   const inForce = { threshold: current, tokens: tokens.estimate, sequences: sequences.estimate };
