@@ -1,13 +1,15 @@
 """Turning the bytes of a user's file into text."""
 
-import codecs
 import math
+import re
 
 import charset_normalizer
 
 # Left to choose among all the encodings that it knows, the library misreads short files.
 # Latin-1 stands in for Windows-1252 where a file holds one of the five bytes that it leaves out.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252", "latin_1"]
+# A UTF-16 surrogate pair or a UTF-8 sequence that ends the file, whether whole or not.
+_LAST_CHARACTER = re.compile(rb"([\xd8-\xdb].{0,3}|[\xc2-\xf4][\x80-\xbf]{0,2})\Z", re.DOTALL)
 _CONTROL_CHARACTERS = bytes(set(range(32)) - set(b"\t\n\r"))
 
 
@@ -44,9 +46,7 @@ def detect_encoding(data: bytes) -> str:
 
 def _whole_characters(data: bytes) -> bytes:
     """The library rules out UTF-8 or UTF-16 for a file that was cut inside its last character."""
-    tail = codecs.getincrementaldecoder("utf_8")("ignore")
-    tail.decode(data[-3:])
-    whole = data.removesuffix(tail.getstate()[0])
+    whole = data[:-4] + _LAST_CHARACTER.sub(b"", data[-4:])
     # An even length suits UTF-16. Ending in a NUL also keeps the library from stopping at a
     # reading that looks like flawless Chinese, as a short file does when taken for UTF-16.
     return whole + b"\0" * (2 + len(whole) % 2)
