@@ -52,6 +52,7 @@ class Histogram(msgspec.Struct, omit_defaults=True):
 
 
 def merge_histograms(parts: Sequence[Histogram]) -> Histogram:
+    """Add up the bins. The bounds are kept only if all parts agree on them."""
     tokens: Counter[int] = Counter()
     sequences: Counter[int] = Counter()
     for part in parts:

@@ -15,6 +15,7 @@ class Readings(msgspec.Struct, omit_defaults=True):
     Attributes:
         stats: By metric.
         histograms: By rejection criterion.
+        worst: The few sequences with the highest k3, if the caller gave ids.
     """
 
     stats: dict[str, Summary] = {}

@@ -2,46 +2,65 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rlvitals import catalog
 from rlvitals.readings import Readings, pool
 from rlvitals.summary import Summary
 
-if TYPE_CHECKING:
-    from rlvitals.tensors.engine.labels import Labels
-
 _LABEL_BYTES = 128  # Per sequence, roughly.
 
 
-class Part(Protocol):
+class Measurement(Protocol):
     """What one call measured. It owns its tensors and shares none with the caller."""
 
     @property
     def nbytes(self) -> int:
         """The memory that it keeps alive, roughly."""
 
-    @property
-    def sequences(self) -> int | None:
-        """How many it has a row for. None if its observations are not of sequences."""
-
-    def read(self, labels: Labels | None = None) -> Readings:
+    def read(self) -> Readings:
         """Copy to the host and finish the arithmetic. Any thread may call this, repeatedly."""
+
+
+class Labellable(ABC):
+    """A `Measurement` that can be sliced.
+
+    Labels may be tensors, and this module works without torch, so the measurement copies them.
+
+    Attributes:
+        source: The call that made it. A micro-batch has one measurement from each source.
+        sequences: How many it has a row for. None for a single number, which belongs to none.
+    """
+
+    source: str
+    sequences: int | None
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int: ...
+
+    @abstractmethod
+    def copy_labels(self, slices: Mapping[str, Any], ids: Any) -> Any:
+        """Check and copy labels, for `read` of any measurement with as many sequences."""
+
+    @abstractmethod
+    def read(self, labels: Any = None) -> Readings: ...
 
 
 class Stats:
     """The statistics of one or more micro-batches. `a + b` merges, and `Stats()` is empty."""
 
-    __slots__ = ("_parts",)
+    __slots__ = ("_measurements",)
 
-    def __init__(self, *parts: Part) -> None:
-        self._parts = parts
+    def __init__(self, *measurements: Measurement) -> None:
+        self._measurements = measurements
 
     def __add__(self, other: Stats) -> Stats:
         if not isinstance(other, Stats):
             return NotImplemented
-        return Stats(*self._parts, *other._parts)
+        return Stats(*self._measurements, *other._measurements)
 
     def __radd__(self, other: int) -> Stats:
         """Let the built-in `sum`, which starts from 0, merge a list."""
@@ -55,18 +74,18 @@ class Stats:
                 or one value for all. None leaves a sequence without that label.
             ids: Your own id for each sample. Those of the few with the worst `k3` are sent.
         """
-        from rlvitals.tensors.engine.labels import Labels  # Only a caller with tensors gets here.
-
-        if any(isinstance(part, _Labelled) for part in self._parts):
+        if any(isinstance(each, _Labelled) for each in self._measurements):
             raise ValueError("These statistics have labels already. Give them all in one call.")
-        sizes = {part.sequences for part in self._parts}
-        labels = {n: Labels(slices or {}, ids, n) for n in sizes if n is not None}
-        return Stats(
-            *[
-                part if part.sequences is None else _Labelled(part, labels[part.sequences])
-                for part in self._parts
-            ]
-        )
+        labels: dict[int, Any] = {}  # One copy serves all measurements of the same size.
+        result: list[Measurement] = []
+        for each in self._measurements:
+            if isinstance(each, Labellable) and each.sequences is not None:
+                if each.sequences not in labels:
+                    labels[each.sequences] = each.copy_labels(slices or {}, ids)
+                result.append(_Labelled(each, labels[each.sequences]))
+            else:
+                result.append(each)
+        return Stats(*result)
 
     def summaries(self) -> dict[str, Summary]:
         """Return each metric's pooled summary. This is the only call that waits for the device."""
@@ -74,26 +93,22 @@ class Stats:
 
 
 class _Labelled(NamedTuple):
-    part: Part
-    labels: Labels
+    measurement: Labellable
+    labels: Any
 
     @property
     def nbytes(self) -> int:
-        return self.part.nbytes + _LABEL_BYTES * (self.sequences or 0)
+        return self.measurement.nbytes + _LABEL_BYTES * (self.measurement.sequences or 0)
 
-    @property
-    def sequences(self) -> int | None:
-        return self.part.sequences
-
-    def read(self, labels: Labels | None = None) -> Readings:
-        return self.part.read(self.labels)
+    def read(self) -> Readings:
+        return self.measurement.read(self.labels)
 
 
 def read(stats: Stats) -> Readings:
     """Bring `stats` to the host, without the metrics that are derived after pooling."""
-    return pool([part.read() for part in stats._parts])
+    return pool([each.read() for each in stats._measurements])
 
 
 def nbytes(stats: Stats) -> int:
     """The memory that `stats` keeps alive, roughly."""
-    return sum([part.nbytes for part in stats._parts])
+    return sum([each.nbytes for each in stats._measurements])

@@ -11,7 +11,7 @@ import msgspec
 UNLABELLED = ""
 """In a breakdown, the value that stands for the observations without that label."""
 
-_MOST = 2**64 - 1  # Only nonsense counts get this far, and a larger integer can't be stored.
+_MAX_COUNT = 2**64 - 1  # Only nonsense counts get this far, and a larger integer can't be stored.
 
 
 class Summary(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -102,9 +102,9 @@ def merge(parts: Sequence[Summary]) -> Summary:
         mean_sum += mean * part.batches if part.mean_sum is None else part.mean_sum
 
     by = _merge_breakdowns(parts) if is_sliced else None
-    if count + nonfinite + batches > _MOST:
-        count, nonfinite, batches = (min(each, _MOST) for each in (count, nonfinite, batches))
-    if count == last.count:
+    if count + nonfinite + batches > _MAX_COUNT:
+        count, nonfinite, batches = (min(each, _MAX_COUNT) for each in (count, nonfinite, batches))
+    if count == last.count:  # At most one part has observations, so keep its fields exactly.
         return msgspec.structs.replace(last, nonfinite=nonfinite, by=by)
     return Summary(count, total, m2, low, high, nonfinite, batches, mean_sum, by)
 
@@ -122,7 +122,7 @@ def split(summary: Summary, label: str) -> dict[str, Summary]:
     """Partition a summary by the values of one label."""
     if summary.by and label in summary.by:
         return summary.by[label]
-    return {UNLABELLED: _bare(summary)}
+    return {UNLABELLED: _without_slices(summary)}
 
 
 def labelled(summary: Summary, labels: Mapping[str, str]) -> Summary:
@@ -136,7 +136,7 @@ def labelled(summary: Summary, labels: Mapping[str, str]) -> Summary:
     return msgspec.structs.replace(summary, by=by)
 
 
-def _bare(summary: Summary) -> Summary:
+def _without_slices(summary: Summary) -> Summary:
     return msgspec.structs.replace(summary, by=None) if summary.by else summary
 
 

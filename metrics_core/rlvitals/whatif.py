@@ -51,7 +51,7 @@ def at_threshold(
 ) -> WhatIf:
     """Without a `threshold`, take the one in force."""
     if threshold is None:
-        threshold = _current(criterion, histogram)
+        threshold = _threshold_in_force(criterion, histogram)
     asked = None if threshold is None else Estimate(threshold, threshold, threshold)
     return _answer(name, criterion, histogram, asked)
 
@@ -80,27 +80,29 @@ def _answer(
 ) -> WhatIf:
     both = (histogram.tokens, histogram.sequences)
     tokens, sequences = (
-        threshold and _rejected(histogram.bins, counts, criterion.score(threshold.estimate))
+        threshold and _rejected_share(histogram.bins, counts, criterion.score(threshold.estimate))
         for counts in both
     )
     curve = []
     edges = {edge for index in histogram.bins if index < HIGHEST_BIN for edge in _edges(index)}
     for edge in sorted(edges - {0.0}):
-        shares = [_rejected(histogram.bins, counts, edge).estimate for counts in both]
+        shares = [_rejected_share(histogram.bins, counts, edge).estimate for counts in both]
         curve.append(CurvePoint(criterion.threshold(edge), *shares))
-    return WhatIf(name, _current(criterion, histogram), threshold, tokens, sequences, curve)
+    return WhatIf(
+        name, _threshold_in_force(criterion, histogram), threshold, tokens, sequences, curve
+    )
 
 
-def _rejected(bins: Sequence[int], counts: Sequence[int], limit: float) -> Estimate:
-    surely = perhaps = likely = 0.0
+def _rejected_share(bins: Sequence[int], counts: Sequence[int], limit: float) -> Estimate:
+    certain = possible = interpolated = 0.0
     for index, count in zip(bins, counts, strict=True):
         start, end = _edges(index)
         if index == HIGHEST_BIN or start > limit:
-            surely += count
+            certain += count
         elif end > limit:
-            perhaps, likely = count, count * (end - limit) / (end - start)
+            possible, interpolated = count, count * (end - limit) / (end - start)
     total = sum(counts) or 1
-    return Estimate((surely + likely) / total, surely / total, (surely + perhaps) / total)
+    return Estimate((certain + interpolated) / total, certain / total, (certain + possible) / total)
 
 
 def _edges(index: int) -> tuple[float, float]:
@@ -108,7 +110,7 @@ def _edges(index: int) -> tuple[float, float]:
     return start, min(bin_start(index + 1), 2 * start or 1.0)  # The last finite bin ends too.
 
 
-def _current(criterion: Criterion, histogram: Histogram) -> float | None:
+def _threshold_in_force(criterion: Criterion, histogram: Histogram) -> float | None:
     """One number stands for a band only if the band is symmetric."""
     lower, upper = histogram.lower, histogram.upper
     if criterion.bound == "band":

@@ -9,24 +9,28 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+Quantity = Literal["log_ratio", "unclamped_log_ratio", "k2", "k3", "kl"]
+Reduction = Literal["sum", "mean", "max", "min", "max_abs"]
+Bound = Literal["band", "upper", "lower"]
+
 
 @dataclass(frozen=True)
 class Criterion:
-    """A way to reject.
+    """A way to reject. `correct` acts on these four fields alone.
 
     Attributes:
         unit: What it keeps or rejects as a whole.
-        plane: The per-token quantity that it reads. `x` is the log-ratio, clamped, and `unclamped`
-            the same before the clamp. `kl` is the caller's `token_kl`.
-        reduce: How a unit's tokens become one value. `extreme` is the largest in size.
+        quantity: What it reads of each token. `log_ratio` is `x = logp - rollout_logp`, clamped,
+            `k2` is `x²/2`, `k3` is `e^x - 1 - x`, and `kl` is the caller's `token_kl`.
+        reduce: How the tokens of a sequence or group become one value. None for the unit `token`.
         bound: `band` keeps `lower ≤ e^value ≤ upper`, `upper` keeps `abs(value) ≤ upper`, and
             `lower` keeps `e^value ≥ lower`.
     """
 
     unit: Literal["token", "sequence", "group"]
-    plane: Literal["x", "unclamped", "k2", "k3", "kl"]
-    reduce: Literal["sum", "mean", "max", "min", "extreme"] | None = None
-    bound: Literal["band", "upper", "lower"] = "upper"
+    quantity: Quantity
+    reduce: Reduction | None = None
+    bound: Bound = "upper"
 
     def score(self, threshold: float) -> float:
         """The highest score that a threshold keeps."""
@@ -42,9 +46,9 @@ class Criterion:
 
 
 CRITERIA = {
-    "token_ratio": Criterion("token", "x", None, "band"),
-    "seq_ratio": Criterion("sequence", "x", "sum", "band"),
-    "geo_ratio": Criterion("sequence", "x", "mean", "band"),
+    "token_ratio": Criterion("token", "log_ratio", None, "band"),
+    "seq_ratio": Criterion("sequence", "log_ratio", "sum", "band"),
+    "geo_ratio": Criterion("sequence", "log_ratio", "mean", "band"),
     "token_k2": Criterion("token", "k2"),
     "token_k3": Criterion("token", "k3"),
     "seq_sum_k2": Criterion("sequence", "k2", "sum"),
@@ -55,10 +59,10 @@ CRITERIA = {
     "seq_max_k3": Criterion("sequence", "k3", "max"),
     "group_mean_k2": Criterion("group", "k2", "mean"),
     "group_mean_k3": Criterion("group", "k3", "mean"),
-    "seq_abs_k1": Criterion("sequence", "x", "mean"),
-    "group_abs_k1": Criterion("group", "x", "mean"),
-    "veto": Criterion("sequence", "unclamped", "extreme"),
-    "veto_low": Criterion("sequence", "unclamped", "min", "lower"),
+    "seq_abs_k1": Criterion("sequence", "log_ratio", "mean"),
+    "group_abs_k1": Criterion("group", "log_ratio", "mean"),
+    "veto": Criterion("sequence", "unclamped_log_ratio", "max_abs"),
+    "veto_low": Criterion("sequence", "unclamped_log_ratio", "min", "lower"),
     "seq_max_kl": Criterion("sequence", "kl", "max"),
     "seq_mean_kl": Criterion("sequence", "kl", "mean"),
 }

@@ -1,1 +1,1 @@
-"""Tensor maths. The device reduces tokens to a row per sequence; the host does the rest."""
+"""The functions that users call on tensors. They check their arguments, and `engine` computes."""

@@ -11,14 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlvitals.readings import Readings
 from rlvitals.stats import Stats
-from rlvitals.tensors.engine.breakdown import to_readings
-from rlvitals.tensors.engine.groups import Groups, group_index
-from rlvitals.tensors.engine.labels import Labels
+from rlvitals.tensors.engine.groups import Groups, group_index, group_maxima, group_sums
 from rlvitals.tensors.engine.layouts import moved, unpack
-from rlvitals.tensors.engine.parcel import Parcel
-from rlvitals.tensors.engine.rows import singles
+from rlvitals.tensors.engine.metrics.rewards import RewardStats
+from rlvitals.tensors.engine.operators import widest_float
 
 _ESTIMATORS = ("grpo", "dr_grpo", "rloo")
 
@@ -50,6 +47,8 @@ def group_advantages(
 ) -> Advantages:
     """Compare each reward with the others of its group, which must be whole in this call.
 
+    An advantage is positive for a rollout that did better than its group's mean.
+
     Args:
         rewards: One per rollout, as a tensor, array or list. None, NaN and ±∞ mark it invalid.
         groups: An id per rollout: any integers or strings.
@@ -71,76 +70,46 @@ def group_advantages(
     given = _column("rewards", rewards)
     _check_metadata(metadata, len(given))
     index = group_index(groups, len(given), given.device)
-    values = given.to(torch.float32 if given.is_mps else torch.float64)
-    sound = values.isfinite()
+    values = given.to(widest_float(given.device))
+    is_valid = values.isfinite()
     if valid is not None:
         flags = _column("valid", valid, len(given))
         flags = flags.bool() & ~flags.isnan()
-        sound &= moved(flags, given.device)
+        is_valid &= moved(flags, given.device)
 
-    size = _group_sums(sound.long(), index)
-    counts = sound & (size >= min_group_size)
+    size = group_sums(is_valid.long(), index)
+    usable = is_valid & (size >= min_group_size)
     # Measured from their group's best, equal rewards are exactly 0, whatever their mean rounds to.
-    best = torch.full_like(values, -math.inf)
-    best.scatter_reduce_(0, index, torch.where(sound, values, -math.inf), "amax")
-    gaps = torch.where(counts, values - best[index], 0.0)
-    teaches = counts & (_group_sums(gaps, index) < 0)
+    best = group_maxima(torch.where(is_valid, values, -math.inf), index)
+    gaps = torch.where(usable, values - best, 0.0)
+    teaches = usable & (group_sums(gaps, index) < 0)
     if isinstance(estimator, str):
-        advantages = _built_in(estimator, gaps, index, size, teaches, eps).to(dtype)
+        advantages = _built_in_estimate(estimator, gaps, index, size, teaches, eps).to(dtype)
     else:
-        advantages = _users(estimator, values.to(dtype), index, counts, metadata or {})
-    rollouts = _Rollouts(torch.where(sound, values, math.nan), teaches)
-    return Advantages(advantages, counts, Stats(rollouts))
+        advantages = _custom_estimate(estimator, values.to(dtype), index, usable, metadata or {})
+    measured = RewardStats(torch.where(is_valid, values, math.nan), teaches)
+    return Advantages(advantages, usable, Stats(measured))
 
 
-class _Rollouts:
-    """A `Part` with a row per rollout. An invalid one's reward is NaN."""
-
-    __slots__ = ("_parcel", "sequences")
-
-    def __init__(self, rewards: Tensor, teaches: Tensor) -> None:
-        self.sequences: int | None = len(rewards)
-        self._parcel = Parcel(rewards, teaches)
-
-    @property
-    def nbytes(self) -> int:
-        return self._parcel.nbytes
-
-    def read(self, labels: Labels | None = None) -> Readings:
-        rewards, teaches = self._parcel.open()
-        invalid = np.isnan(rewards)
-        metrics = {
-            "reward": singles(rewards.astype(np.float64), ~invalid),
-            "invalid_fraction": singles(invalid.astype(np.float64)),
-            "zero_advantage_fraction": singles((~teaches).astype(np.float64)),
-        }
-        return to_readings(metrics, labels)
-
-
-def _group_sums(values: Tensor, index: Tensor) -> Tensor:
-    """For each rollout, the sum over its group."""
-    return torch.zeros_like(values).index_add_(0, index, values)[index]
-
-
-def _built_in(
+def _built_in_estimate(
     name: str, gaps: Tensor, index: Tensor, size: Tensor, teaches: Tensor, eps: float
 ) -> Tensor:
-    centred = torch.where(teaches, gaps - _group_sums(gaps, index) / size, 0.0)
+    centred = torch.where(teaches, gaps - group_sums(gaps, index) / size, 0.0)
     if name == "grpo":
-        centred = centred / ((_group_sums(centred.square(), index) / (size - 1)).sqrt() + eps)
+        centred = centred / ((group_sums(centred.square(), index) / (size - 1)).sqrt() + eps)
     elif name == "rloo":
         centred = centred * size / (size - 1)
     return torch.where(teaches, centred, 0.0)
 
 
-def _users(
+def _custom_estimate(
     estimator: Callable[..., Any],
     rewards: Tensor,
     index: Tensor,
-    counts: Tensor,
+    usable: Tensor,
     metadata: Mapping[str, Any],
 ) -> Tensor:
-    advantages, rows = torch.zeros_like(rewards), counts.nonzero()[:, 0].tolist()
+    advantages, rows = torch.zeros_like(rewards), usable.nonzero()[:, 0].tolist()
     if not rows:
         return advantages
     extra = {}
@@ -170,7 +139,7 @@ def _takes_metadata(estimator: Callable[..., Any]) -> bool:
 def _select(column: Any, rows: list[int]) -> Any:
     if isinstance(column, Tensor | np.ndarray):
         return column[rows]
-    values = list(column)  # By place, also where indexing would go by label.
+    values = list(column)  # By position, also where indexing would go by label.
     return [values[row] for row in rows]
 
 

@@ -2,14 +2,10 @@
 
 from numbers import Real
 
-import torch
-from torch import Tensor
-
 from rlvitals.stats import Stats
-from rlvitals.tensors.engine.kernels import finite
 from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, unpack
-from rlvitals.tensors.engine.rows import Rows
-from rlvitals.tensors.engine.table import Columns, Kernel, Planes, Slots, tabulate
+from rlvitals.tensors.engine.measurements import run_kernel
+from rlvitals.tensors.engine.metrics.critic import CRITIC
 
 
 def value_stats(
@@ -45,28 +41,4 @@ def value_stats(
     grid = Grid(first, unpack("mask", mask), cu_seqlens)
     new, old = grid.per_token(first), grid.per_token(unpack("old_values", old_values))
     targets = grid.spread(unpack("returns", returns))
-    return Stats(tabulate(_CRITIC, grid, (new, old, targets), (float(clip),)))
-
-
-def _critic(
-    slots: Slots, mask: Tensor, values: Tensor, old_values: Tensor, returns: Tensor, clip: float
-) -> Planes:
-    # `old + clamp(values - old)` would round, and so seem to clip a value inside the band.
-    low = torch.sub(old_values, clip, out=slots["loss"])
-    high = torch.add(old_values, clip, out=slots["clipped"])
-    clipped_error = torch.clamp(values, low, high, out=slots["loss"]).sub_(returns).abs_()
-    error = torch.sub(values, returns, out=slots["valid"]).abs_()
-    clipped = torch.gt(clipped_error, error, out=slots["clipped"])
-    raw = torch.maximum(clipped_error, error, out=slots["valid"]).square_().mul_(0.5).div_(mask)
-    loss, valid = finite(raw, slots["loss"], slots["valid"])
-    return {"loss": loss, "valid": valid, "clipped": clipped.mul_(valid)}
-
-
-def _critic_metrics(columns: Columns) -> dict[str, Rows]:
-    return {
-        "value_loss": columns.values["loss"],
-        "value_clipfrac": columns.share(columns.counts["clipped"]),
-    }
-
-
-_CRITIC = Kernel(_critic, _critic_metrics, values=("loss",), flags=("valid", "clipped"))
+    return Stats(run_kernel(CRITIC, grid, (new, old, targets), (float(clip),)))

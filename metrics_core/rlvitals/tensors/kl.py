@@ -7,7 +7,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from rlvitals.tensors.engine.table import precision
+from rlvitals.tensors.engine.operators import precision, widest_float
 
 _CPU_CHUNK = 2**19
 _DEVICE_CHUNK = 2**22
@@ -23,6 +23,8 @@ def exact_kl(rollout_logits: Sequence[Tensor], logits: Sequence[Tensor]) -> list
 @torch.no_grad()
 def exact_kl(rollout_logits: Any, logits: Any) -> Tensor | list[Tensor]:
     """Compute KL(rollout ‖ trainer) at each position, for `correct(..., token_kl=...)`.
+
+    It is `Σ p (log p - log q)` over the vocabulary, for the sampler's `p` and the trainer's `q`.
 
     Args:
         rollout_logits: The sampler's logits or log-probs, with the vocabulary last: padded
@@ -92,7 +94,7 @@ def _fill(kl: Tensor, rollout_logits: Tensor, logits: Tensor, limit: int) -> Non
 
 def _divergence(rollout_logits: Tensor, logits: Tensor) -> Tensor:
     # The terms cancel: float32 would err by 1e-6, which is the size of a well-matched sampler's KL.
-    dtype = torch.float32 if logits.is_mps else torch.float64
+    dtype = widest_float(logits.device)
     logp = rollout_logits.log_softmax(-1, dtype=dtype)
     terms = logits.log_softmax(-1, dtype=dtype).neg_().add_(logp)
     p = logp.exp_()

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from rlvitals.tensors.engine.groups import Groups, group_index
-from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, Unpacked, together, unpack
-from rlvitals.tensors.engine.table import precision
+from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, Unpacked, on_one_device, unpack
+from rlvitals.tensors.engine.operators import precision
 
 _MODES = ("token_mean", "seq_mean", "prompt_mean", "constant")
 _DENOMINATORS = ("kept", "original")
@@ -29,7 +29,7 @@ class Loss:
 
     total: Tensor
     weight: Tensor
-    _rule: str = field(repr=False)
+    _aggregation: str = field(repr=False)
 
     @property
     def mean(self) -> Tensor:
@@ -39,12 +39,12 @@ class Loss:
     def __add__(self, other: Loss) -> Loss:
         if not isinstance(other, Loss):
             return NotImplemented
-        if other._rule != self._rule:
+        if other._aggregation != self._aggregation:
             raise ValueError(
-                f"One loss has {self._rule} and the other {other._rule}, so their weights count "
-                "different things. Aggregate both alike, or add their means."
+                f"One loss has {self._aggregation} and the other {other._aggregation}, so their "
+                "weights count different things. Aggregate both alike, or add their means."
             )
-        return Loss(self.total + other.total, self.weight + other.weight, self._rule)
+        return Loss(self.total + other.total, self.weight + other.weight, self._aggregation)
 
     def __radd__(self, other: int) -> Loss:
         """Let the built-in `sum`, which starts from 0, merge a list."""
@@ -78,22 +78,24 @@ def aggregate_loss(
         cu_seqlens: For packed tensors, 0 and then each sequence's end. Without it a 1-D tensor is
             one sequence.
     """
-    _check_rule(mode, denominator, groups)
+    _check_mode(mode, denominator, groups)
     divisor = _checked_divisor(mode, divisor)
     first = unpack("loss", loss)
     grid = Grid(first, unpack("mask", mask), cu_seqlens)
-    left = _left(grid, kept)
-    weight, tokens = _denominators(grid, left if denominator == "kept" else grid.mask, mode, groups)
+    trained = _kept_tokens(grid, kept)
+    weight, tokens = _denominators(
+        grid, trained if denominator == "kept" else grid.mask, mode, groups
+    )
 
-    data, dtype = _attached(loss, first), precision(first.data)
+    data, dtype = _with_gradient(loss, first), precision(first.data)
     if not grid.tokens:
         total = data.sum(dtype=dtype)
     else:
         # Multiplying by the mask would keep a NaN.
-        rows = torch.where(left, _arranged(data, first, grid), 0).sum(1, dtype=dtype)
+        rows = torch.where(trained, _to_grid(data, first, grid), 0).sum(1, dtype=dtype)
         total = (rows if tokens is None else grid.sequence_sums(rows) / tokens.clamp(min=1)).sum()
-    rule = f"mode {mode} with denominator {denominator}"
-    return Loss(total if divisor is None else total / divisor, weight, rule)
+    aggregation = f"mode {mode} with denominator {denominator}"
+    return Loss(total if divisor is None else total / divisor, weight, aggregation)
 
 
 def loss_weight(
@@ -110,14 +112,14 @@ def loss_weight(
     Add it up over a step's micro-batches and ranks before the first backward pass. Then each
     micro-batch can call `(part.total / step_weight.clamp(min=1)).backward()`.
     """
-    _check_rule(mode, denominator, groups)
+    _check_mode(mode, denominator, groups)
     first = unpack("mask", mask)
     grid = Grid(first, first, cu_seqlens)
-    left = _left(grid, kept)
-    return _denominators(grid, left if denominator == "kept" else grid.mask, mode, groups)[0]
+    trained = _kept_tokens(grid, kept)
+    return _denominators(grid, trained if denominator == "kept" else grid.mask, mode, groups)[0]
 
 
-def _left(grid: Grid, kept: Tokens | None) -> Tensor:
+def _kept_tokens(grid: Grid, kept: Tokens | None) -> Tensor:
     """The tokens in the numerator. It is a copy, because the backward pass will read it."""
     if kept is None:
         return grid.mask.clone()
@@ -139,7 +141,7 @@ def _denominators(
     return (tokens > 0).sum(), tokens if mode == "seq_mean" else None
 
 
-def _attached(loss: Any, first: Unpacked) -> Tensor:
+def _with_gradient(loss: Any, first: Unpacked) -> Tensor:
     """The numbers of `first.data`, but still in their graph."""
     if isinstance(loss, Tensor):
         if not loss.is_nested:
@@ -148,20 +150,20 @@ def _attached(loss: Any, first: Unpacked) -> Tensor:
             return loss.values()
         loss = loss.unbind()
     if isinstance(loss, list | tuple) and any(isinstance(each, Tensor) for each in loss):
-        return torch.cat([each.reshape(-1) for each in together(first.name, loss)])
+        return torch.cat([each.reshape(-1) for each in on_one_device(first.name, loss)])
     return first.data
 
 
-def _arranged(data: Tensor, first: Unpacked, grid: Grid) -> Tensor:
+def _to_grid(data: Tensor, first: Unpacked, grid: Grid) -> Tensor:
     """Like `grid.per_token`, whose backward pass would fill a gradient for every possible block."""
-    if grid.owner is None:
+    if grid.row_sequence is None:
         return data.reshape(grid.mask.shape)
-    places = torch.arange(grid.tokens, device=grid.device).view(first.data.shape)
-    places = grid.per_token(Unpacked(first.name, places))
-    return data.reshape(-1).index_select(0, places.reshape(-1)).view(places.shape)
+    positions = torch.arange(grid.tokens, device=grid.device).view(first.data.shape)
+    positions = grid.per_token(Unpacked(first.name, positions))
+    return data.reshape(-1).index_select(0, positions.reshape(-1)).view(positions.shape)
 
 
-def _check_rule(mode: str, denominator: str, groups: Groups | None) -> None:
+def _check_mode(mode: str, denominator: str, groups: Groups | None) -> None:
     if mode not in _MODES:
         raise ValueError(f"mode is {mode!r:.80}. Choose one of {', '.join(_MODES)}.")
     if denominator not in _DENOMINATORS:

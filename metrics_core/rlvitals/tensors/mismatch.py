@@ -1,14 +1,9 @@
 """The gap between the sampler and the trainer, and the tokens that it costs."""
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from rlvitals.stats import Stats
-from rlvitals.tensors.engine.kernels import flag, host_k2, host_k3, log_ratio
 from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, unpack
-from rlvitals.tensors.engine.rows import Rows, share
-from rlvitals.tensors.engine.table import Columns, Kernel, Planes, Slots, tabulate
+from rlvitals.tensors.engine.measurements import run_kernel
+from rlvitals.tensors.engine.metrics.mismatch import MISMATCH, REJECTION
 
 
 def mismatch_stats(
@@ -25,12 +20,14 @@ def mismatch_stats(
             one sequence.
 
     Returns:
-        `k3`, `k1`, `k2`, `abs_log_ratio` and `saturated_fraction`.
+        Three estimates of KL(sampler ‖ trainer) over the counted tokens: `k3 = e^x - 1 - x`,
+        `k1 = -x` and `k2 = x²/2`. Also `abs_log_ratio`, and `saturated_fraction`, the share of
+        tokens whose `x` was clamped to ±20. All are 0 when the two agree.
     """
     first = unpack("logp", logp)
     grid = Grid(first, unpack("mask", mask), cu_seqlens)
     inputs = grid.per_token(first), grid.per_token(unpack("rollout_logp", rollout_logp))
-    return Stats(tabulate(MISMATCH, grid, inputs))
+    return Stats(run_kernel(MISMATCH, grid, inputs))
 
 
 def rejection_stats(mask: Tokens, kept: Tokens, *, cu_seqlens: Offsets | None = None) -> Stats:
@@ -42,49 +39,9 @@ def rejection_stats(mask: Tokens, kept: Tokens, *, cu_seqlens: Offsets | None = 
         cu_seqlens: For packed tensors, 0 and then each sequence's end.
 
     Returns:
-        `rejection_fraction` and `seq_rejection_fraction`.
+        `rejection_fraction`, the share of the tokens in `mask` that are not in `kept`, and
+        `seq_rejection_fraction`, the share of non-empty sequences that lost at least one.
     """
     first = unpack("mask", mask)
     grid = Grid(first, first, cu_seqlens)
-    return Stats(tabulate(_REJECTION, grid, [grid.spread(unpack("kept", kept))]))
-
-
-def mismatch_planes(slots: Slots, mask: Tensor, logp: Tensor, rollout_logp: Tensor) -> Planes:
-    planes = log_ratio(slots, mask, logp, rollout_logp)
-    planes["abs"] = torch.abs(planes["x"], out=slots["abs"])
-    planes["saturated"] = torch.ne(planes["x"], planes["unclamped"], out=slots["saturated"])
-    return planes
-
-
-def _mismatch_metrics(columns: Columns) -> dict[str, Rows]:
-    return {
-        "k3": columns.values["k3"],
-        "k1": columns.values["x"].negated(),
-        "k2": columns.values["k2"],
-        "abs_log_ratio": columns.values["abs"],
-        "saturated_fraction": columns.share(columns.counts["saturated"]),
-    }
-
-
-def _rejection(slots: Slots, mask: Tensor, kept: Tensor) -> Planes:
-    return {"rejected": flag(torch.eq, kept, 0.0, slots["rejected"]).mul_(mask)}
-
-
-def _rejection_metrics(columns: Columns) -> dict[str, Rows]:
-    rejected, tokens = columns.counts["rejected"], columns.counts["mask"]
-    return {
-        "rejection_fraction": share(rejected, tokens),
-        "seq_rejection_fraction": share(np.sign(rejected), np.sign(tokens)),
-    }
-
-
-MISMATCH = Kernel(
-    mismatch_planes,
-    _mismatch_metrics,
-    values=("x", "abs", "k2", "k3"),
-    images={"abs": np.abs, "k2": host_k2, "k3": host_k3},
-    flags=("valid", "saturated"),
-    scratch=("ratio",),
-    borrowed={"unclamped": "saturated", "series": "abs", "near": "ratio"},
-)
-_REJECTION = Kernel(_rejection, _rejection_metrics, values=(), flags=("rejected",))
+    return Stats(run_kernel(REJECTION, grid, [grid.spread(unpack("kept", kept))]))

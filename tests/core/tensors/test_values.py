@@ -113,9 +113,9 @@ def test_k3_is_accurate_for_every_log_ratio(device, sign):
     sizes = torch.cat(
         [torch.logspace(-6, math.log10(19.99), 50_000), torch.linspace(0.2, 0.5, 10**5)]
     )
-    (table,) = rv.mismatch_stats(*pair(sign * sizes[:, None].to(device)))._parts
+    (measured,) = rv.mismatch_stats(*pair(sign * sizes[:, None].to(device)))._measurements
     x = sign * sizes.double().numpy()
-    np.testing.assert_allclose(table.columns().values["k3"].total, np.expm1(x) - x, rtol=1e-5)
+    np.testing.assert_allclose(measured.table().values["k3"].total, np.expm1(x) - x, rtol=1e-5)
 
 
 def test_k3_is_not_negative_where_it_underflows():

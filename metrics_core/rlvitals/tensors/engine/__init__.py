@@ -1,1 +1,12 @@
-"""The machinery behind the public tensor functions."""
+"""The machinery under the public functions.
+
+Data flows one way:
+
+1. `layouts` brings any tensor layout to a grid, in which no row mixes sequences.
+2. A `Kernel` computes *planes* from it: named tensors that hold one number per token.
+3. `reduction` reduces each row of each plane on the device, into memory that `memory` lays out.
+4. `transfer` copies those few numbers to the host, on whichever thread reads them.
+5. `rows` and `breakdown` pool them, in float64, into totals, slices and histograms.
+
+`metrics` holds the kernels themselves, and is where a built-in metric is added.
+"""

@@ -11,15 +11,15 @@ from rlvitals.outliers import Outlier, worst_of
 from rlvitals.readings import Readings
 from rlvitals.summary import Summary
 from rlvitals.tensors.engine.labels import Labels
-from rlvitals.tensors.engine.rows import Array, Rows, summarise
+from rlvitals.tensors.engine.rows import Array, RowSummaries, summarise
 
 _BY_LENGTH = ("rejection_fraction", "seq_rejection_fraction")
 
 
-def to_readings(metrics: Mapping[str, Rows], labels: Labels | None) -> Readings:
+def to_readings(metrics: Mapping[str, RowSummaries], labels: Labels | None) -> Readings:
     """Pool the rows of one micro-batch, in total and under each label."""
     stats = summarise(metrics)
-    if rejection := metrics.get(_BY_LENGTH[0]):
+    if rejection := metrics.get("rejection_fraction"):
         rates = {name: metrics[name] for name in _BY_LENGTH if name in metrics}
         lengths = list(map(_length_bucket, rejection.n.astype(np.int64).tolist()))
         _break_down(stats, rates, LENGTH_LABEL, lengths)
@@ -29,7 +29,7 @@ def to_readings(metrics: Mapping[str, Rows], labels: Labels | None) -> Readings:
         _break_down(stats, metrics, label, values.texts())
     if labels.ids is None or "k3" not in metrics:
         return Readings(stats)
-    return Readings(stats, worst=_worst(metrics["k3"], rejection, labels.ids.texts()))
+    return Readings(stats, worst=_worst_sequences(metrics["k3"], rejection, labels.ids.texts()))
 
 
 def bin_of(scores: Array) -> Array:
@@ -62,22 +62,28 @@ def _length_bucket(tokens: int) -> str:
 
 
 def _break_down(
-    stats: dict[str, Summary], metrics: Mapping[str, Rows], label: str, values: Sequence[str]
+    stats: dict[str, Summary],
+    metrics: Mapping[str, RowSummaries],
+    label: str,
+    values: Sequence[str],
 ) -> None:
+    """Add the slices of one label to `stats`. `values` holds each row's value of that label."""
     members: dict[str, list[int]] = {}
     for row, value in enumerate(values):
         members.setdefault(value, []).append(row)
     parts = {value: summarise(metrics, rows) for value, rows in members.items()}
     for name in metrics:
-        own = {
+        by_value = {
             v: part[name] for v, part in parts.items() if part[name].count + part[name].nonfinite
         }
-        if own:
-            by = (stats[name].by or {}) | {label: own}
+        if by_value:
+            by = (stats[name].by or {}) | {label: by_value}
             stats[name] = msgspec.structs.replace(stats[name], by=by)
 
 
-def _worst(k3: Rows, rejection: Rows | None, ids: Sequence[str]) -> list[Outlier]:
+def _worst_sequences(
+    k3: RowSummaries, rejection: RowSummaries | None, ids: Sequence[str]
+) -> list[Outlier]:
     means, tokens = k3.total / np.maximum(k3.n, 1), k3.n + k3.nonfinite
     return worst_of(
         Outlier(

@@ -21,11 +21,11 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def wanted() -> bool:
+def enabled() -> bool:
     return os.environ.get("RLVITALS_COMPILE") == "1"
 
 
-class Compiled:
+class CompiledFunction:
     """A function compiled for any shape. If that fails it warns once, and returns None."""
 
     def __init__(self, function: Any) -> None:
@@ -55,6 +55,6 @@ class Compiled:
 
 
 @lru_cache(maxsize=64)
-def compiled(function: Callable[..., Tensor], key: Hashable) -> Compiled:
+def compiled(function: Callable[..., Tensor], key: Hashable) -> CompiledFunction:
     """One compiled copy of `function` for each `key`."""
-    return Compiled(function)
+    return CompiledFunction(function)

@@ -1,5 +1,6 @@
 """Turn the caller's group ids into indices that a device can add up by."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence, Set
 from numbers import Integral
 from typing import Any
@@ -24,13 +25,24 @@ def group_index(groups: Groups, sequences: int, device: torch.device) -> Tensor:
     """
     if isinstance(groups, Tensor | np.ndarray):
         if groups.shape not in ((sequences,), (sequences, 1)):
-            raise _misfit(f"shape {tuple(groups.shape)}", sequences)
+            raise _size_error(f"shape {tuple(groups.shape)}", sequences)
         groups = groups.reshape(sequences)
     if isinstance(groups, Tensor):
         index = _of_tensor(groups)
     else:
         index = _of_values(groups.tolist() if isinstance(groups, np.ndarray) else groups, sequences)
     return moved(index, device)
+
+
+def group_sums(values: Tensor, index: Tensor) -> Tensor:
+    """For each sequence, the sum over its group. `values` is `[sequences, ...]`."""
+    return torch.zeros_like(values).index_add_(0, index, values)[index]
+
+
+def group_maxima(values: Tensor, index: Tensor) -> Tensor:
+    """For each sequence, the maximum over its group, ignoring NaN. `values` is `[sequences]`."""
+    values = values.nan_to_num(-math.inf, math.inf, -math.inf)
+    return torch.full_like(values, -math.inf).scatter_reduce_(0, index, values, "amax")[index]
 
 
 def _of_tensor(ids: Tensor) -> Tensor:
@@ -45,16 +57,16 @@ def _of_values(groups: Iterable[Any], sequences: int) -> Tensor:
         raise TypeError(f"groups is a {type(groups).__name__}, not a list of ids. {_CURE}")
     ids = list(groups)
     if len(ids) != sequences:
-        raise _misfit(f"{len(ids)} ids", sequences)
+        raise _size_error(f"{len(ids)} ids", sequences)
     if ids and all(isinstance(each, Tensor) and not each.ndim for each in ids):
         return _of_tensor(torch.stack(ids))
-    for place, each in enumerate(ids):
+    for position, each in enumerate(ids):
         if not isinstance(each, int | str | bytes | Integral):
-            raise TypeError(f"groups[{place}] is {each!r:.80}. {_CURE}")
+            raise TypeError(f"groups[{position}] is {each!r:.80}. {_CURE}")
     seen: dict[Any, int] = {}
     index = [seen.setdefault(each, len(seen)) for each in ids]
     return torch.tensor(index, dtype=torch.int64, device="cpu")
 
 
-def _misfit(found: str, sequences: int) -> ValueError:
+def _size_error(found: str, sequences: int) -> ValueError:
     return ValueError(f"groups has {found} but there are {sequences} sequences. {_CURE}")

@@ -11,11 +11,11 @@ from torch import Tensor
 from rlvitals import wire
 from rlvitals.catalog import LENGTH_LABEL
 from rlvitals.summary import UNLABELLED
-from rlvitals.tensors.engine.layouts import together
-from rlvitals.tensors.engine.parcel import Parcel
+from rlvitals.tensors.engine.layouts import on_one_device
+from rlvitals.tensors.engine.transfer import DeviceResult
 
 
-class PerSequence:
+class SequenceLabel:
     """A private copy of one value per sequence. A tensor stays on its device until it is read."""
 
     def __init__(self, name: str, values: Any, sequences: int) -> None:
@@ -28,14 +28,18 @@ class PerSequence:
         self._values: list[Any] = []
         size = 0
         for are_tensors, run in groupby(items, lambda item: isinstance(item, Tensor)):
-            some = list(run)
+            adjacent = list(run)
             if are_tensors:
-                flat = torch.cat([each.detach().flatten() for each in together(name, some)])
+                flat = torch.cat(
+                    [each.detach().flatten() for each in on_one_device(name, adjacent)]
+                )
                 # NumPy has no bfloat16.
-                self._values.append(Parcel(flat.float() if flat.dtype == torch.bfloat16 else flat))
+                self._values.append(
+                    DeviceResult(flat.float() if flat.dtype == torch.bfloat16 else flat)
+                )
             else:
-                self._values += some
-            size += flat.numel() if are_tensors else len(some)
+                self._values += adjacent
+            size += flat.numel() if are_tensors else len(adjacent)
         if size != sequences:
             raise ValueError(
                 f"{name} has {size} values but these statistics have {sequences} sequences. Give "
@@ -43,7 +47,9 @@ class PerSequence:
             )
 
     def texts(self) -> list[str]:
-        runs = [each.open()[0] if isinstance(each, Parcel) else [each] for each in self._values]
+        runs = [
+            each.to_host()[0] if isinstance(each, DeviceResult) else [each] for each in self._values
+        ]
         return [_text(value) for run in runs for value in run]
 
 
@@ -60,10 +66,10 @@ class Labels:
                     f"characters, other than rank and {LENGTH_LABEL}."
                 )
         self.slices = {
-            name: PerSequence(f"The slice {name!r}", values, sequences)
+            name: SequenceLabel(f"The slice {name!r}", values, sequences)
             for name, values in slices.items()
         }
-        self.ids = None if ids is None else PerSequence("ids", ids, sequences)
+        self.ids = None if ids is None else SequenceLabel("ids", ids, sequences)
 
 
 _RESERVED = ("", "rank", LENGTH_LABEL)

@@ -35,7 +35,7 @@ class Unpacked(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
-        """It is not ragged, or it is an empty list, which may stand for either."""
+        """Whether it is not ragged. An empty list counts as both dense and ragged."""
         return self.offsets is None or self.offsets.shape[0] == 1
 
 
@@ -54,9 +54,9 @@ def unpack(name: str, value: Tokens | float | None) -> Unpacked:
     elif isinstance(value, list | tuple) and not value:
         data, offsets = torch.zeros(0, device="cpu"), torch.tensor([0], device="cpu")
     elif isinstance(value, list | tuple) and _is_sized(value[0]):
-        data, offsets = _join(name, together(name, value))
+        data, offsets = _join(name, on_one_device(name, value))
     elif isinstance(value, list | tuple) and any(isinstance(each, Tensor) for each in value):
-        data = _stack(name, together(name, value))
+        data = _stack(name, on_one_device(name, value))
     else:
         data = _tensor(name, value)
     if data.is_complex() or (offsets is not None and data.ndim != 1):
@@ -64,7 +64,7 @@ def unpack(name: str, value: Tokens | float | None) -> Unpacked:
     return Unpacked(name, data.detach() if data.requires_grad else data, offsets)
 
 
-def together(name: str, values: Iterable[Any]) -> list[Tensor]:
+def on_one_device(name: str, values: Iterable[Any]) -> list[Tensor]:
     """A list's items as tensors on one device. Numbers and None, which is NaN, join the rest."""
     tensors = [_tensor(name, each) for each in values]
     devices = [each.device for each in tensors if not each.is_cpu]
@@ -96,9 +96,9 @@ def _jagged(data: Tensor, like: Any) -> Tensor:
     offsets, lengths = like.offsets(), like.lengths()
     if lengths is not None:  # A narrowed view, with gaps between its sequences.
         gaps = offsets[: len(lengths)] + lengths - lengths.cumsum(0)
-        places = gaps.repeat_interleave(lengths, output_size=len(data))
-        places += torch.arange(len(data), device=data.device)
-        data = data.new_zeros(like.values().shape).index_copy_(0, places, data)
+        positions = gaps.repeat_interleave(lengths, output_size=len(data))
+        positions += torch.arange(len(data), device=data.device)
+        data = data.new_zeros(like.values().shape).index_copy_(0, positions, data)
     return torch.nested.nested_tensor_from_jagged(data, offsets, lengths)
 
 
@@ -108,7 +108,7 @@ class Grid:
     Attributes:
         sequences: How many there are, counting those without tokens.
         counted: `[rows, width]`, non-zero where a token counts. It may be the caller's own mask.
-        owner: `[rows]`, each row's sequence, ascending. None when row `i` is sequence `i`.
+        row_sequence: `[rows]`, each row's sequence, ascending. None when row `i` is sequence `i`.
         offsets: Private copies of every set of offsets that was given, for `check_offsets`.
     """
 
@@ -119,18 +119,22 @@ class Grid:
         self.device = first.data.device
         self.tokens = first.data.numel()
         self.offsets: list[Tensor] = []
-        self.owner: Tensor | None = None
+        self.row_sequence: Tensor | None = None
         shape = first.data.shape
         if len(shape) not in (1, 2):
             raise ValueError(
                 f"{first.name} has shape {tuple(shape)}. Pass one value per token, as "
                 "[sequences, tokens], or as [tokens] with cu_seqlens for several sequences."
             )
-        self._given = first.offsets if cu_seqlens is None else _cu_seqlens(cu_seqlens, first)
-        self._ragged = self._given is not None
-        if self._given is not None:
-            self.sequences = self._given.shape[0] - 1
-            self._keep(self._given, "cu_seqlens" if first.offsets is None else first.name)
+        self._given_offsets = (
+            first.offsets if cu_seqlens is None else _cu_seqlens(cu_seqlens, first)
+        )
+        self._ragged = self._given_offsets is not None
+        if self._given_offsets is not None:
+            self.sequences = self._given_offsets.shape[0] - 1
+            self._keep_offsets(
+                self._given_offsets, "cu_seqlens" if first.offsets is None else first.name
+            )
         else:
             self.sequences = shape[0] if len(shape) == 2 else 1
             if shape[-1] > MAX_WIDTH:
@@ -138,7 +142,7 @@ class Grid:
                     torch.arange(self.sequences + 1, device=self.device) * shape[-1]
                 )
 
-        inside = self._cut(self.offsets[0]) if self.offsets and self.tokens else None
+        inside = self._cut_into_blocks(self.offsets[0]) if self.offsets and self.tokens else None
         if mask is None:
             mask = Unpacked("mask", torch.ones_like(first.data, dtype=torch.bool))
         elif inside is not None and mask.data.dtype != torch.bool:
@@ -152,7 +156,11 @@ class Grid:
         return self.counted
 
     def is_per_token(self, value: Unpacked) -> bool:
-        """Whether its shape fits. If it fits sequences too, tokens win unless they come ragged."""
+        """Whether it holds a value per token.
+
+        A shape that fits both tokens and sequences is read per token. The exception is a dense
+        value beside a ragged first argument, because values per token would be ragged too.
+        """
         listed = self._first.offsets is not None and self.tokens > 0
         return self._fits_tokens(value) and not (listed and self.is_per_sequence(value))
 
@@ -169,62 +177,72 @@ class Grid:
     def per_token(self, value: Unpacked) -> Tensor:
         """Arrange a value per token as `[rows, width]`. Ignore whatever is not under `mask`."""
         if not self._fits_tokens(value):
-            raise self.misfit(value, "If it includes the prompt, slice it to the response tokens.")
-        if value.offsets is not None and value.offsets is not self._given:
-            self._keep(value.offsets, value.name)
-        data = self.here(value.data)
+            raise self.shape_error(
+                value, "If it includes the prompt, slice it to the response tokens."
+            )
+        if value.offsets is not None and value.offsets is not self._given_offsets:
+            self._keep_offsets(value.offsets, value.name)
+        data = self.to_device(value.data)
         if not self.tokens:  # A row of no width has no minimum.
             return data.new_zeros(self.sequences, 1)
-        if self.owner is None:
+        if self.row_sequence is None:
             return data if data.ndim == 2 else data[None]
         return _windows(data if data.ndim == 1 else data.reshape(-1), self._starts, self._width)
 
     def per_sequence(self, value: Unpacked) -> Tensor:
         """Arrange a value per sequence, or one for all, as `[sequences]`."""
         if not value.data.ndim:
-            return self.here(value.data).expand(self.sequences)
+            return self.to_device(value.data).expand(self.sequences)
         if not self.is_per_sequence(value):
-            raise self.misfit(value, f"Or give one value for each of {self.sequences} sequences.")
-        return self.here(value.data if value.data.ndim == 1 else value.data[:, 0])
+            raise self.shape_error(
+                value, f"Or give one value for each of {self.sequences} sequences."
+            )
+        return self.to_device(value.data if value.data.ndim == 1 else value.data[:, 0])
 
     def spread(self, value: Unpacked) -> Tensor:
         """Like `per_token`, but also take one value per sequence, or one for all."""
         if self.is_per_token(value):
             return self.per_token(value)
         data = self.per_sequence(value)
-        return (data if self.owner is None else data[self.owner])[:, None].expand_as(self.counted)
+        return (data if self.row_sequence is None else data[self.row_sequence])[:, None].expand_as(
+            self.counted
+        )
 
     def sequence_sums(self, rows: Tensor) -> Tensor:
         """Add up values per row, `[rows, ...]`, into `[sequences, ...]`, on the device."""
-        if self.owner is None:
+        if self.row_sequence is None:
             return rows
-        return rows.new_zeros(self.sequences, *rows.shape[1:]).index_add_(0, self.owner, rows)
+        return rows.new_zeros(self.sequences, *rows.shape[1:]).index_add_(
+            0, self.row_sequence, rows
+        )
 
-    def sequence_peaks(self, rows: Tensor) -> Tensor:
+    def sequence_maxima(self, rows: Tensor) -> Tensor:
         """The highest of each sequence's `[rows, 1]` values. NaN stands for an empty row."""
-        if self.owner is None:
+        if self.row_sequence is None:
             return rows
         rows = rows.nan_to_num(-math.inf, math.inf, -math.inf)
-        peaks = rows.new_full((self.sequences, 1), -math.inf)
-        return peaks.scatter_reduce_(0, self.owner[:, None], rows, "amax")
+        maxima = rows.new_full((self.sequences, 1), -math.inf)
+        return maxima.scatter_reduce_(0, self.row_sequence[:, None], rows, "amax")
 
     def per_row(self, sequences: Tensor) -> Tensor:
         """Give each row its sequence's value."""
-        return sequences if self.owner is None else sequences.index_select(0, self.owner)
+        return (
+            sequences if self.row_sequence is None else sequences.index_select(0, self.row_sequence)
+        )
 
     def restore(self, rows: Tensor) -> Tensor:
         """Undo `per_token`, for values that are zero outside the mask."""
         shape = self._first.data.shape
         if not self.tokens:
             return rows.new_zeros(shape)
-        if self.owner is None:
+        if self.row_sequence is None:
             return rows if len(shape) == 2 else rows[0]
         whole, tail = self.tokens // self._width, self.tokens % self._width
         blocks = rows.new_zeros(whole + 1, self._width).index_add_(0, self._blocks, rows)
         blocks[whole] = blocks[whole].roll(tail)  # It was moved back to fit.
         return blocks.view(-1)[: self.tokens].view(shape)
 
-    def here(self, data: Tensor) -> Tensor:
+    def to_device(self, data: Tensor) -> Tensor:
         """Move to the grid's device without waiting for it."""
         if data.device == self.device:
             return data
@@ -235,14 +253,14 @@ class Grid:
             )
         return moved(data, self.device)
 
-    def misfit(self, value: Unpacked, hint: str) -> ValueError:
+    def shape_error(self, value: Unpacked, hint: str) -> ValueError:
         return ValueError(
             f"{value.name} has {_describe(value)} but {self._first.name} has "
             f"{_describe(self._first)}. Give both the same layout and shape. {hint}"
         )
 
-    def _keep(self, offsets: Tensor, name: str) -> None:
-        """Check offsets now if that costs no wait. The table checks the others when it is read."""
+    def _keep_offsets(self, offsets: Tensor, name: str) -> None:
+        """Check offsets now if that costs no wait. The host checks the others on reading."""
         if offsets.shape[0] != self.sequences + 1:
             raise ValueError(
                 f"{name} has {offsets.shape[0] - 1} sequences but {self._first.name} has "
@@ -251,41 +269,43 @@ class Grid:
         if offsets.is_cpu and not torch.compiler.is_compiling():
             known = [each.numpy() for each in self.offsets[:1] if each.is_cpu]
             check_offsets([*known, offsets.numpy()], self.tokens, name)
-        self.offsets.append(self.here(offsets).to(torch.int64, copy=True))
+        self.offsets.append(self.to_device(offsets).to(torch.int64, copy=True))
 
-    def _cut(self, offsets: Tensor) -> Tensor:
+    def _cut_into_blocks(self, offsets: Tensor) -> Tensor:
         """Give each row its sequence and its block, and return which of its tokens are its own."""
         self._width = width = _block_width(self.tokens, self.sequences)
         found: Iterable[Tensor]
         if offsets.is_cpu and type(offsets) is Tensor and not torch.compiler.is_compiling():
             # On arrays this small, NumPy's operators take a third as long.
             rows = np.arange(self.tokens // width + self.sequences)
-            found = map(torch.from_numpy, _place(np, rows, offsets.numpy(), self.tokens, width))
+            found = map(
+                torch.from_numpy, _locate_rows(np, rows, offsets.numpy(), self.tokens, width)
+            )
         else:
-            places = torch.arange(self.tokens // width + self.sequences, device=self.device)
-            found = _place(torch, places, offsets, self.tokens, width)
-        self.owner, self._blocks, self._starts, edges = found
-        # Window k of this is true from place `width - k` on. Copying windows beats comparing.
+            positions = torch.arange(self.tokens // width + self.sequences, device=self.device)
+            found = _locate_rows(torch, positions, offsets, self.tokens, width)
+        self.row_sequence, self._blocks, self._starts, edges = found
+        # Window k of this is true from position `width - k` on. Copying windows beats comparing.
         step = torch.arange(2 * width, device=self.device) >= width
         begun, ended = _windows(step, edges, width).chunk(2)
         return begun ^ ended
 
 
-def _place(xp: Any, rows: Any, offsets: Any, tokens: int, width: int) -> Iterable[Any]:
+def _locate_rows(xp: Any, rows: Any, offsets: Any, tokens: int, width: int) -> Iterable[Any]:
     """Each row's sequence, block and first token, and the windows that mark its two edges.
 
     `xp` is NumPy or torch, whichever `rows` and `offsets` belong to.
     """
     # Sequence i has the rows from `offsets[i] // width + i` to the next one's.
     firsts = offsets[1:-1] // width + rows[1 : len(offsets) - 1]
-    owner = xp.searchsorted(firsts, rows, side="right")
+    row_sequence = xp.searchsorted(firsts, rows, side="right")
     # A bad index ends the process on a GPU, so bad offsets must not give one.
-    blocks = (rows - owner).clip(0, tokens // width)
-    begins, ends = blocks * width, offsets[1:][owner]
+    blocks = (rows - row_sequence).clip(0, tokens // width)
+    begins, ends = blocks * width, offsets[1:][row_sequence]
     starts = begins.clip(None, tokens - width)  # The last block is moved back to fit.
-    begins = xp.minimum(xp.maximum(begins, offsets[owner]), ends)
+    begins = xp.minimum(xp.maximum(begins, offsets[row_sequence]), ends)
     edges = xp.concatenate((starts - begins, starts - ends)) + width
-    return owner, blocks, starts, edges.clip(0, width)
+    return row_sequence, blocks, starts, edges.clip(0, width)
 
 
 def check_offsets(offsets: Sequence[NDArray[Any]], tokens: int, name: str) -> None:
@@ -311,7 +331,7 @@ def _windows(flat: Tensor, starts: Tensor, width: int) -> Tensor:
 
 
 def _block_width(tokens: int, sequences: int) -> int:
-    """Each sequence wastes about a block, but narrow blocks reduce slowly."""
+    """The widest block that wastes at most a quarter of the work, at one block per sequence."""
     for width in (512, 128, 32):
         if tokens >= 4 * width * sequences:
             return width

@@ -10,18 +10,16 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlvitals.histogram import BINS_PER_OCTAVE, HIGHEST_BIN, LOWEST_BIN
 from rlvitals.tensors.engine import compiling
-from rlvitals.tensors.engine.kernels import constant
-from rlvitals.tensors.engine.workspace import workspace
-
-if TYPE_CHECKING:
-    from rlvitals.tensors.engine.table import Kernel
+from rlvitals.tensors.engine.kernel import Kernel
+from rlvitals.tensors.engine.memory import Statistic, workspace
+from rlvitals.tensors.engine.operators import constant
 
 CPU_CHUNK = 2**17
 """Tokens per pass: the planes stay in cache, and each operator still pays for its call."""
@@ -31,14 +29,17 @@ COMPILE_FROM = 2**16
 """With fewer tokens, calling a compiled kernel costs more than it saves."""
 FINITE_BINS = HIGHEST_BIN - LOWEST_BIN
 
-Copies = Sequence[tuple[str, Tensor]]
+PlaneCopies = Sequence[tuple[str, Tensor]]
 """Planes to keep, each with the tensor that it is copied into."""
-Tallies = Sequence[tuple[str, Tensor]]
-"""Planes of scores, each with the `[FINITE_BINS]` integers that count every one of its places."""
+BinCounts = Sequence[tuple[str, Tensor]]
+"""Planes of scores, each with the `[FINITE_BINS]` bin counts to add all its elements to."""
 
 
 def untracked() -> AbstractContextManager[Any]:
-    """Skip autograd's bookkeeping, a good part of a small call. No caller may get its tensors."""
+    """Skip autograd's bookkeeping, which is much of a small call's time.
+
+    Tensors made inside can't enter a backward pass, so they must never be returned to the user.
+    """
     if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
         return nullcontext()
     return torch.inference_mode()
@@ -50,32 +51,33 @@ def reduce(
     inputs: Sequence[Tensor],
     constants: Sequence[Any],
     dtype: torch.dtype,
-    copies: Copies = (),
-    tallies: Tallies = (),
+    copies: PlaneCopies = (),
+    histograms: BinCounts = (),
 ) -> Tensor:
-    """Return cells `[columns, rows, 1]`.
+    """Run `kernel` in chunks of rows, and return its outputs for `kernel.layout.get` to read.
 
-    The columns are the sums of the values, the flags and the mask; then the roots of the
-    values' m2, their lows, and the highs of those that are no images; then the totals and the
-    peaks. An empty row's values have only a sum.
+    Args:
+        mask: `[rows, width]`, non-zero where a token counts. Each of `inputs` has that shape too.
+        constants: Further arguments of the kernel.
+        dtype: What to compute in.
     """
     if torch.compiler.is_compiling():
-        return _fused(kernel, mask, inputs, constants, dtype, copies, tallies)
+        return _fused(kernel, mask, inputs, constants, dtype, copies, histograms)
     rows, width = mask.shape
     limit = CPU_CHUNK * min(torch.get_num_threads(), 16) if mask.is_cpu else DEVICE_CHUNK
     step = max(1, limit // width)
     with untracked():
-        if rows * width >= COMPILE_FROM and compiling.wanted():
-            cells = _compiled(kernel, mask, inputs, constants, dtype, copies, tallies)
-            if cells is not None:
-                return cells
+        if rows * width >= COMPILE_FROM and compiling.enabled():
+            outputs = _compiled(kernel, mask, inputs, constants, dtype, copies, histograms)
+            if outputs is not None:
+                return outputs
         if rows <= step:
-            return _eager(kernel, mask, inputs, constants, dtype, copies, tallies)
+            return _eager(kernel, mask, inputs, constants, dtype, copies, histograms)
         chunks = []
         for start in range(0, rows, step):
             part = slice(start, start + step)
             given, kept = [each[part] for each in inputs], [(n, to[part]) for n, to in copies]
-            chunks.append(_eager(kernel, mask[part], given, constants, dtype, kept, tallies))
+            chunks.append(_eager(kernel, mask[part], given, constants, dtype, kept, histograms))
         return torch.cat(chunks, 1)
 
 
@@ -85,15 +87,18 @@ def _compiled(
     inputs: Sequence[Tensor],
     constants: Sequence[Any],
     dtype: torch.dtype,
-    copies: Copies,
-    tallies: Tallies,
+    copies: PlaneCopies,
+    histograms: BinCounts,
 ) -> Tensor | None:
-    """Hide what would ask for another graph as batches change: views, and sizes of 1."""
+    """Run the compiled kernel, or return None if it can't be used.
+
+    Views and sizes of 1 would each make torch compile another graph, so it is given neither.
+    """
     if 1 in mask.shape or mask.is_meta:
         return None
     plain = [each.contiguous().detach() for each in (mask, *inputs)]
-    fused = compiling.compiled(_fused, (kernel.compute, kernel.names()))
-    return fused(kernel, plain[0], plain[1:], constants, dtype, copies, tallies)
+    fused = compiling.compiled(_fused, (kernel.compute, kernel.layout.planes))
+    return fused(kernel, plain[0], plain[1:], constants, dtype, copies, histograms)
 
 
 def _eager(
@@ -102,29 +107,30 @@ def _eager(
     inputs: Sequence[Tensor],
     constants: Sequence[Any],
     dtype: torch.dtype,
-    copies: Copies,
-    tallies: Tallies,
+    copies: PlaneCopies,
+    histograms: BinCounts,
 ) -> Tensor:
-    space = workspace(kernel, mask, dtype)
+    space = workspace(kernel.layout, mask, dtype)
     slots = space.slots
     if mask.dtype == dtype:
         mask = torch.ne(mask, constant(0.0, mask), out=slots["mask"])
     else:  # Bytes convert to floats several times as fast as bools do.
         mask = slots["mask"].copy_(mask.bool().view(torch.uint8))
     inputs = [each if each.dtype == dtype else each.to(dtype) for each in inputs]
-    _collect(kernel.compute(slots, mask, *inputs, *constants), copies, tallies)
+    _copy_and_count(kernel.compute(slots, mask, *inputs, *constants), copies, histograms)
 
     torch.sum(space.summed, 2, True, out=space.sums)
     if kernel.values:
+        # The means borrow the memory of `root_m2`, which is written last.
+        means = torch.div(space.value_sums, space.valid_counts, out=space.root_m2)
         # A token that does not count is given its row's mean, where it moves no other statistic.
-        values, means = space.values, torch.div(space.totals, space.counts, out=space.roots)
-        torch.lerp(means, values, slots["valid"], out=values)
-        torch.amin(values, 2, True, out=space.lows)
-        torch.amax(space.peaked, 2, True, out=space.highs)
-        torch.linalg.vector_norm(values.sub_(means), 2, 2, True, out=space.roots)
-    for name, column in space.extras.items():
-        (torch.sum if name in kernel.totals else torch.amax)(slots[name], 1, True, out=column)
-    return space.cells.clone()
+        values = torch.lerp(means, space.values, slots["valid"], out=space.values)
+        torch.amin(values, 2, True, out=space.minima)
+        torch.amax(space.with_max, 2, True, out=space.maxima)
+        torch.linalg.vector_norm(values.sub_(means), 2, 2, True, out=space.root_m2)
+    for statistic, plane, output in space.extras:
+        (torch.sum if statistic == "sum" else torch.amax)(plane, 1, True, out=output)
+    return space.outputs.clone()
 
 
 def _fused(
@@ -133,30 +139,31 @@ def _fused(
     inputs: Sequence[Tensor],
     constants: Sequence[Any],
     dtype: torch.dtype,
-    copies: Copies,
-    tallies: Tallies,
+    copies: PlaneCopies,
+    histograms: BinCounts,
 ) -> Tensor:
-    names = (*kernel.names(), *kernel.borrowed)
+    """The same outputs as `_eager` gives, written for a compiler to fuse into one loop."""
+    names = (*kernel.layout.planes, *kernel.aliases)
     mask = mask != 0
     inputs = [each.to(dtype) for each in inputs]
     planes = kernel.compute(dict.fromkeys(names), mask, *inputs, *constants)
-    _collect(planes, copies, tallies)
-    valid = planes["valid"] if kernel.values else mask
-    # Integer and float64 sums need no compensation, whose code would depend on the row's length.
-    flags = [*[planes[name] for name in kernel.flags], mask]
-    counts = [each.int().sum(1, True, dtype=torch.int32) for each in flags]
-    sums, roots, lows, highs = [], [], [], []
+    _copy_and_count(planes, copies, histograms)
+    planes["mask"] = mask
+    outputs: dict[tuple[Statistic, str], Tensor] = {}
+    for name in (*kernel.flags, "mask"):
+        # Integer and float64 sums need no compensation, whose code would depend on the width.
+        outputs["sum", name] = planes[name].int().sum(1, True, dtype=torch.int32)
     for name in kernel.values:
-        total, m2 = _moments(planes[name], valid, counts[0])
-        sums.append(total)
-        roots.append(m2.sqrt())
-        lows.append(torch.where(valid, planes[name], math.inf).amin(1, True))
-        if name not in kernel.images:
-            highs.append(torch.where(valid, planes[name], -math.inf).amax(1, True))
-    totals = [planes[name].sum(1, True) for name in kernel.totals]
-    peaks = [planes[name].amax(1, True) for name in kernel.peaks]
-    columns = (*sums, *counts, *roots, *lows, *highs, *totals, *peaks)
-    return torch.stack([each.to(dtype) for each in columns])
+        plane, valid = planes[name], planes["valid"]
+        outputs["sum", name], m2 = _moments(plane, valid, outputs["sum", "valid"])
+        outputs["root_m2", name] = m2.sqrt()
+        outputs["min", name] = torch.where(valid, plane, math.inf).amin(1, True)
+        if name not in kernel.derived_maxima:
+            outputs["max", name] = torch.where(valid, plane, -math.inf).amax(1, True)
+    for statistic, name in kernel.extra_outputs:
+        reduction = torch.sum if statistic == "sum" else torch.amax
+        outputs[statistic, name] = reduction(planes[name], 1, True)
+    return kernel.layout.stack(outputs, dtype)
 
 
 def _moments(plane: Tensor, valid: Tensor, n: Tensor) -> tuple[Tensor, Tensor]:
@@ -170,10 +177,12 @@ def _moments(plane: Tensor, valid: Tensor, n: Tensor) -> tuple[Tensor, Tensor]:
     return total, ((wide * wide).sum(1, True) - total * total / n).clamp(min=0)
 
 
-def _collect(planes: Mapping[str, Tensor], copies: Copies, tallies: Tallies) -> None:
+def _copy_and_count(
+    planes: Mapping[str, Tensor], copies: PlaneCopies, histograms: BinCounts
+) -> None:
     for name, target in copies:
         target.copy_(planes[name])
-    for name, counts in tallies:
+    for name, counts in histograms:
         bins = _bins(planes[name]).flatten()
         # `bincount` would wait for the device, to learn the size of its result.
         counts.index_add_(0, bins, constant(1, counts).expand_as(bins))

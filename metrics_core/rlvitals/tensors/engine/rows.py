@@ -13,8 +13,11 @@ from rlvitals.summary import Summary
 Array = NDArray[np.float64]
 
 
-class Rows(NamedTuple):
-    """The fields of `Summary`, with an entry per row. An empty row's `low` is ∞, `high` is -∞."""
+class RowSummaries(NamedTuple):
+    """The fields of `Summary`, with an entry per row.
+
+    `n` is the count, `total` the sum, and `low` and `high` the extremes: ∞ and -∞ in an empty row.
+    """
 
     n: Array
     total: Array
@@ -23,51 +26,74 @@ class Rows(NamedTuple):
     high: Array
     nonfinite: Array
 
-    def negated(self) -> Rows:
+    def negated(self) -> RowSummaries:
         return self._replace(total=0.0 - self.total, low=0.0 - self.high, high=0.0 - self.low)
 
-    def merged(self, starts: NDArray[Any]) -> Rows:
+    def merged(self, starts: NDArray[Any]) -> RowSummaries:
         """Pool each run of rows that begins at one of `starts`, which must strictly increase."""
         n, total = np.add.reduceat(self.n, starts), np.add.reduceat(self.total, starts)
         means = np.repeat(total / np.maximum(n, 1), np.diff(starts, append=len(self.n)))
-        return Rows(
+        return RowSummaries(
             n,
             total,
-            np.add.reduceat(self.m2 + _between(self.n, self.total, means), starts),
+            np.add.reduceat(self.m2 + _m2_between(self.n, self.total, means), starts),
             np.minimum.reduceat(self.low, starts),
             np.maximum.reduceat(self.high, starts),
             np.add.reduceat(self.nonfinite, starts),
         )
 
 
-def summarise(metrics: Mapping[str, Rows], only: list[int] | None = None) -> dict[str, Summary]:
+class SequenceTable(NamedTuple):
+    """A kernel's outputs on the host. Each array has an entry per sequence.
+
+    Attributes:
+        values: The summaries of each of the kernel's values.
+        counts: The count of each of its flags, and of `mask`.
+        extras: Other arrays that were copied along with them.
+    """
+
+    values: dict[str, RowSummaries]
+    counts: dict[str, Array]
+    extras: dict[str, Array]
+
+    def fraction(self, hits: Array, of: Array | None = None) -> RowSummaries:
+        """`hits` out of the `valid` tokens, or out of `of`. The rest count as non-finite."""
+        n = self.counts["valid"] if of is None else of
+        return fraction(hits, n, self.counts["mask"] - n)
+
+
+def summarise(
+    metrics: Mapping[str, RowSummaries], only: list[int] | None = None
+) -> dict[str, Summary]:
     """Pool each metric's rows, or `only` some, as one micro-batch. All have equally many rows."""
     fields = np.array(list(metrics.values())).swapaxes(0, 1)
     n, total, m2, low, high, nonfinite = fields if only is None else fields[..., only]
     with np.errstate(over="ignore", invalid="ignore"):  # Huge values have no variance.
         count, grand_total = n.sum(1), total.sum(1)
         means = grand_total / np.maximum(count, 1)
-        m2 = (m2 + _between(n, total, means[:, None])).sum(1)
+        m2 = (m2 + _m2_between(n, total, means[:, None])).sum(1)
     low, high = low.min(1, initial=np.inf), high.max(1, initial=-np.inf)
     pooled = np.array([count, grand_total, m2, low, high, nonfinite.sum(1)]).T.tolist()
     return {name: _summary(*each) for name, each in zip(metrics, pooled, strict=True)}
 
 
-def _summary(n: float, total: float, m2: float, low: float, high: float, bad: float) -> Summary:
+def _summary(
+    n: float, total: float, m2: float, low: float, high: float, nonfinite: float
+) -> Summary:
     if not n:
-        return Summary(nonfinite=int(bad))
-    return Summary(int(n), total, 0.0 if low >= high else m2, low, high, int(bad))
+        return Summary(nonfinite=int(nonfinite))
+    return Summary(int(n), total, 0.0 if low >= high else m2, low, high, int(nonfinite))
 
 
-def _between(n: Array, total: Array, mean: Array) -> Array:
+def _m2_between(n: Array, total: Array, mean: Array) -> Array:
     """What a row adds to a pool's m2 by lying off its mean: Chan's formula."""
     gap = total / np.maximum(n, 1) - mean
     return n * gap * gap
 
 
-def share(hits: Array, n: Array, nonfinite: Array | None = None) -> Rows:
+def fraction(hits: Array, n: Array, nonfinite: Array | None = None) -> RowSummaries:
     """Rows of `n` observations, of which `hits` are 1 and the rest are 0."""
-    return Rows(
+    return RowSummaries(
         n,
         hits,
         hits * (n - hits) / np.maximum(n, 1),
@@ -77,11 +103,11 @@ def share(hits: Array, n: Array, nonfinite: Array | None = None) -> Rows:
     )
 
 
-def singles(values: Array, counted: NDArray[np.bool_] | bool = True) -> Rows:
+def singles(values: Array, counted: NDArray[np.bool_] | bool = True) -> RowSummaries:
     """Rows of one observation each, or of none where `counted` is false."""
     finite = np.isfinite(values)
     good = finite & counted
-    return Rows(
+    return RowSummaries(
         good.astype(np.float64),
         np.where(good, values, 0.0),
         np.zeros_like(values),

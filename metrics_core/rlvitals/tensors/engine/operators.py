@@ -2,9 +2,9 @@
 
 Eagerly, masks and flags are floats, 0 or 1: on a CPU, `torch.where` and operators that give bools
 cost as much as several arithmetic passes. An operator that overwrites its input is about twice as
-fast as one that starts on a cold plane, so slots are reused wherever they can be.
+fast as one that writes to memory outside the cache, so slots are reused wherever they can be.
 
-For a compiler there are no slots, and masks and flags are bools.
+Under `torch.compile` every slot is None, and masks and flags are bools.
 """
 
 import math
@@ -23,6 +23,16 @@ Slot = Tensor | None
 Slots = Mapping[str, Slot]
 """Where a kernel writes each plane, with `out=`. None means a new tensor."""
 Planes = dict[str, Tensor]
+
+
+def precision(*inputs: Tensor) -> torch.dtype:
+    """The dtype to compute in: float64 if any input has it, and otherwise float32."""
+    return torch.float64 if torch.float64 in [each.dtype for each in inputs] else torch.float32
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """Apple's GPUs have no float64."""
+    return torch.float32 if device.type == "mps" else torch.float64
 
 
 def constant(value: float, like: Tensor) -> Tensor:
@@ -68,7 +78,7 @@ def log_ratio(slots: Slots, mask: Tensor, logp: Tensor, other: Tensor) -> Planes
 
     Returns:
         The planes `valid`, `unclamped`, `x`, `k2` and `k3`, which are zero where `valid` is, and
-        `ratio`, which is 1 there. The slots `series` and `near` are free again afterwards.
+        `ratio`, which is 1 there. The slots `series` and `near_zero` are free again afterwards.
     """
     if slots["valid"] is None:
         raw = torch.where(mask, logp - other, math.nan)
@@ -88,21 +98,22 @@ def host_k2(x: Array) -> Array:
 
 
 def host_k3(x: Array) -> Array:
+    """`e^x - 1 - x` in NumPy, by its series near zero, where the terms cancel."""
     return np.where(np.abs(x) < 1e-4, host_k2(x) * (1 + x / 3 + x * x / 12), np.expm1(x) - x)
 
 
 def _k3(slots: Slots, x: Tensor, ratio: Tensor, k2: Tensor) -> Tensor:
     """`e^x - 1 - x` cancels near zero, so there use `k2 (1 + (x + x²/4 + x³/20) / 3)`."""
     if x.dtype == torch.float64:
-        direct, reach = torch.expm1(x, out=slots["k3"]), 1e-3
+        direct, series_limit = torch.expm1(x, out=slots["k3"]), 1e-3
     else:  # `expm1` would cost as much as ten other passes.
-        direct, reach = torch.sub(ratio, constant(1.0, x), out=slots["k3"]), 0.3
+        direct, series_limit = torch.sub(ratio, constant(1.0, x), out=slots["k3"]), 0.3
     direct.sub_(x)
     # The x² term also stands in for the missing x⁴/120, which cuts the worst error sixfold.
-    series = torch.add(x, k2, alpha=0.5 + 0.83 * reach**2 / 60, out=slots["series"])
+    series = torch.add(x, k2, alpha=0.5 + 0.83 * series_limit**2 / 60, out=slots["series"])
     series = torch.addcmul(series, k2, x, value=0.1, out=slots["series"])
     series = torch.addcmul(k2, k2, series, value=1 / 3, out=slots["series"])
-    if slots["near"] is None:  # Compiled, a choice is one instruction and `lerp` is ten.
-        return torch.where(k2 < reach**2 / 2, series, direct)
-    near = flag(torch.lt, k2, reach**2 / 2, slots["near"])
-    return torch.lerp(direct, series, near, out=slots["k3"])
+    if slots["near_zero"] is None:  # Compiled, a choice is one instruction and `lerp` is ten.
+        return torch.where(k2 < series_limit**2 / 2, series, direct)
+    near_zero = flag(torch.lt, k2, series_limit**2 / 2, slots["near_zero"])
+    return torch.lerp(direct, series, near_zero, out=slots["k3"])

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
-class Parcel:
-    """Tensors that nobody else holds. Making one never waits for the device; opening it does."""
+class DeviceResult:
+    """Tensors that nobody else holds. Only `to_host` waits for the device."""
 
     __slots__ = ("_items", "_ready")
 
@@ -27,15 +27,15 @@ class Parcel:
     def nbytes(self) -> int:
         return sum([item.nbytes for item in self._items if item is not None])
 
-    def open(self) -> list[Any]:
+    def to_host(self) -> list[Any]:
         """Return the tensors as arrays, which may share memory with them: only read those."""
         for event in self._ready:
             event.synchronize()
         return [item.cpu().numpy() if isinstance(item, Tensor) else item for item in self._items]
 
-    def __reduce__(self) -> tuple[type[Parcel], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[type[DeviceResult], tuple[Any, ...]]:
         """Pickle as arrays, so that a process without the device can load it."""
-        return Parcel, tuple(self.open())
+        return DeviceResult, tuple(self.to_host())
 
 
 def _has_streams(tensor: Tensor) -> bool:

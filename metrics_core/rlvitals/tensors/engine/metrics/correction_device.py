@@ -1,0 +1,104 @@
+"""The device's half of `correct`: run the kernel, then judge and weigh sequences and groups."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from rlvitals.catalog import LOG_RATIO_LIMIT
+from rlvitals.tensors.engine.groups import group_maxima, group_sums
+from rlvitals.tensors.engine.layouts import Grid
+from rlvitals.tensors.engine.metrics.correction import (
+    CompiledCorrection,
+    CompiledCriterion,
+    CompiledWeights,
+    log_bound,
+)
+from rlvitals.tensors.engine.metrics.correction_stats import CorrectionStats
+from rlvitals.tensors.engine.operators import constant
+from rlvitals.tensors.engine.reduction import FINITE_BINS, reduce
+
+
+def apply_correction(
+    correction: CompiledCorrection,
+    grid: Grid,
+    inputs: list[Tensor],
+    groups: Tensor | None,
+    weights: Tensor,
+    kept: Tensor,
+) -> CorrectionStats:
+    """Write `weights` and `kept`, which are shaped like the grid, and return their statistics.
+
+    Args:
+        inputs: The trainer's and the sampler's log-probs, then `token_kl` if a criterion reads it.
+        groups: Each sequence's group index, if a criterion needs it.
+    """
+    kernel, token_criteria = correction.kernel, correction.token_criteria
+    weight_plane = "valid" if correction.token_weights is None else "weight"
+    copies = (weight_plane, weights), (correction.kept_flag, kept)
+    results = {each.name: kept.new_zeros(FINITE_BINS, dtype=torch.int64) for each in token_criteria}
+    histograms = [(each.score_plane, results[each.name]) for each in token_criteria]
+    constants = token_criteria, correction.token_weights
+    outputs = reduce(kernel, grid.counted, inputs, constants, weights.dtype, copies, histograms)
+
+    sequences = _SequenceArithmetic(correction, grid, outputs)
+    for each in correction.sequence_criteria:
+        results[each.name] = value = sequences.value(each, groups if each.unit == "group" else None)
+        results[each.kept_flag] = keeps = _within(value, each.low, each.high)
+        kept.mul_(grid.per_row(keeps))
+    if correction.sequence_weights is not None:
+        results["weight"] = sequences.weights(correction.sequence_weights)
+        weights.mul_(grid.per_row(results["weight"]))
+    if correction.normalize is True:
+        results["divisor"] = sequences.mean_weight(results.get("weight"))
+    elif correction.normalize:
+        results["divisor"] = weights.new_full((), correction.normalize)
+    if correction.normalize:
+        weights.div_(results["divisor"])
+    return CorrectionStats(correction, grid, outputs, results)
+
+
+class _SequenceArithmetic:
+    """What the mask and the weights need of each sequence, as `[sequences, 1]`."""
+
+    def __init__(self, correction: CompiledCorrection, grid: Grid, outputs: Tensor) -> None:
+        self._layout, self._grid, self._outputs = correction.kernel.layout, grid, outputs
+
+    def value(self, criterion: CompiledCriterion, groups: Tensor | None) -> Tensor:
+        """The value of each sequence or, given `groups`, of its group.
+
+        It may be NaN for a sequence without finite tokens, which has none to keep.
+        """
+        if criterion.reduce == "max":
+            rows = self._layout.get(self._outputs, "max", criterion.plane)
+            maxima = self._grid.sequence_maxima(rows)
+            return maxima if groups is None else group_maxima(maxima[:, 0], groups)[:, None]
+        total = self._sum(criterion.plane, groups)
+        return total if criterion.reduce == "sum" else total / self._sum("valid", groups)
+
+    def weights(self, weights: CompiledWeights) -> Tensor:
+        """`e^sum(x)`, or `e^mean(x)` at the level `geometric`, within the bounds."""
+        exponent = self._sum("x")
+        if weights.level == "geometric":
+            exponent = exponent / self._sum("valid").clamp(min=1)
+        exponent = exponent.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
+        if not weights.zero_outside:
+            return exponent.exp().clamp(weights.low, weights.high)
+        return exponent.exp() * _within(exponent, log_bound(weights.low), log_bound(weights.high))
+
+    def mean_weight(self, sequence_weights: Tensor | None) -> Tensor:
+        """The mean over non-empty sequences if they have weights, else over tokens. Never 0."""
+        counts = self._sum("valid")
+        if sequence_weights is None:
+            mean = self._sum("weight").sum() / counts.sum()
+        else:
+            mean = (sequence_weights * counts.sign()).sum() / counts.sign().sum()
+        return torch.where(mean > 0, mean, 1.0)
+
+    def _sum(self, plane: str, groups: Tensor | None = None) -> Tensor:
+        sums = self._grid.sequence_sums(self._layout.get(self._outputs, "sum", plane))
+        return sums if groups is None else group_sums(sums, groups)
+
+
+def _within(value: Tensor, low: float, high: float) -> Tensor:
+    return value <= constant(high, value) if low == -math.inf else value.clamp(low, high) == value

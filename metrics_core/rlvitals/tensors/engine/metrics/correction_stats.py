@@ -1,0 +1,103 @@
+"""The host's half of `correct`: rejection rates, weight statistics and histograms."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+from torch import Tensor
+
+from rlvitals.catalog import CRITERION_PREFIX
+from rlvitals.histogram import HIGHEST_BIN, LOWEST_BIN, Histogram
+from rlvitals.readings import Readings
+from rlvitals.tensors.engine.breakdown import bin_of, histogram, to_readings
+from rlvitals.tensors.engine.labels import Labels
+from rlvitals.tensors.engine.layouts import Grid
+from rlvitals.tensors.engine.measurements import KernelStats
+from rlvitals.tensors.engine.metrics.correction import CompiledCorrection, CompiledCriterion
+from rlvitals.tensors.engine.metrics.mismatch import rejection_rates
+from rlvitals.tensors.engine.rows import RowSummaries, SequenceTable, fraction
+
+
+class CorrectionStats(KernelStats):
+    """Counts the device's own decisions, so that its rates always match the returned mask.
+
+    Args:
+        results: For a token-level criterion, its histogram's counts under its name. For any
+            other, its value per sequence under its name, and its decisions under its `kept_flag`.
+            If they apply, also `weight` per sequence, and the `divisor` that normalised weights.
+    """
+
+    def __init__(
+        self,
+        correction: CompiledCorrection,
+        grid: Grid,
+        outputs: Tensor,
+        results: Mapping[str, Tensor],
+    ) -> None:
+        super().__init__(correction.kernel, grid, outputs, results)
+        self._correction = correction
+
+    def read(self, labels: Labels | None = None) -> Readings:
+        correction, table = self._correction, self.table()
+        metrics = self._kernel.metrics(table) | _rejection(correction, table) | _weights(table)
+        criteria = correction.token_criteria + correction.sequence_criteria
+        histograms = {each.name: _histogram(each, table) for each in criteria}
+        return msgspec.structs.replace(to_readings(metrics, labels), histograms=histograms)
+
+
+def _rejection(correction: CompiledCorrection, table: SequenceTable) -> dict[str, RowSummaries]:
+    """The rates of all criteria together, and of each alone."""
+    tokens, kept = table.counts["mask"], table.counts[correction.kept_flag]
+    kept_alone = {each.name: table.counts[each.kept_flag] for each in correction.token_criteria}
+    for each in correction.sequence_criteria:
+        keeps = table.extras[each.kept_flag]
+        kept = kept * keeps
+        kept_alone[each.name] = table.counts["valid"] * keeps
+    return rejection_rates(tokens - kept, tokens) | {
+        CRITERION_PREFIX + name: fraction(tokens - left, tokens)
+        for name, left in kept_alone.items()
+    }
+
+
+def _weights(table: SequenceTable) -> dict[str, RowSummaries]:
+    """The weights of all tokens in the mask, whether or not rejection kept them."""
+    tokens, finite = table.counts["mask"], table.counts["valid"]
+    zeros = np.zeros_like(finite)
+    if "weight" in table.values:
+        rows, nonzero = table.values["weight"], table.counts.get("nonzero_weight", finite)
+    else:  # All finite tokens of a sequence have the same weight.
+        weight: Any = table.extras.get("weight", 1.0)
+        low, high = np.where(finite > 0, weight, np.inf), np.where(finite > 0, weight, -np.inf)
+        rows = RowSummaries(finite, finite * weight, zeros, low, high, tokens - finite)
+        nonzero = finite * (weight > 0)
+    # Add the non-finite tokens, whose weight is 0, by Chan's formula.
+    m2 = rows.m2 + rows.total**2 * (tokens - finite) / np.maximum(finite * tokens, 1)
+    low = np.where(finite < tokens, 0.0, rows.low)
+    high = np.where(finite < tokens, np.maximum(rows.high, 0.0), rows.high)
+    divisor = table.extras.get("divisor", 1.0)
+    normalised = rows.total / divisor, m2 / divisor**2, low / divisor, high / divisor
+    return {
+        "is_weight": RowSummaries(tokens, *normalised, zeros),
+        "zero_weight_fraction": fraction(tokens - nonzero, tokens),
+    }
+
+
+def _histogram(criterion: CompiledCriterion, table: SequenceTable) -> Histogram:
+    """Non-finite tokens go into the highest bin, because every threshold rejects them."""
+    tokens, finite = table.counts["mask"], table.counts["valid"]
+    result = table.extras[criterion.name]
+    if criterion.unit == "token":
+        sequence_bins = bin_of(table.values[criterion.score_plane].high)
+        bins, counts = np.arange(LOWEST_BIN, HIGHEST_BIN, dtype=np.float64), result.copy()
+        # The device also counted padding and non-finite tokens, all in the lowest bin.
+        counts[0] = finite.sum() - counts[1:].sum()
+    else:
+        bins = sequence_bins = bin_of(np.abs(result) if criterion.plane == "x" else result)
+        counts = finite
+    return histogram(
+        np.append(bins, HIGHEST_BIN),
+        np.append(counts, (tokens - finite).sum()),
+        np.where(finite < tokens, HIGHEST_BIN, sequence_bins)[tokens > 0],
+        criterion.given_bounds,
+    )

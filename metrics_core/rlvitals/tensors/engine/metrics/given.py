@@ -1,0 +1,62 @@
+"""Metrics that the caller has computed already, and that only need summarising."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlvitals.readings import Readings
+from rlvitals.tensors.engine.breakdown import to_readings
+from rlvitals.tensors.engine.kernel import Kernel
+from rlvitals.tensors.engine.labels import Labels
+from rlvitals.tensors.engine.measurements import TensorMeasurement
+from rlvitals.tensors.engine.operators import (
+    Planes,
+    Slots,
+    finite,
+    widest_float,
+)
+from rlvitals.tensors.engine.rows import RowSummaries, SequenceTable, singles
+from rlvitals.tensors.engine.transfer import DeviceResult
+
+
+def as_given(name: str) -> Kernel:
+    """The kernel that summarises its one input, a value per token, as the metric `name`."""
+    metrics = partial(_named, name)
+    return Kernel(_source(name), _as_given, metrics, values=("value",), flags=("valid",))
+
+
+class Observations(TensorMeasurement):
+    """A copy of a few values, which the host summarises.
+
+    Args:
+        sequences: Their number if each belongs to a sequence, or None for a single number.
+        counted: Non-zero for the values that count. Without it, all do.
+    """
+
+    def __init__(
+        self, name: str, values: Tensor, sequences: int | None, counted: Tensor | None = None
+    ) -> None:
+        copy = values.to(widest_float(values.device), copy=True)
+        super().__init__(_source(name), sequences, DeviceResult(copy, counted))
+        self._name = name
+
+    def read(self, labels: Labels | None = None) -> Readings:
+        values, counted = self._result.to_host()
+        rows = singles(values.astype(np.float64).ravel(), counted is None or counted != 0)
+        return to_readings({self._name: rows}, labels)
+
+
+def _source(name: str) -> str:
+    return f"measure({{{name!r}: ...}})"
+
+
+def _as_given(slots: Slots, mask: Tensor, raw: Tensor) -> Planes:
+    raw = torch.div(raw, mask, out=slots["valid"])
+    value, valid = finite(raw, slots["value"], slots["valid"])
+    return {"value": value, "valid": valid}
+
+
+def _named(name: str, table: SequenceTable) -> dict[str, RowSummaries]:
+    return {name: table.values["value"]}

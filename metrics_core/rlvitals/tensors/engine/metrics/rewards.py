@@ -1,0 +1,33 @@
+"""Rewards, and the rollouts that teach nothing."""
+
+import numpy as np
+from torch import Tensor
+
+from rlvitals.readings import Readings
+from rlvitals.tensors.engine.breakdown import to_readings
+from rlvitals.tensors.engine.labels import Labels
+from rlvitals.tensors.engine.measurements import TensorMeasurement
+from rlvitals.tensors.engine.rows import singles
+from rlvitals.tensors.engine.transfer import DeviceResult
+
+
+class RewardStats(TensorMeasurement):
+    """What `group_advantages` measured.
+
+    Args:
+        rewards: `[rollouts]`, NaN for an invalid one.
+        teaches: `[rollouts]` bool: true for a valid rollout in a group whose rewards differ.
+    """
+
+    def __init__(self, rewards: Tensor, teaches: Tensor) -> None:
+        super().__init__("group_advantages", len(rewards), DeviceResult(rewards, teaches))
+
+    def read(self, labels: Labels | None = None) -> Readings:
+        rewards, teaches = self._result.to_host()
+        invalid = np.isnan(rewards)
+        metrics = {
+            "reward": singles(rewards.astype(np.float64), ~invalid),
+            "invalid_fraction": singles(invalid.astype(np.float64)),
+            "zero_advantage_fraction": singles((~teaches).astype(np.float64)),
+        }
+        return to_readings(metrics, labels)
