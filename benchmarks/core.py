@@ -1,4 +1,4 @@
-"""Time `correct` plus `policy_stats` beside verl's own functions. See docs/speed.md.
+"""Time `correct` plus `policy_stats` beside verl's own functions. See benchmarks/README.md.
 
 Run it in an environment that has verl 0.9.1 and rlvitals: python benchmarks/core.py
 """

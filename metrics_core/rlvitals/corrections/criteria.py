@@ -6,12 +6,27 @@ on that score. For a ratio it is the size of the log, so the limit stands for th
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
 Quantity = Literal["log_ratio", "unclamped_log_ratio", "k2", "k3", "kl"]
 Reduction = Literal["sum", "mean", "max", "min", "max_abs"]
 Bound = Literal["band", "upper", "lower"]
+
+SUPPORTED: dict[Quantity, dict[Reduction | None, tuple[Bound, ...]]] = {
+    "log_ratio": {
+        None: ("band", "upper"),
+        "sum": ("band", "upper"),
+        "mean": ("band", "upper"),
+        "max_abs": ("upper",),
+    },
+    "unclamped_log_ratio": {"max_abs": ("upper",), "min": ("lower",)},
+    "k2": dict.fromkeys((None, "sum", "mean", "max"), ("upper",)),
+    "k3": dict.fromkeys((None, "sum", "mean", "max"), ("upper",)),
+    "kl": dict.fromkeys(("sum", "mean", "max"), ("upper",)),
+}
+"""What `correct` can compute: each quantity's reductions, and the bounds that each can take."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +47,15 @@ class Criterion:
     reduce: Reduction | None = None
     bound: Bound = "upper"
 
+    def __post_init__(self) -> None:
+        """Refuse what `correct` can't compute, which might otherwise silently reject nothing."""
+        _check(self, "unit", ("token", "sequence", "group"))
+        _check(self, "quantity", SUPPORTED)
+        if (self.unit == "token") != (self.reduce is None):
+            raise ValueError(f"{self}: a sequence or group needs `reduce`, and a token takes none.")
+        _check(self, "reduce", SUPPORTED[self.quantity])
+        _check(self, "bound", SUPPORTED[self.quantity][self.reduce])
+
     def score(self, threshold: float) -> float:
         """The highest score that a threshold keeps."""
         if self.bound == "upper":
@@ -45,6 +69,15 @@ class Criterion:
         return math.exp(min(score, 700.0) if self.bound == "band" else -score)
 
 
+def _check(criterion: Criterion, field: str, choices: Collection[str | None]) -> None:
+    if getattr(criterion, field) not in choices:
+        raise ValueError(
+            f"{criterion} is not supported. Here `{field}` must be one of {list(choices)}. For "
+            "more, extend rlvitals.tensors.engine.metrics.correction, and then SUPPORTED."
+        )
+
+
+# A new criterion needs only an entry here.
 CRITERIA = {
     "token_ratio": Criterion("token", "log_ratio", None, "band"),
     "seq_ratio": Criterion("sequence", "log_ratio", "sum", "band"),
