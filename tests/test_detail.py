@@ -99,7 +99,7 @@ def test_labels_are_copied_and_take_any_container():
     assert list(summaries["k3"].by["version"]) == ["4", "5"]
     assert list(summaries["k3"].by["note"]) == ["a", "b" * 256]
     assert list(summaries["k3"].by["all"]) == ["3"]
-    assert summaries["lr"].by is None
+    assert list(summaries["lr"].by) == ["all"]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from rlvitals import catalog
@@ -69,27 +69,58 @@ class Stats:
     def label(self, slices: Mapping[str, Any] | None = None, *, ids: Any = None) -> Stats:
         """Return one micro-batch's statistics with its sequences labelled, for diagnosis.
 
+        Label each micro-batch before adding it to others. A single number from `measure` belongs
+        to no sequence, so it takes only the labels that have one value for all.
+
         Args:
             slices: Each label's value for every sequence, such as `{"task": ["math", "code"]}`,
                 or one value for all. None leaves a sequence without that label.
             ids: Your own id for each sample. Those of the few with the worst `k3` are sent.
         """
+        slices = slices or {}
+        if not isinstance(slices, Mapping):
+            raise TypeError('Give slices by name, as in label({"task": ["math", "code"]}).')
         if any(isinstance(each, _Labelled) for each in self._measurements):
             raise ValueError("These statistics have labels already. Give them all in one call.")
-        labels: dict[int, Any] = {}  # One copy serves all measurements of the same size.
-        result: list[Measurement] = []
-        for each in self._measurements:
-            if isinstance(each, Labellable) and each.sequences is not None:
-                if each.sequences not in labels:
-                    labels[each.sequences] = each.copy_labels(slices or {}, ids)
-                result.append(_Labelled(each, labels[each.sequences]))
-            else:
-                result.append(each)
-        return Stats(*result)
+        for_all = {name: value for name, value in slices.items() if not is_per_sequence(value)}
+        if len(for_all) < len(slices) or is_per_sequence(ids):
+            _check_one_micro_batch([m for m in self._measurements if isinstance(m, Labellable)])
+
+        copies: dict[int | None, Any] = {}  # One copy serves all measurements of the same size.
+        labelled = list(self._measurements)
+        for index, each in enumerate(labelled):
+            if isinstance(each, Labellable):
+                if each.sequences not in copies:
+                    given = (for_all, None) if each.sequences is None else (slices, ids)
+                    copies[each.sequences] = each.copy_labels(*given)
+                labelled[index] = _Labelled(each, copies[each.sequences])
+        return Stats(*labelled)
 
     def summaries(self) -> dict[str, Summary]:
         """Return each metric's pooled summary. This is the only call that waits for the device."""
         return catalog.with_derived(read(self).stats)
+
+
+def is_per_sequence(label: object) -> bool:
+    """Whether a label holds a value for each sequence, rather than one for all."""
+    is_single = isinstance(label, str | bytes | Mapping) or getattr(label, "ndim", 1) == 0
+    return isinstance(label, Iterable) and not is_single
+
+
+def _check_one_micro_batch(measurements: Sequence[Labellable]) -> None:
+    """Sizes can't tell micro-batches apart, but two measurements from the same call do."""
+    sources = [each.source for each in measurements if each.sequences is not None]
+    if measurements and not sources:
+        raise ValueError(
+            f"{measurements[0].source} measured a single number, which can't take a label per "
+            "sequence. Measure a value per sequence, or give one label for all."
+        )
+    if len(set(sources)) < len(sources):
+        raise ValueError(
+            f"These statistics hold several results of {max(sources, key=sources.count)}, so a "
+            "label per sequence can't say which it is for. Label first and then add, as in "
+            "a.label(...) + b.label(...)."
+        )
 
 
 class _Labelled(NamedTuple):

@@ -9,8 +9,8 @@ from rlvitals.tensors.engine.metrics.given import Observations, as_given
 from rlvitals.tensors.engine.operators import widest_float
 from rlvitals.wire import MAX_NAME_LENGTH
 
-_MAX_COPIED = 1024
-"""Up to this many observations, copying them is cheaper than reducing them on the device."""
+_MAX_SEQUENCES = 2**14
+"""Without a mask, a longer first dimension is taken for tokens, and gets no row per element."""
 
 
 def measure(
@@ -23,11 +23,14 @@ def measure(
 
     Args:
         values: Tensors in any layout, numbers, or lists of numbers. Without `mask`, every element
-            is an observation.
+            is an observation, and for `Stats.label` the first dimension holds the sequences.
         mask: Non-zero where a token counts. A value of its shape is counted over those tokens, and
             one with an element per sequence over the sequences that have such a token. A single
-            number is one observation, whatever the mask. `Stats.label` needs a mask.
+            number is one observation, whatever the mask.
         cu_seqlens: For a packed mask, 0 and then each sequence's end.
+
+    Returns:
+        Each name's count, sum, variance and extremes. NaN and ±∞ are only counted, as `nonfinite`.
     """
     if not isinstance(values, Mapping):
         raise TypeError('measure takes values by name. Call it as measure({"loss": loss}).')
@@ -53,12 +56,18 @@ def _checked_name(name: str) -> str:
 
 
 def _every_element(value: Unpacked) -> TensorMeasurement:
-    if value.data.numel() <= _MAX_COPIED:
-        return Observations(value.name, value.data, None)
-    flat = Unpacked(value.name, value.data.reshape(-1))
-    measured = _per_token(flat, Grid(flat, None))
-    measured.sequences = None
-    return measured
+    """Count all elements, keeping the first dimension's apart so that labels can slice them."""
+    data = value.data
+    if not data.ndim:
+        return Observations(value.name, data, None)
+    if value.is_dense:
+        if len(data) > _MAX_SEQUENCES:
+            value = Unpacked(value.name, data.flatten())
+        elif data.numel() == len(data):
+            return Observations(value.name, data, len(data))
+        else:
+            value = Unpacked(value.name, data.flatten(1))
+    return _per_token(value, Grid(value, None))
 
 
 def _masked(value: Unpacked, grid: Grid) -> TensorMeasurement:

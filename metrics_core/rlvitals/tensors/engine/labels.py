@@ -1,6 +1,6 @@
 """The caller's labels and ids for the sequences of one micro-batch."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rlvitals import wire
 from rlvitals.catalog import LENGTH_LABEL
+from rlvitals.stats import is_per_sequence
 from rlvitals.summary import UNLABELLED
 from rlvitals.tensors.engine.layouts import on_one_device
 from rlvitals.tensors.engine.transfer import DeviceResult
@@ -21,7 +22,7 @@ class SequenceLabel:
     def __init__(self, name: str, values: Any, sequences: int) -> None:
         if isinstance(values, Tensor):
             items = [values if values.ndim else values.expand(sequences)]
-        elif isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping):
+        elif is_per_sequence(values):
             items = values.ravel().tolist() if isinstance(values, np.ndarray) else [*values]
         else:
             items = [values] * sequences
@@ -43,7 +44,8 @@ class SequenceLabel:
         if size != sequences:
             raise ValueError(
                 f"{name} has {size} values but these statistics have {sequences} sequences. Give "
-                "one value per sequence, and label each micro-batch before adding it to others."
+                "one value per sequence, and label each micro-batch before adding it to others. "
+                "Without a mask, `measure` takes a value's first dimension for its sequences."
             )
 
     def texts(self) -> list[str]:
@@ -57,8 +59,6 @@ class Labels:
     """Slice labels and sample ids, for every sequence of a micro-batch."""
 
     def __init__(self, slices: Mapping[str, Any], ids: Any, sequences: int) -> None:
-        if not isinstance(slices, Mapping):
-            raise TypeError('Give slices by name, as in label({"task": ["math", "code"]}).')
         for name in slices:
             if not isinstance(name, str) or _text(name) != name or name in _RESERVED:
                 raise ValueError(

@@ -1,0 +1,70 @@
+"""A label lands on the sequences that it was given for, or the call says why it can't."""
+
+import pytest
+import torch
+
+import rlvitals as rv
+
+TASKS = {"task": ["math", "code"]}
+ONES = torch.ones(2, 3)
+CALLS = {
+    "mismatch_stats": lambda: rv.mismatch_stats(ONES, ONES, ONES),
+    "rejection_stats": lambda: rv.rejection_stats(ONES, ONES),
+    "policy_stats": lambda: rv.policy_stats(ONES, ONES, ONES, entropy=ONES, ref_logp=ONES),
+    "value_stats": lambda: rv.value_stats(ONES, ONES, ONES, ONES),
+    "correct": lambda: rv.correct(ONES, ONES, ONES, rv.Correction()).stats,
+    "group_advantages": lambda: rv.group_advantages([0, 1], [0, 0]).stats,
+    "loss": lambda: rv.measure({"loss": ONES}, ONES),
+    "length": lambda: rv.measure({"length": [3, 3]}),
+}
+
+
+def sums(stats, metric, label="task"):
+    return {value: part.sum for value, part in stats.summaries()[metric].by[label].items()}
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("labels", [{"slices": TASKS}, {"ids": torch.tensor([7, 8])}])
+def test_a_sum_of_micro_batches_takes_no_label_per_sequence(name, labels):
+    with pytest.raises(ValueError, match=f"{name}.*Label first"):
+        (CALLS[name]() + CALLS[name]()).label(**labels)
+
+
+def test_different_calls_on_one_micro_batch_are_labelled_together():
+    stats = sum(call() for call in CALLS.values()).label(TASKS)
+    assert all(set(s.by["task"]) == {"math", "code"} for s in stats.summaries().values() if s.by)
+    assert sums(stats, "loss") == sums(stats, "length") == {"math": 3, "code": 3}
+
+
+@pytest.mark.parametrize("version", [4, "4", torch.tensor(4)])
+def test_one_label_for_all_fits_any_sum(version):
+    stats = CALLS["loss"]() + CALLS["loss"]() + rv.measure({"loss": 0.5})
+    assert sums(stats.label({"version": version}), "loss", "version") == {"4": 12.5}
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        [3, 7],
+        torch.tensor([[3.0], [7]]),
+        torch.tensor([[1.0, 2], [3, 4]]),
+        torch.tensor([[[1.0], [2]], [[3], [4]]]),
+        [torch.ones(3), torch.ones(7)],
+        [[1] * 3 + [0] * 5000, [7]],
+    ],
+)
+def test_without_a_mask_the_first_dimension_is_sliced(value):
+    assert sums(rv.measure({"v": value}).label(TASKS), "v") == {"math": 3, "code": 7}
+
+
+@pytest.mark.parametrize("value", [torch.ones(5), torch.ones(3, 2), torch.ones(100_000)])
+def test_without_a_mask_labels_that_do_not_fit_are_refused(value):
+    with pytest.raises(ValueError, match="first dimension"):
+        rv.measure({"v": value}).label(TASKS)
+
+
+def test_a_single_number_belongs_to_no_sequence():
+    number = rv.measure({"lr": 0.5})
+    with pytest.raises(ValueError, match="single number"):
+        number.label(TASKS)
+    assert (number + CALLS["loss"]()).label(TASKS).summaries()["lr"] == number.summaries()["lr"]
