@@ -5,7 +5,7 @@ import pytest
 from rlvitals_service import settings
 
 UNICODE = ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be"]
-ADVICE = ["Ask the team.", "Vérifier à 5 µs", "请检查采样器的温度和权重同步是否正常。" * 20]
+ADVICE = ["Ask the team 🔥", "Vérifier à 5 µs", "请检查采样器的温度和权重同步是否正常。" * 20]
 
 
 @pytest.mark.parametrize(

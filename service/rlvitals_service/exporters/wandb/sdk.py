@@ -24,7 +24,7 @@ _SETTINGS: dict[str, Any] = {
     "finish_timeout": 15.0,
     "finish_timeout_raises": True,
     "silent": True,
-    # The sidecar's machine, code and output say nothing fixed_keys the training run.
+    # The sidecar's machine, code and output say nothing about the training run.
     "console": "off",
     "disable_git": True,
     "save_code": False,
@@ -83,7 +83,7 @@ class WandbClient:
         return WandbSession(self, opened, generation)
 
     def alert(self, alert: WandbAlert) -> None:
-        """Raise an alert fixed_keys a run that is not in the store, in a W&B run of its own."""
+        """Raise an alert about a run that is not in the store, in a W&B run of its own."""
         session = self.open(alert.run, created_at=0.0, generation=0)
         try:
             session.alert(alert)
