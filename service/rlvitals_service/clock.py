@@ -3,10 +3,10 @@
 import threading
 import time
 
-_MAX_GAP = 5.0
+_MAX_GAP = 5.0  # Seconds between ticks.
 
 
-class Watch:
+class ListeningClock:
     """Knows for how long the sidecar has been able to hear senders without a break.
 
     A timeout means nothing across a restart, a database outage, a suspend or a jump of the clock.
@@ -14,17 +14,20 @@ class Watch:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._since = self._checked = time.time()
+        self._listening_since = self._last_tick = time.time()
 
     def tick(self, listening: bool = True) -> None:
-        """Call this often. A long or backward gap between calls is a break too."""
+        """Say whether pushes can be stored now. Call this often: a long gap counts as a break."""
         with self._lock:
             now = time.time()
-            if not listening or abs(now - self._checked) > _MAX_GAP:
-                self._since = now
-            self._checked = now
+            if not listening or abs(now - self._last_tick) > _MAX_GAP:
+                self._listening_since = now
+            self._last_tick = now
 
     def listened_for(self, seconds: float) -> float | None:
-        """The time, if there has been no break in the last `seconds`."""
+        """The current time if there has been no break in the last `seconds`, and otherwise None."""
         self.tick()
-        return self._checked if self._checked - self._since >= seconds else None
+        return self._last_tick if self._last_tick - self._listening_since >= seconds else None
+
+
+Watch = ListeningClock

@@ -23,7 +23,7 @@ class Store:
         self.database = Database(self.folder, self.url)
 
     def commit(self, *pushes):
-        batch = [parse.prepare(json.dumps(push).encode()) for push in pushes]
+        batch = [parse.parse_push(json.dumps(push).encode()) for push in pushes]
         with self.database.write() as tx:
             return ingest(tx, batch, self.now)
 

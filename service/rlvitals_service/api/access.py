@@ -13,8 +13,7 @@ from pydantic import SecretStr
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rlvitals_service.api import push
-from rlvitals_service.api.replies import refusal
-from rlvitals_service.errors import RequestError
+from rlvitals_service.api.replies import RequestError, refusal
 from rlvitals_service.settings import Settings
 
 Right = Literal["push", "read", "admin"]
@@ -24,8 +23,8 @@ _MAX_OTHER_BODY_BYTES = 2**20  # A push has its own limits.
 _PRIVATE_ENDINGS = (".localhost", ".local", ".internal", ".svc")
 
 
-class Guard:
-    """ASGI middleware. It puts the request's rights in `request.state.rights`."""
+class AccessControl:
+    """ASGI middleware. It refuses a request, or puts its rights in `request.state.rights`."""
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
@@ -34,12 +33,18 @@ class Guard:
             (settings.push_token, {"push"}),
             (settings.read_token, {"read"}),
             (settings.admin_token, {"push", "read", "admin"}),
-            # A job's environment may hold its push token under this name too.
+            # `token` grants everything, unless it repeats a limited token: a sidecar that starts in
+            # a job's environment finds the job's push token under that name.
             (None if settings.token in limited else settings.token, {"push", "read", "admin"}),
         ]
         self._tokens = [(t.get_secret_value().encode(), rights) for t, rights in given if t]
-        self._public = urlsplit(settings.public_url or "").netloc.lower()
-        own = (socket.gethostname(), settings.host, _name(self._public), *settings.allowed_hosts)
+        self._public_host = urlsplit(settings.public_url or "").netloc.lower()
+        own = (
+            socket.gethostname(),
+            settings.host,
+            _host_name(self._public_host),
+            *settings.allowed_hosts,
+        )
         self._hosts = frozenset(name.lower() for name in own)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -56,7 +61,7 @@ class Guard:
         if self._is_from_another_site(scope, headers, host):
             raise RequestError(403, "Origin", "another website may not use this sidecar.")
         size = headers.get(b"content-length", b"0")
-        needed = _needed(scope["method"], scope["path"])
+        needed = _needed_right(scope["method"], scope["path"])
         if needed != "push" and (
             b"transfer-encoding" in headers or int(size) > _MAX_OTHER_BODY_BYTES
         ):
@@ -65,7 +70,9 @@ class Guard:
             # A website can point its own name at this machine, and would then be the same origin.
             if not _is_trusted(host, self._hosts):
                 cure = "Add it to allowed_hosts, or use a token."
-                raise RequestError(403, "Host", f"the name {_name(host)!r} is not known. {cure}")
+                raise RequestError(
+                    403, "Host", f"the name {_host_name(host)!r} is not known. {cure}"
+                )
             return {"push", "read", "admin"}
         offered = _offered_token(headers.get(b"authorization", b""))
         rights: set[Right] = set()
@@ -73,6 +80,7 @@ class Guard:
             if hmac.compare_digest(token, offered):
                 rights |= granted
         if needed and needed not in rights:
+            # A browser gets 401 even with a valid token, so that it asks the user for another.
             raise RequestError(
                 403 if rights and b"sec-fetch-site" not in headers else 401,
                 "Authorization",
@@ -82,19 +90,20 @@ class Guard:
         return rights
 
     def _is_from_another_site(self, scope: Scope, headers: Headers, host: str) -> bool:
+        """Whether a browser sent this on behalf of another website's page."""
         if site := headers.get(b"sec-fetch-site"):
             following_link = headers.get(b"sec-fetch-dest") == b"document"
             harmless = following_link and scope["method"] == "GET"
             return site not in (b"same-origin", b"none") and not harmless
-        # Over plain HTTP to another machine, a browser sends only this.
+        # Over plain HTTP to another machine, a browser sends no Sec-Fetch headers, only Origin.
         if origin := headers.get(b"origin"):
             proxied = headers.get(b"x-forwarded-host", b"").decode("latin-1").lower()
             claimed = origin.decode("latin-1").lower().partition("://")[2]
-            return not claimed or claimed not in (host, proxied, self._public)
+            return not claimed or claimed not in (host, proxied, self._public_host)
         return False
 
 
-def _needed(method: str, path: str) -> Right | None:
+def _needed_right(method: str, path: str) -> Right | None:
     if path == "/healthz":
         return None
     if path.rstrip("/") == push.PATH:
@@ -112,14 +121,18 @@ def _offered_token(header: bytes) -> bytes:
     return value.strip() if scheme.lower() == b"bearer" else b""
 
 
-def _name(host: str) -> str:
+def _host_name(host: str) -> str:
+    """A Host header without its port, or the brackets of an IPv6 address."""
     return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
 
 
 @lru_cache(maxsize=64)
 def _is_trusted(host: str, allowed: frozenset[str]) -> bool:
-    """Addresses, and names that no website can own, need no listing."""
-    name = _name(host).rstrip(".")
+    """Whether a Host header is safe from DNS rebinding.
+
+    IP addresses, and names that no website can own, need not be in `allowed`.
+    """
+    name = _host_name(host).rstrip(".")
     if name in allowed or "*" in allowed or "." not in name or name.endswith(_PRIVATE_ENDINGS):
         return True
     try:

@@ -9,8 +9,7 @@ from rlvitals import wire
 from rlvitals_service.alerts import backtest, model, storage
 from rlvitals_service.alerts.config import AlertConfig
 from rlvitals_service.api.context import NAME, Current, OptionalName, streams_of
-from rlvitals_service.api.replies import reply, returns
-from rlvitals_service.errors import RequestError
+from rlvitals_service.api.replies import RequestError, reply, returns
 from rlvitals_service.notify import sample
 
 _CATCH_UP_SECONDS = 2.0

@@ -21,4 +21,7 @@ def create_app(sidecar: Sidecar, is_stopping: Callable[[], bool]) -> ASGIApp:
     for module in (read, alerts, whatif, events, manage, health):
         app.include_router(module.router)
     web.install(app)
-    return access.Guard(push.Intake(Priority(app, sidecar), sidecar), sidecar.settings)
+    # A request passes through these from the outside in.
+    return access.AccessControl(
+        push.PushEndpoint(Priority(app, sidecar), sidecar), sidecar.settings
+    )

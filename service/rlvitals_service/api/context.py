@@ -1,4 +1,4 @@
-"""What the routes share."""
+"""What the routes share: the running sidecar, and the query parameters that select steps."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from fastapi import Depends, Query, Request
 
 from rlvitals import wire
-from rlvitals_service.errors import RequestError
+from rlvitals_service.api.replies import RequestError
 from rlvitals_service.sidecar import Sidecar
 from rlvitals_service.store import streams
 from rlvitals_service.store.database import Transaction
@@ -30,6 +30,7 @@ OptionalNatural = Annotated[int | None, Query(ge=0, le=wire.MAX_INTEGER)]
 
 
 def streams_of(tx: Transaction, run: str) -> list[streams.Stream]:
+    """A run's streams, or a 404 if there is no such run."""
     if found := streams.of_run(tx, run):
         return found
     cure = "`rlvitals runs` and /v1/runs list them."

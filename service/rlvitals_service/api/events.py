@@ -20,22 +20,22 @@ _KEEP_ALIVE_SECONDS = 15.0
 router = APIRouter()
 
 
-class _Cursor:
+class _EventPoller:
     """Polls the database, so that it sees other sidecars' pushes too."""
 
     def __init__(self, database: Database, run: str | None) -> None:
         self._database = database
         self._run = run
         with database.read() as tx:
-            self._position, self._alerts = log.head(tx), storage.version(tx)
+            self._position, self._alerts_version = log.head(tx), storage.version(tx)
 
-    def news(self) -> bytes:
+    def new_events(self) -> bytes:
         with self._database.read() as tx:
             spans = log.spans_after(tx, self._position)
             self._position = max(self._position, log.head(tx))
-            before, self._alerts = self._alerts, storage.version(tx)
+            before, self._alerts_version = self._alerts_version, storage.version(tx)
         events = [_event("steps", span) for span in spans if self._run in (None, span.run)]
-        return b"".join(events) + (_event("alerts", {}) if before != self._alerts else b"")
+        return b"".join(events) + (_event("alerts", {}) if before != self._alerts_version else b"")
 
 
 def _event(name: str, data: object) -> bytes:
@@ -49,7 +49,7 @@ def _event(name: str, data: object) -> bytes:
 )
 def events(sidecar: Current, request: Request, run: OptionalName = None) -> StreamingResponse:
     """`steps` names a role and the lowest and highest step that changed. `alerts` has no data."""
-    cursor = _Cursor(sidecar.database, run)
+    poller = _EventPoller(sidecar.database, run)
 
     async def stream() -> AsyncIterator[bytes]:
         yield b"retry: 1000\n\n"
@@ -57,12 +57,12 @@ def events(sidecar: Current, request: Request, run: OptionalName = None) -> Stre
         while not request.app.state.is_stopping():
             await asyncio.sleep(_POLL_SECONDS)
             try:
-                news = await asyncio.to_thread(cursor.news)
+                new_events = await asyncio.to_thread(poller.new_events)
             except UnavailableError:
                 continue
-            if news or time.monotonic() > sent_at + _KEEP_ALIVE_SECONDS:
+            if new_events or time.monotonic() > sent_at + _KEEP_ALIVE_SECONDS:
                 sent_at = time.monotonic()
-                yield news or b":\n\n"
+                yield new_events or b":\n\n"
 
     headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}  # The second is for nginx.
     return StreamingResponse(stream(), headers=headers, media_type="text/event-stream")

@@ -9,8 +9,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import StreamingResponse
 
 from rlvitals_service.api.context import Current, Name, OptionalName, Steps, streams_of
-from rlvitals_service.api.replies import reply, returns
-from rlvitals_service.errors import RequestError
+from rlvitals_service.api.replies import RequestError, reply, returns
 from rlvitals_service.exporters import files
 from rlvitals_service.store import deleting
 

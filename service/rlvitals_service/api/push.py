@@ -6,13 +6,13 @@ from typing import Any
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rlvitals import wire
-from rlvitals_service.api.replies import json_content, refusal, reply, returns
-from rlvitals_service.errors import RequestError, UnavailableError
+from rlvitals_service.api.replies import RequestError, json_content, refusal, reply, returns
+from rlvitals_service.errors import UnavailableError
 from rlvitals_service.intake import parse
 from rlvitals_service.sidecar import Sidecar
 
-_SMALL_BYTES = 128 * 1024  # Anything larger would hold up the event loop.
-_MAX_RECEIVING_BYTES = 48 * 2**20
+_SMALL_BYTES = 128 * 1024  # Parsing a larger body would hold up the event loop.
+_MAX_HELD_BYTES = 48 * 2**20  # Of all bodies in memory. Beyond it, large ones are refused.
 _STALL_SECONDS = 60.0
 _MAX_HEARTBEAT_SECONDS = 10.0
 
@@ -28,17 +28,18 @@ OPERATION: dict[str, Any] = {
 }
 
 
-class Intake:
-    """Takes pushes under a cap on memory: large ones are decoded and stored one at a time.
+class PushEndpoint:
+    """Serves `POST /v1/push` under a cap on memory, and passes every other request on to `app`.
 
-    It is ASGI middleware, because FastAPI's routing would be a good part of a push's time.
+    It is ASGI middleware rather than a FastAPI route, because it must see a body while it arrives,
+    and because every rank calls it at every step, where FastAPI's own work would add up.
     """
 
     def __init__(self, app: ASGIApp, sidecar: Sidecar) -> None:
         self._app = app
         self._sidecar = sidecar
-        self._large = asyncio.Lock()
-        self._receiving = 0
+        self._large_push_lock = asyncio.Lock()
+        self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"].rstrip("/") != PATH:
@@ -46,12 +47,13 @@ class Intake:
         try:
             if scope["method"] != "POST":
                 raise RequestError(405, "method", "send a push with POST.")
-            answer = reply(await self._take(receive))
-        except (RequestError, UnavailableError) as error:
+            answer = reply(await self._receive_and_store(receive))
+        except (RequestError, wire.PushError, UnavailableError) as error:
             answer = refusal(error)
         return await answer(scope, receive, send)
 
-    async def _take(self, receive: Receive) -> wire.Reply:
+    async def _receive_and_store(self, receive: Receive) -> wire.Reply:
+        """Receive a body and store it. It counts against the cap until it has been stored."""
         chunks, size = [], 0
         try:
             more = True
@@ -62,27 +64,30 @@ class Intake:
                 chunks.append(chunk := message.get("body", b""))
                 more = message.get("more_body", False)
                 size += len(chunk)
-                self._receiving += len(chunk)
+                self._held_bytes += len(chunk)
                 if size > wire.MAX_BODY_BYTES:
                     raise parse.too_large()
-                if size > _SMALL_BYTES and self._receiving > _MAX_RECEIVING_BYTES:
+                if size > _SMALL_BYTES and self._held_bytes > _MAX_HELD_BYTES:
                     raise UnavailableError("Too many large pushes are arriving at once.")
-            chunks = [b"".join(chunks)]
+            chunks = [b"".join(chunks)]  # Frees the pieces, so the body is held only once.
             return await self._store(chunks[0])
         except asyncio.TimeoutError:  # A dead sender must not keep its share of the allowance.
             raise UnavailableError("The body stopped arriving part-way.") from None
         finally:
-            self._receiving -= size
+            self._held_bytes -= size
 
     async def _store(self, body: bytes) -> wire.Reply:
         writer, settings = self._sidecar.writer, self._sidecar.settings
         if len(body) > _SMALL_BYTES or parse.is_compressed(body):
-            async with self._large:
-                prepared = await asyncio.to_thread(parse.prepare, body)
-                answer = await writer.store(prepared)
+            # Decoded, it may take many times its size, so only one is in that state at a time.
+            async with self._large_push_lock:
+                checked = await asyncio.to_thread(parse.parse_push, body)
+                answer = await writer.store(checked)
         else:
-            answer = await writer.store(prepared := parse.prepare(body))
-        if not prepared.push.records and not prepared.push.closed:
+            checked = parse.parse_push(body)
+            answer = await writer.store(checked)
+        if not checked.push.records and not checked.push.closed:
+            # Ask for heartbeats often enough that a few can be lost before any timeout.
             shortest = min(settings.step_timeout, settings.stale_after)
             answer.heartbeat_seconds = min(_MAX_HEARTBEAT_SECONDS, shortest / 4)
         return answer

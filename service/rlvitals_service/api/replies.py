@@ -7,14 +7,20 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from rlvitals_service.errors import RequestError, UnavailableError
+from rlvitals import wire
+from rlvitals_service.errors import RequestError as RequestError
+from rlvitals_service.errors import UnavailableError
+from rlvitals_service.intake.parse import MalformedPushError, PushTooLargeError
 
 _REFERENCE = "#/components/schemas/{name}"
 _RETRY_AFTER = {"Retry-After": "2"}
 # A browser asks for the token itself, and then sends it for the page and its event stream.
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="rlvitals", charset="UTF-8"'}
 
-_described: list[Any] = []
+_PUSH_ERROR_STATUSES = {MalformedPushError: 400, PushTooLargeError: 413}  # The others are 422.
+
+# FastAPI describes only pydantic types, so the msgspec ones are collected for `install` to add.
+_openapi_types: list[Any] = []
 
 
 class Problem(msgspec.Struct, omit_defaults=True):
@@ -29,16 +35,19 @@ def reply(body: Any, status: int = 200, headers: Any = None) -> Response:
     return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
-def refusal(error: RequestError | UnavailableError) -> Response:
+def refusal(error: RequestError | wire.PushError | UnavailableError) -> Response:
+    """The reply to a request that failed. This is where the lower layers' errors get a status."""
     if isinstance(error, UnavailableError):
         return reply(Problem(f"{error} Try again shortly."), 503, _RETRY_AFTER)
+    if isinstance(error, wire.PushError):
+        return reply(Problem(str(error), error.field), _PUSH_ERROR_STATUSES.get(type(error), 422))
     headers = _CHALLENGE if error.status == 401 else None
     return reply(Problem(str(error), error.field), error.status, headers)
 
 
 def json_content(kind: Any) -> dict[str, Any]:
     """Describe a body of a msgspec type in OpenAPI."""
-    _described.append(kind)
+    _openapi_types.append(kind)
     (schema,), _ = msgspec.json.schema_components([kind], ref_template=_REFERENCE)
     return {"content": {"application/json": {"schema": schema}}}
 
@@ -79,7 +88,7 @@ def install(app: FastAPI, other_paths: dict[str, Any]) -> None:
     def openapi() -> dict[str, Any]:
         document = generate()
         document["paths"] = other_paths | document["paths"]
-        _, schemas = msgspec.json.schema_components(_described, ref_template=_REFERENCE)
+        _, schemas = msgspec.json.schema_components(_openapi_types, ref_template=_REFERENCE)
         document.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
         return document
 

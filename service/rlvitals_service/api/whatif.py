@@ -7,8 +7,7 @@ from fastapi import APIRouter, Query, Response
 from rlvitals import whatif
 from rlvitals.corrections.criteria import CRITERIA
 from rlvitals_service.api.context import Current, OptionalName, Selected
-from rlvitals_service.api.replies import reply, returns
-from rlvitals_service.errors import RequestError
+from rlvitals_service.api.replies import RequestError, reply, returns
 from rlvitals_service.store import detail
 
 router = APIRouter()

@@ -11,8 +11,9 @@ import msgspec
 
 from rlvitals import catalog, wire
 from rlvitals.readings import pool
+from rlvitals_service.intake import codec
 from rlvitals_service.steps import Sender, State
-from rlvitals_service.store import codec, records, series, streams
+from rlvitals_service.store import records, series, streams
 from rlvitals_service.store.database import Database, Transaction
 from rlvitals_service.store.series import Window
 
@@ -82,7 +83,7 @@ def _senders(tx: Transaction, stream: streams.Stream) -> dict[tuple[int, int], S
     return {(sender.attempt, sender.number): sender for sender in found}
 
 
-def _to_wire(record: records.Record, first_seq: int) -> wire.Record:
+def _to_wire(record: records.StoredRecord, first_seq: int) -> wire.Record:
     return wire.to_record(
         record.step,
         record.readings(),
@@ -94,7 +95,7 @@ def _to_wire(record: records.Record, first_seq: int) -> wire.Record:
 
 
 def _stand_in_records(
-    page: list[records.Record], senders: dict[tuple[int, int], Sender]
+    page: list[records.StoredRecord], senders: dict[tuple[int, int], Sender]
 ) -> Iterator[tuple[Sender, wire.Record]]:
     """Empty records that stand in for those that compaction merged into another sender's.
 
@@ -104,7 +105,7 @@ def _stand_in_records(
     covered: defaultdict[int, int] = defaultdict(int)
     for record in reversed(page):
         own = 1 << record.sender
-        absorbed = int.from_bytes(record.merged or b"", "little") & ~own & ~covered[record.attempt]
+        absorbed = records.decode_bits(record.merged) & ~own & ~covered[record.attempt]
         covered[record.attempt] |= absorbed | own if record.last else 0
         for number in range(absorbed.bit_length()):
             if absorbed >> number & 1:

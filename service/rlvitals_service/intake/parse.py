@@ -9,28 +9,28 @@ import msgspec
 
 from rlvitals import wire
 from rlvitals_service.errors import RequestError
-from rlvitals_service.store.ingest import Prepared
+from rlvitals_service.intake.check import CheckedPush, check_push
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 _MAX_DEPTH = 32
-_MAX_ITEMS = 600_000  # Each costs far more memory than its text, so size alone is no cap.
+_MAX_JSON_VALUES = 600_000  # A decoded value takes far more memory than its text does.
 _EXAMPLE = '{"run": "my-run", "records": [{"step": 1, "stats": {"loss": 0.5}}]}'
-_NAME = f"Send text of 1 to {wire.MAX_NAME_LENGTH} characters."
-_WHOLE = "Send a whole number from 0 to 2^53."
-_UNIX_TIME = "Send a Unix time in seconds."
+_SEND_NAME = f"Send text of 1 to {wire.MAX_NAME_LENGTH} characters."
+_SEND_INTEGER = "Send a whole number from 0 to 2^53."
+_SEND_TIME = "Send a Unix time in seconds."
 _CURES = {
-    "run": _NAME,
-    "role": _NAME,
+    "run": _SEND_NAME,
+    "role": _SEND_NAME,
     "records": f"Send a list of at most {wire.MAX_RECORDS:,} records, as in {_EXAMPLE}.",
     "rank": "Send a whole number from 0 to `world_size` - 1.",
     "world_size": f"Send the number of ranks, from 1 to {wire.MAX_WORLD_SIZE:,}.",
-    "attempt": _WHOLE,
-    "step": _WHOLE,
-    "seq": _WHOLE,
+    "attempt": _SEND_INTEGER,
+    "step": _SEND_INTEGER,
+    "seq": _SEND_INTEGER,
     "count": "Send the number of observations, a whole number from 0 to 2^53.",
-    "started": _UNIX_TIME,
-    "time": _UNIX_TIME,
+    "started": _SEND_TIME,
+    "time": _SEND_TIME,
     "last": "Send true or false.",
     "closed": "Send true or false.",
     "slice": f"Send an object of labels, with names and values of at most {wire.MAX_NAME_LENGTH} "
@@ -44,12 +44,24 @@ _CURES = {
 _decode = msgspec.json.Decoder(wire.Push).decode
 
 
-def too_large() -> RequestError:
-    return RequestError(
-        413,
-        "body",
+class MalformedPushError(wire.PushError):
+    """The body can't be read at all: it is not JSON, or its gzip is damaged."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__("body", problem)
+
+
+class PushTooLargeError(wire.PushError):
+    """The body is too large to be decoded."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__("body", problem)
+
+
+def too_large() -> PushTooLargeError:
+    return PushTooLargeError(
         f"it is over the limit of {wire.MAX_BODY_BYTES // 2**20} MiB, uncompressed. "
-        "Send fewer records in each push.",
+        "Send fewer records in each push."
     )
 
 
@@ -57,44 +69,61 @@ def is_compressed(body: bytes) -> bool:
     return body.startswith(_GZIP_MAGIC)
 
 
-def prepare(body: bytes) -> Prepared:
+def parse_push(body: bytes) -> CheckedPush:
+    """Decode and check a push, or raise `wire.PushError`."""
+    return check_push(decode_push(body))
+
+
+def decode_push(body: bytes) -> wire.Push:
+    """Read a push from JSON, which may be gzipped. This checks only its size and its types."""
     if is_compressed(body):
         body = _gunzip(body)
-    if len(body) > _MAX_ITEMS and sum(map(body.count, (b",", b"[", b"{"))) > _MAX_ITEMS:
-        problem = f"it is over the limit of {_MAX_ITEMS:,} JSON values. Send fewer records at once."
-        raise RequestError(413, "body", problem)
+    # Every JSON value follows one of these characters, so their number bounds that of the values.
+    if len(body) > _MAX_JSON_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > _MAX_JSON_VALUES:
+        problem = (
+            f"it is over the limit of {_MAX_JSON_VALUES:,} JSON values. Send fewer records at once."
+        )
+        raise PushTooLargeError(problem)
+    return _decode_json(body)
+
+
+def prepare(body: bytes) -> CheckedPush:
+    """The former name of `parse_push`."""
     try:
-        return Prepared(_parse(body))
+        return parse_push(body)
     except wire.PushError as error:
-        raise RequestError(422, error.field, error.problem) from None
+        status = 400 if isinstance(error, MalformedPushError) else 422
+        raise RequestError(status, error.field, error.problem) from None
 
 
 def _gunzip(body: bytes) -> bytes:
-    inflater = zlib.decompressobj(wbits=31)
+    inflater = zlib.decompressobj(wbits=31)  # 31 selects the gzip format.
     try:
         plain = inflater.decompress(body, wire.MAX_BODY_BYTES + 1)
     except zlib.error as error:
-        raise RequestError(400, "body", f"the gzip data is damaged ({error}). Resend it.") from None
+        raise MalformedPushError(f"the gzip data is damaged ({error}). Resend it.") from None
     if len(plain) > wire.MAX_BODY_BYTES:
         raise too_large()
     if not inflater.eof or inflater.unused_data:
-        raise RequestError(400, "body", "it is not one whole gzip stream. Compress it as one.")
+        raise MalformedPushError("it is not one whole gzip stream. Compress it as one.")
     return plain
 
 
-def _parse(body: bytes) -> wire.Push:
+def _decode_json(body: bytes) -> wire.Push:
+    # msgspec reads nearly every push. It would accept a NUL, which PostgreSQL can't store.
     if b"\\u0000" not in body:
         try:
             return _decode(body)
         except (ValueError, RecursionError):
             pass
     # The standard parser is slower, but it takes a BOM, UTF-16 and bare NaN, and lets `7.0` be 7.
+    # Its result also lets an error name the metric that is at fault.
     try:
         value = json.loads(body, parse_float=_float_or_int)
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
-        raise RequestError(400, "body", f"it is not JSON ({error}). Send {_EXAMPLE}.") from None
+        raise MalformedPushError(f"it is not JSON ({error}). Send {_EXAMPLE}.") from None
     _check_text(value, "", 0)
     try:
         return msgspec.convert(value, wire.Push)
@@ -107,11 +136,12 @@ def _float_or_int(text: str) -> float:
     return int(value) if value.is_integer() and abs(value) <= wire.MAX_INTEGER else value
 
 
-def _too_deep() -> RequestError:
-    return RequestError(400, "body", f"it nests deeper than {_MAX_DEPTH} levels. Send {_EXAMPLE}.")
+def _too_deep() -> MalformedPushError:
+    return MalformedPushError(f"it nests deeper than {_MAX_DEPTH} levels. Send {_EXAMPLE}.")
 
 
 def _check_text(value: Any, path: str, depth: int) -> None:
+    """Refuse text that a database can't store, anywhere inside a JSON value."""
     if depth > _MAX_DEPTH:
         raise _too_deep()
     if isinstance(value, str) and _UNSTORABLE.search(value):
@@ -126,6 +156,7 @@ def _check_text(value: Any, path: str, depth: int) -> None:
 
 
 def _explain(error: msgspec.ValidationError, push: Any) -> wire.PushError:
+    """Reword msgspec's error, adding the cure for the innermost field that has one."""
     problem, _, location = str(error).partition(" - at ")
     path = location.rpartition("$")[2].strip("`.")
     if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):

@@ -1,1 +1,26 @@
-"""The database: the only truth. One implementation serves SQLite and PostgreSQL."""
+"""The database, which is the only truth. One implementation serves SQLite and PostgreSQL.
+
+The terms used here:
+
+- A *stream* is one role of one run. A *sender* is one process that pushes to it (`steps.Sender`).
+- A *record* is part or all of what one sender measured in one step.
+- A step *closes* when every rank has finished it, or when it times out. Its records are then
+  *pooled* into one set of values, which is written to the *log*.
+- A job that restarts is a new *attempt*. It *supersedes* the steps that it redoes. They stay in the
+  database, but no longer *count*: only a read that names their attempt shows them.
+
+A push takes this path, and all but the first module work inside one transaction:
+
+    writer      batches the pushes that arrive together
+    ingest      finds the sender in the `roster`, asks `admission`, and drops repeated records
+    closing     closes, amends and supersedes steps, then updates the `log` and the `totals`
+
+Background workers do the rest, each in short transactions:
+
+    timeouts    closes the steps that some rank never finished
+    blocks      caches closed steps as columns, so that a long series takes few reads
+    compaction  merges an old step's records into one, to save disk
+    deleting    removes the rows of a deleted run
+
+Readers use `runs`, `series`, `points` and `detail`, or follow the `log`.
+"""

@@ -1,6 +1,11 @@
-"""A cache of closed steps, a column table per metric, so that a long series is a few reads.
+"""A cache of closed steps, so that a long series takes few reads.
 
-A change to a step deletes its block in the same transaction, and `pack` builds it again later.
+The log stores all of a step's metrics together, so one metric over 100,000 steps would mean
+decoding 100,000 rows. A *block* covers an interval of steps, and has one row for each metric,
+which holds a table of `columns`. `series.read` uses blocks where they exist, and steps elsewhere.
+
+A change to a step deletes its block in the same transaction, so a block is never stale.
+`pack` builds it again later.
 """
 
 import zlib
@@ -11,15 +16,19 @@ import sqlalchemy as sa
 from sqlalchemy import bindparam
 
 from rlvitals.wire import MAX_INTEGER
+from rlvitals_service.intake import codec
 from rlvitals_service.steps import State
-from rlvitals_service.store import codec, columns, schema, streams
+from rlvitals_service.store import columns, schema, streams
 from rlvitals_service.store.database import Database, Transaction, matching
 
 STEPS_PER_BLOCK = 256
-_MAX_BYTES = 2**20  # Steps with very many metrics make shorter blocks, to keep each turn short.
-_MARKER = ""  # Every block has a row under this name, which no metric can have.
+_BLOCK_BYTES = 2**20  # Steps with very many metrics make shorter blocks, to keep each turn short.
+# Every block has an empty row under this name, which no metric can have. It shows which steps are
+# packed, even where the metric that is being read has no values.
+_MARKER = ""
 
-Span = tuple[int, int]
+Interval = tuple[int, int]
+"""A first and a last step, both included."""
 
 _blocks, _steps, _changes = schema.blocks, schema.steps, schema.changes
 _OVERLAPS = sa.and_(
@@ -34,8 +43,8 @@ _READ = (
 )
 _DELETE = sa.delete(_blocks).where(_OVERLAPS)
 _INSERT = sa.insert(_blocks)
-_BEHIND = sa.select(schema.streams.c.id).where(schema.streams.c.unpacked >= STEPS_PER_BLOCK)
-_CANDIDATES = (
+_STREAMS_DUE = sa.select(schema.streams.c.id).where(schema.streams.c.unpacked >= STEPS_PER_BLOCK)
+_NEXT_COUNTED_STEPS = (
     sa.select(_steps.c.step, _steps.c.state, _changes.c.data)
     .outerjoin(_changes, _changes.c.id == _steps.c.change)
     .where(matching(_steps, "stream"), _steps.c.counted)
@@ -46,7 +55,7 @@ _CANDIDATES = (
 
 
 def read(tx: Transaction, stream: int, metric: str, first: int, last: int) -> list[columns.Table]:
-    """A metric's packed rows between two steps."""
+    """A metric's rows from `first` to `last`, as far as they are packed: a table for each block."""
     tables = []
     for _, _, data in tx.rows(_READ, stream=stream, metric=metric, first=first, last=last):
         table = np.frombuffer(zlib.decompress(data), "<f8").reshape(len(columns.Column), -1).T
@@ -56,36 +65,41 @@ def read(tx: Transaction, stream: int, metric: str, first: int, last: int) -> li
     return tables
 
 
-def gaps(tx: Transaction, stream: int, first: int, last: int) -> list[Span]:
-    """The stretches between two steps that no block covers."""
-    spans = []
+def gaps(tx: Transaction, stream: int, first: int, last: int) -> list[Interval]:
+    """The intervals from `first` to `last` that no block covers."""
+    intervals = []
     for start, end, _ in tx.rows(_READ, stream=stream, metric=_MARKER, first=first, last=last):
-        spans.append((first, start - 1))
+        intervals.append((first, start - 1))
         first = end + 1
-    return [(start, end) for start, end in [*spans, (first, last)] if start <= end]
+    return [(start, end) for start, end in [*intervals, (first, last)] if start <= end]
 
 
 def invalidate(tx: Transaction, stream: streams.Stream, first: int, last: int) -> None:
+    """Delete the blocks that hold any of these steps. The caller must save `stream`."""
     if first <= stream.packed_through and tx.run(_DELETE, stream=stream.id, first=first, last=last):
-        stream.unpacked += STEPS_PER_BLOCK
+        stream.unpacked += STEPS_PER_BLOCK  # Enough for `pack` to visit this stream.
 
 
 def pack(database: Database) -> bool:
     """Build a block for each stream that has enough unpacked steps. Return whether any had."""
     with database.read() as tx:
-        behind = [row[0] for row in tx.rows(_BEHIND)]
-    for stream_id in behind:
+        due = [row[0] for row in tx.rows(_STREAMS_DUE)]
+    for stream_id in due:
         with database.write() as tx:
             if stream := streams.get(tx, stream_id):
-                if not any(_fill(tx, stream, gap) for gap in gaps(tx, stream_id, 0, MAX_INTEGER)):
+                unpacked = gaps(tx, stream_id, 0, MAX_INTEGER)
+                if not any(
+                    _build_block(tx, stream, gap) for gap in unpacked
+                ):  # Stops at the first block.
                     stream.unpacked = 0
                 streams.save(tx, stream)
-    return bool(behind)
+    return bool(due)
 
 
-def _fill(tx: Transaction, stream: streams.Stream, gap: Span) -> bool:
+def _build_block(tx: Transaction, stream: streams.Stream, gap: Interval) -> bool:
+    """Build one block at the start of a gap, if its steps are ready. Return whether they were."""
     first, last = gap
-    rows = tx.rows(_CANDIDATES, stream=stream.id, first=first, last=last)
+    rows = tx.rows(_NEXT_COUNTED_STEPS, stream=stream.id, first=first, last=last)
     if any(state == State.OPEN for _, state, _ in rows):
         return False
     if len(rows) < STEPS_PER_BLOCK and last == MAX_INTEGER:
@@ -97,7 +111,7 @@ def _fill(tx: Transaction, stream: streams.Stream, gap: Span) -> bool:
         for name, summary in codec.decode(data).stats.items():
             cells[name].append(columns.cells(step, state, summary))
         size += len(data)
-        if number == STEPS_PER_BLOCK or size > _MAX_BYTES:
+        if number == STEPS_PER_BLOCK or size > _BLOCK_BYTES:
             last = step
             break
     span = {"stream": stream.id, "first_step": first, "last_step": last}
@@ -109,4 +123,5 @@ def _fill(tx: Transaction, stream: streams.Stream, gap: Span) -> bool:
 
 
 def _compress(table: columns.Table) -> bytes:
+    """Store column after column, because similar values side by side compress better."""
     return zlib.compress(table.T.astype("<f8").tobytes(), 1)

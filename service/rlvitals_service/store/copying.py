@@ -8,9 +8,9 @@ import sqlalchemy as sa
 from rlvitals_service.errors import SetupError
 from rlvitals_service.store import schema
 from rlvitals_service.store.database import Database, Transaction
-from rlvitals_service.store.lease import BEAT
+from rlvitals_service.store.lease import LEASE_COUNTER
 
-_PAGE = 500
+_PAGE_ROWS = 500
 
 
 def copy(source: Database, target: Database) -> None:
@@ -18,24 +18,27 @@ def copy(source: Database, target: Database) -> None:
     with source.read() as reading, target.write() as writing:
         if writing.counter("id"):
             raise SetupError("The target already holds rlvitals data. Give an empty one.")
-        if writing.counter(BEAT):
-            raise SetupError("A sidecar is using the target. Stop it first.")
+        if writing.counter(LEASE_COUNTER):
+            raise SetupError("A sidecar is using the target. Stop it first_page.")
         writing.run(sa.delete(schema.counters))
         for table in schema.metadata.tables.values():
             insert = sa.insert(table)
             for rows in _pages(reading, table):
                 writing.run_many(insert, rows)
-        writing.set_counter(BEAT, 0)
+        writing.set_counter(LEASE_COUNTER, 0)  # The source's leader does not lead the copy.
 
 
 def _pages(tx: Transaction, table: sa.Table) -> Iterator[list[dict[str, Any]]]:
-    """A table's rows in the order of its key, so that no driver holds them all."""
+    """A table's rows, a page at a time in the order of its key, so that memory stays small."""
     key, names = list(table.primary_key), table.c.keys()
-    flags = [column.name for column in table.c if isinstance(column.type, sa.Boolean)]
-    first = sa.select(table).order_by(*key).limit(_PAGE)
-    later = first.where(sa.tuple_(*key) > sa.tuple_(*(sa.bindparam(each.name) for each in key)))
-    found = tx.rows(first)
+    flag_columns = [column.name for column in table.c if isinstance(column.type, sa.Boolean)]
+    # SQLite returns a flag as 0 or 1, which PostgreSQL would refuse, so flags are converted below.
+    first_page = sa.select(table).order_by(*key).limit(_PAGE_ROWS)
+    next_page = first_page.where(
+        sa.tuple_(*key) > sa.tuple_(*(sa.bindparam(each.name) for each in key))
+    )
+    found = tx.rows(first_page)
     while found:
         rows = [dict(zip(names, row, strict=True)) for row in found]
-        yield [row | {name: bool(row[name]) for name in flags} for row in rows]
-        found = tx.rows(later, **{column.name: rows[-1][column.name] for column in key})
+        yield [row | {name: bool(row[name]) for name in flag_columns} for row in rows]
+        found = tx.rows(next_page, **{column.name: rows[-1][column.name] for column in key})

@@ -17,7 +17,7 @@ from rlvitals_service.errors import SetupError, UnavailableError
 from rlvitals_service.store import migrations, schema
 
 SQLITE_FILE = "rlvitals.db"
-_WRITE_LOCK = 0x726C7669  # PostgreSQL's advisory locks are named by a number.
+_ADVISORY_LOCK_ID = 0x726C7669  # PostgreSQL's advisory locks are named by a number.
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,13 +58,14 @@ class Transaction:
     """Runs module-level statements on the driver's own cursor.
 
     SQLAlchemy compiles each statement once. Going through its execution layer as well would cost
-    several times as much as SQLite takes to run the statement.
+    several times as much as SQLite takes to run the statement. Compiled statements are kept for
+    good, so define each once, with `bindparam`, and never build one for a single call.
     """
 
     def __init__(self, connection: Any, compile: Callable[[Statement], tuple[str, Any]]) -> None:
         self._connection = connection
         self._compile = compile
-        self._last_id: int | None = None
+        self._last_id: int | None = None  # Stored once, at commit.
 
     def rows(self, statement: Statement, /, **params: Any) -> list[Row]:
         rows: list[Row] = self._execute(statement, params).fetchall()
@@ -113,8 +114,11 @@ class Transaction:
 class Database:
     """An open store: SQLite in `data_dir`, unless `url` names another database.
 
-    `create` makes or migrates it. `own` does the same for one that must exist already. `read` takes
-    no lock and changes nothing, for use beside a running sidecar.
+    The `mode` is one of:
+
+    - `create`: make the database or migrate it, and keep other sidecars off a SQLite file.
+    - `own`: the same, but a SQLite file must exist already.
+    - `read`: take no lock and change nothing, for use beside a running sidecar.
     """
 
     def __init__(
@@ -123,7 +127,7 @@ class Database:
         url: str | None = None,
         mode: Literal["create", "own", "read"] = "create",
     ) -> None:
-        self._turn = threading.Lock()
+        self._write_lock = threading.Lock()
         self._compiled: dict[Statement, tuple[str, Any]] = {}
         self._file_lock: filelock.BaseFileLock | None = None
         address = _address(data_dir, url)
@@ -133,7 +137,7 @@ class Database:
             if self.is_sqlite and mode != "create" and not path.exists():
                 raise SetupError(f"There is no database at {path}. Check --data-dir.")
             if self.is_sqlite and mode != "read":
-                self._claim(path)
+                self._create_and_lock(path)
             self.engine = _engine(address)
             with self.engine.connect() as connection:
                 if mode == "read":
@@ -163,7 +167,7 @@ class Database:
 
         Every push waits while it is open, so keep it short and do no network I/O inside.
         """
-        with self._turn, self._transaction(self._begin_write()) as tx:
+        with self._write_lock, self._transaction(self._begin_write()) as tx:
             yield tx
 
     def close(self) -> None:
@@ -174,10 +178,11 @@ class Database:
     def _begin_write(self) -> list[str]:
         if self.is_sqlite:
             return ["BEGIN IMMEDIATE"]
-        return ["BEGIN", f"SELECT pg_advisory_xact_lock({_WRITE_LOCK})"]
+        return ["BEGIN", f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK_ID})"]
 
     @contextmanager
     def _transaction(self, begin: list[str]) -> Iterator[Transaction]:
+        """Commit if the block succeeds. Errors that a retry may cure become `UnavailableError`."""
         driver = self.engine.dialect.loaded_dbapi
         try:
             pooled = self.engine.raw_connection()
@@ -206,6 +211,7 @@ class Database:
             raise UnavailableError(f"The database is unavailable: {error}") from error
 
     def _compile(self, statement: Statement) -> tuple[str, Any]:
+        """The statement's SQL, and the values of the constants in it."""
         if (known := self._compiled.get(statement)) is None:
             dialect = self.engine.dialect
             built = statement.build(dialect.name) if isinstance(statement, Upsert) else statement
@@ -214,7 +220,7 @@ class Database:
             known = self._compiled[statement] = (str(compiled), constants)
         return known
 
-    def _claim(self, path: Path) -> None:
+    def _create_and_lock(self, path: Path) -> None:
         """Create the file, private to this user, and keep other sidecars off it."""
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         with suppress(FileExistsError):
@@ -243,12 +249,16 @@ def _address(data_dir: Path, url: str | None) -> sa.URL:
 def _engine(address: sa.URL) -> sa.Engine:
     options: dict[str, Any] = {"isolation_level": "AUTOCOMMIT", "pool_reset_on_return": None}
     if address.get_backend_name() == "sqlite":
-        # The latest connection to be used still has the latest pages in its cache.
+        # Reuse the most recent connection (LIFO), whose cache still holds the newest pages.
         options |= {"pool_use_lifo": True, "paramstyle": "named", "connect_args": {"timeout": 30}}
-        # The page size takes effect in a new file only. Records fit 8 KB with little waste.
-        setup = ["PRAGMA page_size=8192", "PRAGMA journal_mode=WAL", "PRAGMA synchronous=FULL"]
-        setup += ["PRAGMA fullfsync=ON", "PRAGMA journal_size_limit=67108864"]
-        setup += ["PRAGMA wal_autocheckpoint=4000"]
+        setup = [
+            "PRAGMA page_size=8192",  # Records fit with little waste. Only a new file takes it up.
+            "PRAGMA journal_mode=WAL",  # Readers and the writer don't block each other.
+            "PRAGMA synchronous=FULL",  # A commit survives a power cut...
+            "PRAGMA fullfsync=ON",  # ...on macOS too.
+            "PRAGMA journal_size_limit=67108864",  # The WAL file shrinks to 64 MiB after a burst.
+            "PRAGMA wal_autocheckpoint=4000",  # Pages that change often are copied back less often.
+        ]
     else:
         # Without probes, a server whose machine vanished would hold a writer for many minutes.
         probes = {"keepalives_idle": 5, "keepalives_interval": 2, "keepalives_count": 3}

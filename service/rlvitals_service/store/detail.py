@@ -5,10 +5,11 @@ import msgspec
 from rlvitals.histogram import Histogram, bin_start, merge_histograms
 from rlvitals.outliers import Outlier
 from rlvitals.readings import pool
-from rlvitals_service.store import codec, series
+from rlvitals_service.intake import codec
+from rlvitals_service.store import series
 from rlvitals_service.store.database import Transaction
 
-_MERGE_EVERY = 256
+_MERGE_EVERY = 256  # Histograms are merged on the way, so that a long range takes little memory.
 MAX_WORST_STEPS = 100
 
 
@@ -43,27 +44,28 @@ class Detail(msgspec.Struct):
 
 
 def collect(tx: Transaction, window: series.Window) -> tuple[dict[str, Histogram], list[StepWorst]]:
+    """Each criterion's histogram over the window, and the worst sequences of its last steps."""
     histograms: dict[str, list[Histogram]] = {}
     worst: list[StepWorst] = []
     for step, parts in series.scan(tx, window):
         readings = pool([codec.decode_detail(data) for _, data in parts])
         for criterion, histogram in readings.histograms.items():
-            held = histograms.setdefault(criterion, [])
-            held.append(histogram)
-            if len(held) > _MERGE_EVERY:
-                held[:] = [merge_histograms(held)]
+            pending = histograms.setdefault(criterion, [])
+            pending.append(histogram)
+            if len(pending) > _MERGE_EVERY:
+                pending[:] = [merge_histograms(pending)]
         if readings.worst:
             worst.append(StepWorst(step.step, readings.worst))
             del worst[:-MAX_WORST_STEPS]
-    return {name: merge_histograms(held) for name, held in sorted(histograms.items())}, worst
+    return {name: merge_histograms(pending) for name, pending in sorted(histograms.items())}, worst
 
 
 def read(tx: Transaction, window: series.Window) -> Detail:
     histograms, worst = collect(tx, window)
-    return Detail([_spell_out(name, each) for name, each in histograms.items()], worst)
+    return Detail([_with_bin_edges(name, each) for name, each in histograms.items()], worst)
 
 
-def _spell_out(criterion: str, histogram: Histogram) -> CriterionHistogram:
+def _with_bin_edges(criterion: str, histogram: Histogram) -> CriterionHistogram:
     counts = zip(histogram.bins, histogram.tokens, histogram.sequences, strict=True)
     bins = [Bin(bin_start(index), bin_start(index + 1), *rest) for index, *rest in counts]
     return CriterionHistogram(criterion, histogram.lower, histogram.upper, bins)

@@ -1,4 +1,9 @@
-"""The log of changes to steps, which alerts and exporters follow, each at its own position."""
+"""The log of changes to steps.
+
+`closing` adds an entry whenever a step closes, is amended or stops counting. Alerts and exporters
+are its *followers*: each reads it in order, from its own stored position. An entry holds the step's
+values as they were then, so a follower that is catching up sees what a live one would have seen.
+"""
 
 from collections.abc import Iterable
 from enum import Enum
@@ -11,16 +16,19 @@ from sqlalchemy import bindparam
 from rlvitals.catalog import with_derived
 from rlvitals.readings import Readings
 from rlvitals.summary import Summary
+from rlvitals_service.intake import codec
 from rlvitals_service.steps import State
-from rlvitals_service.store import codec, schema
+from rlvitals_service.store import schema
 from rlvitals_service.store.database import Row, Transaction, Upsert, matching
 
 T = TypeVar("T")
 
 
 class Kind(str, Enum):
+    """What an entry says about its step. The values are stored."""
+
     CLOSED = "closed"
-    """A counted step became complete or partial. Follows a rollback again if the step is redone."""
+    """A counted step became complete or partial. A step that is redone closes again."""
     AMENDED = "amended"
     """A closed step's values or state changed. The entry holds all of the new values."""
     ROLLBACK = "rollback"
@@ -35,8 +43,10 @@ class Change(msgspec.Struct):
     """An entry of the log.
 
     Attributes:
+        id: Its position. Ids rise, but have gaps, because all tables share one counter.
         at: When the sidecar logged it.
         time: When the step's last record was measured, by its sender's clock if it said so.
+        data: The step's pooled values, encoded. None for a rollback or a replacement.
     """
 
     id: int
@@ -69,7 +79,7 @@ class Span(msgspec.Struct):
     last: int
 
 
-_changes, _streams, _state = schema.changes, schema.streams, schema.follower_state
+_changes, _streams, _follower_state = schema.changes, schema.streams, schema.follower_state
 _AFTER = (
     sa.select(_changes, _streams.c.run, _streams.c.role)
     .join(_streams, _streams.c.id == _changes.c.stream)
@@ -78,6 +88,7 @@ _AFTER = (
     .limit(bindparam("limit"))
 )
 _STREAM_AFTER = _AFTER.where(matching(_changes, "stream"))
+# The `+ 0` makes the query planner start from the few new entries, and not from every stream.
 _SPANS = (
     sa.select(
         _streams.c.run, _streams.c.role, sa.func.min(_changes.c.step), sa.func.max(_changes.c.step)
@@ -85,19 +96,21 @@ _SPANS = (
     .join_from(_changes, _streams, _streams.c.id == _changes.c.stream + sa.literal_column("0"))
     .where(_changes.c.id > bindparam("after"))
     .group_by(_streams.c.run, _streams.c.role)
-)  # `+ 0` keeps a planner from walking every stream in place of the few new entries.
+)
 _HEAD = sa.select(sa.func.max(_changes.c.id))
-_STATE_KEY = matching(_state, "follower", "run", "key")
-_LOAD = sa.select(_state.c.data).where(_STATE_KEY)
-_LOAD_ALL = sa.select(_state.c.run, _state.c.key, _state.c.data).where(matching(_state, "follower"))
-_SAVE = Upsert(_state)
-_FORGET = sa.delete(_state).where(_STATE_KEY)
+_STATE_KEY = matching(_follower_state, "follower", "run", "key")
+_LOAD = sa.select(_follower_state.c.data).where(_STATE_KEY)
+_LOAD_ALL = sa.select(_follower_state.c.run, _follower_state.c.key, _follower_state.c.data).where(
+    matching(_follower_state, "follower")
+)
+_SAVE = Upsert(_follower_state)
+_FORGET = sa.delete(_follower_state).where(_STATE_KEY)
 
 
 def read(tx: Transaction, after: int, limit: int, stream: int | None = None) -> list[Change]:
     """The entries past a position, oldest first, of all streams or of one."""
     statement = _AFTER if stream is None else _STREAM_AFTER
-    return [_change(row) for row in tx.rows(statement, after=after, limit=limit, stream=stream)]
+    return [_from_row(row) for row in tx.rows(statement, after=after, limit=limit, stream=stream)]
 
 
 def read_streams(tx: Transaction, streams: Iterable[int], after: int, limit: int) -> list[Change]:
@@ -107,6 +120,7 @@ def read_streams(tx: Transaction, streams: Iterable[int], after: int, limit: int
 
 
 def spans_after(tx: Transaction, after: int) -> list[Span]:
+    """Which steps of which roles have changed since a position."""
     return [Span(*row) for row in tx.rows(_SPANS, after=after)]
 
 
@@ -116,12 +130,16 @@ def head(tx: Transaction) -> int:
 
 
 class Follower:
-    """A reader of the log: its stored position, and what it remembers about each run."""
+    """A reader of the log: its stored position, and what it remembers about each run.
+
+    To handle each entry exactly once, `save` and `advance` in the same transaction.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     def position(self, tx: Transaction) -> int:
+        """The id of the last entry that it has handled."""
         return tx.counter(f"position:{self.name}")
 
     def advance(self, tx: Transaction, position: int) -> None:
@@ -143,7 +161,7 @@ class Follower:
         tx.run(_FORGET, follower=self.name, run=run, key=key)
 
 
-def _change(row: Row) -> Change:
+def _from_row(row: Row) -> Change:
     change = Change(*row)
     change.kind, change.state = Kind(change.kind), State(change.state)
     return change

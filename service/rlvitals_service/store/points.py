@@ -51,28 +51,33 @@ def read(
 ) -> list[Series]:
     """A metric's series, each of at most `limit` points. Undefined values are NaN."""
     derived = next((each for each in catalog.DERIVED if each.name == metric), None)
+    # A derived metric comes from its source's mean and variance. If the source has no variance,
+    # as in an imported log, read whatever was stored under the metric's own name.
     tables = series.read(tx, window, derived.source or "", by) if derived else {}
     if all(np.isnan(table[:, Column.M2]).all() for table in tables.values()):
         derived, tables = None, series.read(tx, window, metric, by)
-    edges = _edges(tables.values(), limit) if limit and tables else None
+    edges = _bucket_edges(tables.values(), limit) if limit and tables else None
     return [
         Series({by: value} if by and value != UNLABELLED else {}, _points(table, derived, edges))
-        for value, table in sorted(tables.items(), key=lambda item: _natural(item[0]))
+        for value, table in sorted(tables.items(), key=lambda item: _natural_sort_key(item[0]))
     ]
 
 
-def _edges(tables: Iterable[Table], limit: int) -> Table:
+def _bucket_edges(tables: Iterable[Table], limit: int) -> Table:
     """The first step of each bucket, shared by all the series so that they line up."""
-    each = [table[:, Column.STEP] for table in tables]
-    steps = each[0] if len(each) == 1 else np.unique(np.concatenate(each))
+    steps_of_each = [table[:, Column.STEP] for table in tables]
+    steps = (
+        steps_of_each[0] if len(steps_of_each) == 1 else np.unique(np.concatenate(steps_of_each))
+    )
     limit = min(limit, len(steps))
     return steps[np.arange(limit) * len(steps) // limit]
 
 
 @np.errstate(all="ignore")
 def _points(table: Table, derived: catalog.Metric | None, edges: Table | None) -> list[Point]:
+    """A point for each step or, given `edges`, for each bucket that has any steps."""
     if edges is None:
-        return list(map(Point, *_fields(table, derived)))
+        return list(map(Point, *_point_fields(table, derived)))
     steps = table[:, Column.STEP]
     starts = np.unique(np.searchsorted(steps, edges))
     starts = starts[starts < len(table)]
@@ -80,7 +85,7 @@ def _points(table: Table, derived: catalog.Metric | None, edges: Table | None) -
     return list(
         map(
             PooledPoint,
-            *_fields(columns.pool_rows(table, starts), derived),
+            *_point_fields(columns.pool_rows(table, starts), derived),
             _integers(steps[starts]),
             np.fmin.reduceat(means, starts).tolist(),
             np.fmax.reduceat(means, starts).tolist(),
@@ -96,20 +101,22 @@ def _means(table: Table, derived: catalog.Metric | None) -> Table:
     return mean
 
 
-def _fields(table: Table, derived: catalog.Metric | None) -> list[list[Any]]:
+def _point_fields(table: Table, derived: catalog.Metric | None) -> list[list[Any]]:
+    """A list of values for each field of `Point`, in order."""
     step, state, count, total, m2, low, high, nonfinite, batches, mean_sum = table.T
     mean = _means(table, derived)
     spread = [m2 / count, low, high]
-    naive = np.where(np.isnan(mean_sum), mean, mean_sum / batches)
-    if derived:
-        total, spread, naive = mean * count, [np.full(len(table), np.nan)] * 3, mean
+    mean_of_means = np.where(np.isnan(mean_sum), mean, mean_sum / batches)
+    if derived:  # It is one number for the step, so it has no variance, min or max.
+        total, mean_of_means = mean * count, mean
+        spread = [np.full(len(table), np.nan)] * 3
     return [
         _integers(step),
         [_STATE_NAMES[number] for number in _integers(state)],
         _integers(count),
         *(values.tolist() for values in (total, mean, *spread)),
         _integers(nonfinite),
-        naive.tolist(),
+        mean_of_means.tolist(),
     ]
 
 
@@ -117,7 +124,7 @@ def _integers(values: NDArray[np.float64]) -> list[int]:
     return list(map(int, values.tolist()))
 
 
-def _natural(value: str) -> list[str | int]:
+def _natural_sort_key(value: str) -> list[str | int]:
     """Sort 2 before 10."""
     pieces = re.split(r"([0-9]+)", value)
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]

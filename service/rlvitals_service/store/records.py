@@ -8,25 +8,35 @@ import sqlalchemy as sa
 from sqlalchemy import bindparam
 
 from rlvitals.readings import Readings, pool
+from rlvitals_service.intake import codec
 from rlvitals_service.steps import Sender, State
-from rlvitals_service.store import codec, schema
+from rlvitals_service.store import schema
 from rlvitals_service.store.database import Row, Transaction, matching
 
 _POOLED_AT_ONCE = 16
+_REPORTERS_COLUMN = schema.steps.c.keys().index("reporters")
 
 
-def to_bits(senders: int) -> bytes:
+def encode_bits(senders: int) -> bytes:
+    """Store a set of senders, in which bit n stands for the sender whose `number` is n."""
     return senders.to_bytes((senders.bit_length() + 7) // 8, "little")
 
 
+def decode_bits(data: bytes | None) -> int:
+    return int.from_bytes(data or b"", "little")
+
+
 class Step(msgspec.Struct, gc=False):
-    """A row of `steps`.
+    """One step of one attempt: a row of `steps`.
 
     Attributes:
+        counted: Whether this attempt is the one that reads show at this step.
         reporters: A bit for each sender that reported it.
-        finished_at: When the first rank finished it.
-        announced: If followers know it as closed, the newest `started` among its senders then.
-        tallied: The id of its last record that is in the stream's totals.
+        finished_at: When the first rank finished it. The timeout for the others runs from then.
+        announced: None unless the log says that it is closed and counts. Then it is the newest
+            `started` among the senders that closed it, which tells a relaunch from a late record.
+        change: The id of the log entry that holds its pooled values, once it has closed.
+        tallied: The id of the last of its records that has been added to the stream's totals.
     """
 
     stream: int
@@ -44,21 +54,28 @@ class Step(msgspec.Struct, gc=False):
     def from_row(cls, row: Row) -> "Step":
         step = cls(*row)
         step.counted = bool(step.counted)
-        step.reporters = int.from_bytes(row[5], "little")
+        step.reporters = decode_bits(row[_REPORTERS_COLUMN])
         return step
+
+    def reopen(self) -> None:
+        """Wait for its ranks again, with a fresh timeout."""
+        self.state, self.finished_at = State.OPEN, None
 
     def to_row(self) -> dict[str, Any]:
         row = msgspec.structs.asdict(self)
         row["state"] = int(self.state)
-        row["reporters"] = to_bits(self.reporters)
+        row["reporters"] = encode_bits(self.reporters)
         return row
 
 
-class Record(msgspec.Struct, gc=False):
-    """A row of `records`, with its readings if they are at hand.
+class StoredRecord(msgspec.Struct, gc=False):
+    """A `wire.Record` as a row of `records`.
 
     Attributes:
+        sender: The `number` of its sender.
+        data: Its readings, encoded by `codec`.
         merged: If compaction made it, a bit for each sender whose records it holds.
+        decoded: Its readings, if it has only just arrived. This is not a column.
     """
 
     id: int
@@ -82,12 +99,12 @@ class Record(msgspec.Struct, gc=False):
         return row
 
 
-_OF_STEP = sa.select(schema.records).where(matching(schema.records, "stream", "step", "attempt"))
 _records = schema.records
+_OF_STEP = sa.select(_records).where(matching(_records, "stream", "step", "attempt"))
 _IN_RANGE = sa.and_(
     matching(_records, "stream"), _records.c.step.between(bindparam("first"), bindparam("last"))
 )
-_NTH_STEP = (
+_STEP_OF_NTH_RECORD = (
     sa.select(_records.c.step)
     .where(_IN_RANGE)
     .order_by(_records.c.step)
@@ -97,32 +114,40 @@ _NTH_STEP = (
 _OF_STEPS = sa.select(_records).where(_IN_RANGE).order_by(_records.c.step, _records.c.id)
 
 
-def of_next_steps(tx: Transaction, stream: int, first: int, last: int, about: int) -> list[Record]:
+def of_next_steps(
+    tx: Transaction, stream: int, first: int, last: int, about: int
+) -> list[StoredRecord]:
     """The records of whole steps from `first` on: `about` that many, or all up to `last`."""
-    end = tx.value(_NTH_STEP, stream=stream, first=first, last=last, n=about)
+    end = tx.value(_STEP_OF_NTH_RECORD, stream=stream, first=first, last=last, n=about)
     rows = tx.rows(_OF_STEPS, stream=stream, first=first, last=last if end is None else end)
-    return [Record(*row) for row in rows]
+    return [StoredRecord(*row) for row in rows]
 
 
-def of_step(tx: Transaction, step: Step) -> list[Record]:
+def of_step(tx: Transaction, step: Step) -> list[StoredRecord]:
     rows = tx.rows(_OF_STEP, stream=step.stream, step=step.step, attempt=step.attempt)
-    return [Record(*row) for row in rows]
+    return [StoredRecord(*row) for row in rows]
 
 
-def sent_by(records: Iterable[Record], senders: Iterable[Sender]) -> list[tuple[int, Record]]:
-    """These senders' records with their ranks, in an order that arrival does not affect."""
+def sent_by(
+    records: Iterable[StoredRecord], senders: Iterable[Sender]
+) -> list[tuple[int, StoredRecord]]:
+    """These senders' records, each after its rank.
+
+    The order does not depend on arrival, so that floating-point sums come out the same every time.
+    """
     ranks = {sender.number: sender.rank for sender in senders}
     ranked = [(ranks[record.sender], record) for record in records if record.sender in ranks]
     if any(record.merged for _, record in ranked):
         # A merged record can't be taken apart, so it stops counting when any of its senders does.
-        gone = ~sum(1 << number for number in ranks)
-        ranked = [p for p in ranked if not int.from_bytes(p[1].merged or b"", "little") & gone]
+        others = ~sum(1 << number for number in ranks)
+        ranked = [(rank, each) for rank, each in ranked if not decode_bits(each.merged) & others]
     return sorted(ranked, key=lambda pair: (pair[0], pair[1].seq or 0, pair[1].data))
 
 
-def pooled(records: Sequence[Record]) -> Readings:
+def pooled(records: Sequence[StoredRecord]) -> Readings:
     """Pool a few at a time, so that a thousand ranks' records are never all decoded at once."""
     so_far: list[Readings] = []
-    for at in range(0, len(records), _POOLED_AT_ONCE):
-        so_far = [pool(so_far + [each.readings() for each in records[at : at + _POOLED_AT_ONCE]])]
+    for offset in range(0, len(records), _POOLED_AT_ONCE):
+        chunk = records[offset : offset + _POOLED_AT_ONCE]
+        so_far = [pool(so_far + [record.readings() for record in chunk])]
     return pool(so_far)

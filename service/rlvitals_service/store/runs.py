@@ -1,4 +1,4 @@
-"""Where each run stands."""
+"""Describing runs: how far each role has got, and whether it is running, silent or finished."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -8,7 +8,7 @@ import msgspec
 import sqlalchemy as sa
 
 from rlvitals import catalog
-from rlvitals_service.steps import EVAL_ROLE, Sender, counted_senders
+from rlvitals_service.steps import ALL_SENDERS, EVAL_ROLE, Sender, counted_senders
 from rlvitals_service.store import schema, streams
 from rlvitals_service.store.database import Transaction, matching
 
@@ -58,15 +58,20 @@ class Run(msgspec.Struct):
 def current_senders(tx: Transaction, stream: streams.Stream) -> list[Sender]:
     """The latest process of each rank of the latest launch."""
     senders = streams.senders(tx, stream.id, max(stream.contents.resumes))
-    return counted_senders(senders, reporters=-1)
+    return counted_senders(senders, ALL_SENDERS)
 
 
 def describe(tx: Transaction, found: Sequence[streams.Stream], silent_before: float) -> list[Run]:
-    """The runs of these streams, which are ordered by run. The latest to be heard comes first."""
+    """The runs of these streams, with the latest to be heard first.
+
+    Args:
+        found: The streams, ordered by run.
+        silent_before: A sender that was last heard before this time is silent.
+    """
     runs = []
     for name, group in groupby(found, key=lambda stream: stream.run):
         members = sorted(group, key=lambda stream: stream.role != "trainer")
-        roles = [_role(tx, stream, silent_before) for stream in members]
+        roles = [_describe_role(tx, stream, silent_before) for stream in members]
         running = any(role.state == "running" for role in roles)
         runs.append(
             Run(
@@ -81,9 +86,9 @@ def describe(tx: Transaction, found: Sequence[streams.Stream], silent_before: fl
     return sorted(runs, key=lambda run: -run.heard_at)
 
 
-def _role(tx: Transaction, stream: streams.Stream, silent_before: float) -> Role:
+def _describe_role(tx: Transaction, stream: streams.Stream, silent_before: float) -> Role:
     senders = current_senders(tx, stream)
-    alive = [s for s in senders if not s.closed and s.heard_at >= silent_before]
+    alive = [sender for sender in senders if not sender.closed and sender.heard_at >= silent_before]
     finished = all(sender.closed for sender in senders)
     metrics, resumes = stream.contents.metrics, sorted(stream.contents.resumes.items())
     return Role(

@@ -1,10 +1,19 @@
-"""The tables. Any change here needs a migration in `migrations/versions`."""
+"""The tables. Any change here needs a migration in `migrations/versions`.
+
+Rows are read into structs by position, so a struct's fields keep the order of its table's columns.
+Deleting a run clears every table that has a column named `run` or `stream`.
+"""
 
 from typing import Any
 
 import sqlalchemy as sa
 
 metadata = sa.MetaData()
+
+# A query can use a partial index only if it repeats the index's condition, with no parameter.
+# The numbers are those of `steps.State`.
+STEP_IS_OPEN = sa.text("state = 0")
+STEP_IS_INCOMPLETE = sa.text("state < 2")
 
 # SQLite stores a row under its primary key only if that is declared as exactly INTEGER.
 _Id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
@@ -18,11 +27,11 @@ def _required(name: str, kind: Any = sa.BigInteger) -> sa.Column[Any]:
     return sa.Column(name, kind, nullable=False)
 
 
-def _partial_index(name: str, where: str, *columns: str) -> sa.Index:
-    return sa.Index(name, *columns, sqlite_where=sa.text(where), postgresql_where=sa.text(where))
+def _partial_index(name: str, where: sa.TextClause, *columns: str) -> sa.Index:
+    return sa.Index(name, *columns, sqlite_where=where, postgresql_where=where)
 
 
-# The last id given out, and each follower's position in the log.
+# Named numbers, such as the last id given out, the lease, and each follower's position in the log.
 counters = sa.Table(
     "counters",
     metadata,
@@ -30,7 +39,7 @@ counters = sa.Table(
     _required("value"),
 )
 
-# One role of one run.
+# One role of one run. See `streams.Stream`.
 streams = sa.Table(
     "streams",
     metadata,
@@ -55,7 +64,7 @@ totals = sa.Table(
     _required("data", sa.LargeBinary),
 )
 
-# Each process's progress, and the ranges of `seq` that it has delivered.
+# Each process's progress, and the ranges of `seq` that it has delivered. See `steps.Sender`.
 senders = sa.Table(
     "senders",
     metadata,
@@ -75,7 +84,7 @@ senders = sa.Table(
     sqlite_with_rowid=False,
 )
 
-# What each rank sent.
+# What each rank sent. See `records.StoredRecord`.
 records = sa.Table(
     "records",
     metadata,
@@ -92,7 +101,7 @@ records = sa.Table(
     sa.Index("records_by_step", "stream", "step", "attempt"),
 )
 
-# Each attempt's steps. `change` points to the log entry that holds the pooled values.
+# Each attempt's steps. See `records.Step`.
 steps = sa.Table(
     "steps",
     metadata,
@@ -106,12 +115,12 @@ steps = sa.Table(
     sa.Column("announced", sa.Double),
     sa.Column("change", sa.BigInteger),
     _required("tallied"),
-    _partial_index("steps_open", "state = 0", "stream", "attempt", "finished_at"),
-    _partial_index("steps_incomplete", "state < 2", "stream", "attempt", "step"),
+    _partial_index("steps_open", STEP_IS_OPEN, "stream", "attempt", "finished_at"),
+    _partial_index("steps_incomplete", STEP_IS_INCOMPLETE, "stream", "attempt", "step"),
     sqlite_with_rowid=False,
 )
 
-# The log of closed, amended and superseded steps, with their values at that moment.
+# The log of closed, amended and superseded steps, with their values then. See `log.Change`.
 changes = sa.Table(
     "changes",
     metadata,

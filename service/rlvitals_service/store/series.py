@@ -10,8 +10,9 @@ from sqlalchemy import bindparam
 
 from rlvitals.summary import UNLABELLED, Summary, merge, split
 from rlvitals.wire import MAX_INTEGER
+from rlvitals_service.intake import codec
 from rlvitals_service.steps import State, counted_senders
-from rlvitals_service.store import blocks, codec, columns, records, schema, streams
+from rlvitals_service.store import blocks, columns, records, schema, streams
 from rlvitals_service.store.columns import Column, Table
 from rlvitals_service.store.database import Transaction, matching
 from rlvitals_service.store.records import Step
@@ -19,14 +20,14 @@ from rlvitals_service.store.records import Step
 BY_RANK = "rank"
 
 _steps, _changes = schema.steps, schema.changes
-_STEPS = (
+_WITH_POOLED_VALUES = (
     sa.select(_steps, _changes.c.data)
     .outerjoin(_changes, _changes.c.id == _steps.c.change)
     .where(matching(_steps, "stream"), _steps.c.step.between(bindparam("first"), bindparam("last")))
     .order_by(_steps.c.step)
 )
-_COUNTED = _STEPS.where(_steps.c.counted)
-_OF_ATTEMPT = _STEPS.where(matching(_steps, "attempt"))
+_COUNTED = _WITH_POOLED_VALUES.where(_steps.c.counted)
+_OF_ATTEMPT = _WITH_POOLED_VALUES.where(matching(_steps, "attempt"))
 
 
 @dataclass(frozen=True)
@@ -44,17 +45,18 @@ def scan(
 ) -> Iterator[tuple[Step, list[tuple[int | None, bytes]]]]:
     """Each step in order, with the encoded readings that pool to its values.
 
-    A closed step is one part with no rank, unless `by_rank` asks for its ranks' own records
-    and it has not been compacted.
+    Each part is a rank and its readings. An open step has a part for each counted record. A closed
+    step has one pooled part, whose rank is None, unless `by_rank` asks for its records. A record
+    that compaction has merged has no rank either.
     """
-    senders = streams.sender_cache(tx, window.stream)
+    senders_of_attempt = streams.sender_cache(tx, window.stream)
     statement = _COUNTED if window.attempt is None else _OF_ATTEMPT
     for row in tx.scan(statement, **vars(window)):
         step = Step.from_row(row[:-1])
         if step.state != State.OPEN and not by_rank:
             yield step, [(None, row[-1])]
         else:
-            counted = counted_senders(senders(step.attempt), step.reporters)
+            counted = counted_senders(senders_of_attempt(step.attempt), step.reporters)
             ranked = records.sent_by(records.of_step(tx, step), counted)
             yield step, [(None if each.merged else rank, each.data) for rank, each in ranked]
 
@@ -62,15 +64,15 @@ def scan(
 def read(tx: Transaction, window: Window, metric: str, by: str | None = None) -> dict[str, Table]:
     """A table in step order for each value of `by`. Without `by`, one under `UNLABELLED`."""
     if by is not None or window.attempt is not None:
-        return _read_rows(tx, window, metric, by)
+        return _read_steps(tx, window, metric, by)  # Blocks hold only counted steps, unsplit.
     tables = blocks.read(tx, window.stream, metric, window.first, window.last)
     for first, last in blocks.gaps(tx, window.stream, window.first, window.last):
-        tables += _read_rows(tx, Window(window.stream, first, last), metric, None).values()
+        tables += _read_steps(tx, Window(window.stream, first, last), metric, None).values()
     tables = sorted(filter(len, tables), key=lambda table: float(table[0, Column.STEP]))
     return {UNLABELLED: np.concatenate(tables)} if tables else {}
 
 
-def _read_rows(tx: Transaction, window: Window, metric: str, by: str | None) -> dict[str, Table]:
+def _read_steps(tx: Transaction, window: Window, metric: str, by: str | None) -> dict[str, Table]:
     cells: defaultdict[str, list[columns.Cells]] = defaultdict(list)
     for step, parts in scan(tx, window, by == BY_RANK):
         grouped: defaultdict[str, list[Summary]] = defaultdict(list)

@@ -13,12 +13,16 @@ from rlvitals_service.store.database import Row, Transaction, Upsert, matching
 
 
 class Contents(msgspec.Struct):
-    """What a stream holds.
+    """What a stream holds. It is stored by field name, so a renamed field keeps its old `name`.
 
     Attributes:
-        resumes: Every attempt, with the lowest step that it marked `last`.
+        resumes: Every attempt, with the step at which it resumed. See `steps.ResumeSteps`.
+        unpooled: The metrics that came as averages without counts.
+        imported: Whether the latest push was history from a file, whose alerts notify nobody.
+        labels: The names of the slice labels.
         sliced: The metrics that have a slice.
-        slices: Hashes of the labels and values seen in the window that starts at `slices_from`.
+        slice_hashes: A hash of each slice seen in the current window of steps, for `admission`.
+        slice_window: The first step of that window.
     """
 
     resumes: dict[int, int | None] = {}
@@ -27,16 +31,18 @@ class Contents(msgspec.Struct):
     imported: bool = False
     labels: set[str] = set()
     sliced: set[str] = set()
-    slices: set[int] = set()
-    slices_from: int = 0
+    slice_hashes: set[int] = msgspec.field(default_factory=set, name="slices")
+    slice_window: int = msgspec.field(default=0, name="slices_from")
 
 
 class Stream(msgspec.Struct):
-    """A row of `streams`.
+    """One role of one run: a row of `streams`.
 
     Attributes:
+        heard_at: When its latest push or heartbeat was stored.
         packed_through: No block holds a step above this.
         unpacked: Roughly how many closed steps are waiting to be packed into blocks.
+        compacted_through: Compaction has dealt with every step up to this one.
         uncompacted: How many steps have closed since compaction last caught up.
     """
 
@@ -66,20 +72,20 @@ _decode_contents = msgspec.msgpack.Decoder(Contents).decode
 
 
 def find(tx: Transaction, run: str, role: str) -> Stream | None:
-    return next(map(_stream, tx.rows(_BY_NAME, run=run, role=role)), None)
+    return next(map(_from_row, tx.rows(_BY_NAME, run=run, role=role)), None)
 
 
 def get(tx: Transaction, stream_id: int) -> Stream | None:
-    return next(map(_stream, tx.rows(_BY_ID, id=stream_id)), None)
+    return next(map(_from_row, tx.rows(_BY_ID, id=stream_id)), None)
 
 
 def of_run(tx: Transaction, run: str) -> list[Stream]:
-    return [_stream(row) for row in tx.rows(_OF_RUN, run=run)]
+    return [_from_row(row) for row in tx.rows(_OF_RUN, run=run)]
 
 
 def heard_since(tx: Transaction, since: float = 0.0) -> list[Stream]:
     """The streams with a push or heartbeat since then, ordered by run and role."""
-    return [_stream(row) for row in tx.rows(_HEARD_SINCE, since=since)]
+    return [_from_row(row) for row in tx.rows(_HEARD_SINCE, since=since)]
 
 
 def save(tx: Transaction, stream: Stream) -> None:
@@ -92,11 +98,11 @@ def senders(tx: Transaction, stream_id: int, attempt: int) -> list[Sender]:
 
 
 def sender_cache(tx: Transaction, stream_id: int) -> Callable[[int], list[Sender]]:
-    """`senders` by attempt, each read once."""
+    """A function from an attempt to its `senders`, which reads each attempt only once."""
     return cache(partial(senders, tx, stream_id))
 
 
-def _stream(row: Row) -> Stream:
+def _from_row(row: Row) -> Stream:
     stream = Stream(*row)
     stream.contents = _decode_contents(row[-1])
     return stream

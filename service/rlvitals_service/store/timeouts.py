@@ -1,4 +1,8 @@
-"""Closing steps as partial when their ranks don't finish in time."""
+"""Closing steps as partial when their ranks don't finish in time.
+
+A step's timeout starts when its first rank finishes it, so a step may take as long as it likes
+while all its ranks are still working. If every sender falls silent, all open steps time out.
+"""
 
 import sqlalchemy as sa
 from sqlalchemy import bindparam
@@ -8,24 +12,23 @@ from rlvitals_service.store import schema, streams
 from rlvitals_service.store.closing import StepUpdate
 from rlvitals_service.store.database import Database, Transaction, matching
 
-_BATCH = 64
+_STEPS_PER_TURN = 64
 
 _steps, _senders = schema.steps, schema.senders
-_IS_OPEN = sa.text("state = 0")  # Spelt as in the partial index.
-_WAITING = (
+_ATTEMPTS_WITH_OPEN_STEPS = (
     sa.select(_steps.c.stream, _steps.c.attempt, sa.func.min(_steps.c.finished_at))
-    .where(_IS_OPEN)
+    .where(schema.STEP_IS_OPEN)
     .group_by(_steps.c.stream, _steps.c.attempt)
 )
-_HEARD_AT = sa.select(sa.func.max(_senders.c.heard_at)).where(
+_LAST_HEARD_AT = sa.select(sa.func.max(_senders.c.heard_at)).where(
     matching(_senders, "stream", "attempt")
 )
 _OVERDUE = (
     sa.select(_steps)
-    .where(_IS_OPEN, matching(_steps, "stream", "attempt"))
+    .where(schema.STEP_IS_OPEN, matching(_steps, "stream", "attempt"))
     .where(sa.func.coalesce(_steps.c.finished_at, MAX_INTEGER) <= bindparam("cutoff"))
     .order_by(_steps.c.step)
-    .limit(_BATCH)
+    .limit(_STEPS_PER_TURN)
 )
 
 
@@ -34,8 +37,8 @@ def expire(database: Database, now: float, timeout: float) -> bool:
     with database.read() as tx:
         due = [
             (stream, attempt)
-            for stream, attempt, first in tx.rows(_WAITING)
-            if (first or MAX_INTEGER) <= _cutoff(tx, stream, attempt, now - timeout)
+            for stream, attempt, earliest_finish in tx.rows(_ATTEMPTS_WITH_OPEN_STEPS)
+            if (earliest_finish or MAX_INTEGER) <= _cutoff(tx, stream, attempt, now - timeout)
         ]
     for stream_id, attempt in due:
         with database.write() as tx:
@@ -48,6 +51,10 @@ def expire(database: Database, now: float, timeout: float) -> bool:
 
 
 def _cutoff(tx: Transaction, stream: int, attempt: int, deadline: float) -> float:
-    """Steps first finished by this time are overdue. If every sender is silent, all are."""
-    silent = (tx.value(_HEARD_AT, stream=stream, attempt=attempt) or 0.0) <= deadline
+    """An open step is overdue if its `finished_at` is at most this.
+
+    A step that no rank has finished is treated as finished at `MAX_INTEGER`. So it is overdue only
+    when that is the cutoff: when every sender has been silent since the deadline.
+    """
+    silent = (tx.value(_LAST_HEARD_AT, stream=stream, attempt=attempt) or 0.0) <= deadline
     return MAX_INTEGER if silent else deadline

@@ -10,11 +10,16 @@ from rlvitals.summary import Summary
 from rlvitals_service.store import schema
 from rlvitals_service.store.database import Transaction, Upsert, matching
 
-_HUGE = 1e290  # A few such sums would make a counter infinite for good.
+# A larger sum is counted as non-finite, because a few would make a counter infinite for good.
+_LARGEST_SUM = 1e290
 
 
 class Tally(msgspec.Struct, array_like=True, gc=False):
-    """Sums over all closed steps, superseded ones too. Split by sign, so that none goes back."""
+    """One metric's sums over all closed steps, superseded ones too.
+
+    They become Prometheus counters, which must never fall. So the positive and the negative sums
+    are kept apart, both as magnitudes. Fields are stored by position: add new ones at the end.
+    """
 
     count: float = 0.0
     nonfinite: float = 0.0
@@ -35,11 +40,12 @@ class Totals(msgspec.Struct):
     step: int | None = None
 
     def add(self, stats: Mapping[str, Summary]) -> None:
+        """Add records to the running sums. Each record must be added only once."""
         for name, summary in stats.items():
             if (tally := self.tallies.get(name)) is None:
                 tally = self.tallies[name] = Tally()
             tally.nonfinite += summary.nonfinite
-            if not abs(summary.sum) < _HUGE:
+            if not abs(summary.sum) < _LARGEST_SUM:
                 tally.nonfinite += summary.count
                 continue
             tally.count += summary.count
@@ -48,17 +54,19 @@ class Totals(msgspec.Struct):
             else:
                 tally.negative -= summary.sum
 
-    def show(self, step: int, stats: Mapping[str, Summary]) -> None:
-        """Take a counted step's pooled values."""
+    def set_latest(self, step: int, stats: Mapping[str, Summary]) -> None:
+        """Take a counted step's means, except for metrics that have one from a later step."""
         self.step = max(step, self.step or 0)
         means = {name: (step, summary.mean) for name, summary in with_derived(stats).items()}
         if step < self.step:
-            means |= {name: shown for name, shown in self.latest.items() if shown[0] > step}
+            means |= {name: (at, mean) for name, (at, mean) in self.latest.items() if at > step}
         self.latest |= means
 
     def withdraw(self, first: int, last: float) -> None:
         """Forget means from steps that no longer count."""
-        self.latest = {k: v for k, v in self.latest.items() if not first <= v[0] <= last}
+        self.latest = {
+            name: (at, mean) for name, (at, mean) in self.latest.items() if not first <= at <= last
+        }
         self.step = max((step for step, _ in self.latest.values()), default=None)
 
 

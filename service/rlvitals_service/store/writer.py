@@ -9,8 +9,9 @@ from concurrent import futures
 
 from rlvitals import wire
 from rlvitals_service.errors import UnavailableError
+from rlvitals_service.intake.check import CheckedPush
 from rlvitals_service.store.database import Database
-from rlvitals_service.store.ingest import Prepared, ingest
+from rlvitals_service.store.ingest import ingest
 
 MAX_WAITING_BYTES = 16 * 2**20
 _BATCH_BYTES = 2 * 2**20
@@ -26,7 +27,7 @@ class Writer:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._waiting: deque[tuple[Prepared, asyncio.Future[wire.Reply]]] = deque()
+        self._waiting: deque[tuple[CheckedPush, asyncio.Future[wire.Reply]]] = deque()
         self._thread = futures.ThreadPoolExecutor(1, "writer")
         self._pushed_at = float("-inf")
         self._last_senders: set[tuple[str, str, int]] = set()
@@ -44,14 +45,14 @@ class Writer:
         """Whether pushes are waiting, being stored, or arriving back to back."""
         return self.waiting_bytes > 0 or time.monotonic() < self._pushed_at + _BUSY_SECONDS
 
-    async def store(self, prepared: Prepared) -> wire.Reply:
+    async def store(self, checked: CheckedPush) -> wire.Reply:
         """Return once the push is durable."""
         if self.waiting_bytes > MAX_WAITING_BYTES:
             self.refusals += 1
             raise UnavailableError("Pushes are arriving faster than they can be stored.")
         reply: asyncio.Future[wire.Reply] = asyncio.get_running_loop().create_future()
-        self._waiting.append((prepared, reply))
-        self.waiting_bytes += prepared.size
+        self._waiting.append((checked, reply))
+        self.waiting_bytes += checked.size
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._drain())
         return await reply
@@ -113,7 +114,7 @@ class Writer:
         self.commits += 1
         self.commit_seconds += seconds
 
-    def _commit(self, batch: Sequence[Prepared]) -> Sequence[wire.Reply | Exception]:
+    def _commit(self, batch: Sequence[CheckedPush]) -> Sequence[wire.Reply | Exception]:
         try:
             with self._database.write() as tx:
                 outcomes = ingest(tx, batch, time.time())

@@ -17,7 +17,7 @@ import urllib3
 from rlvitals import wire
 from rlvitals_service.client import Client
 from rlvitals_service.errors import SetupError
-from rlvitals_service.store import limits
+from rlvitals_service.intake import limits
 from tests.support.alertmanager import Inbox
 from tests.support.browser import chromium
 from tests.support.needs import PATIENCE, free_port, program

@@ -1,0 +1,96 @@
+"""The checks that a push can pass or fail by itself, and the form in which the store takes it.
+
+All of this happens before the push waits for the database, so that it lengthens no commit.
+"""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+
+import msgspec
+
+from rlvitals import wire
+from rlvitals.readings import Readings
+from rlvitals_service.intake import codec, limits
+
+_OVERHEAD_BYTES = 256  # Roughly what the objects around a record, or around a push, take in memory.
+
+
+class CheckedPush(msgspec.Struct):
+    """A valid push, with what the store needs to know about it.
+
+    Attributes:
+        push: The push as it was sent, except that its records' `stats` have moved to `readings`.
+        readings: The values of each record.
+        encoded: The same values, as the database stores them.
+        metrics: The names of all its metrics.
+        sliced_metrics: The names of those that have a slice.
+        labels: The names of its slice labels.
+        slice_hashes: A hash of each slice (a label with a value), by the first step of its window.
+    """
+
+    push: wire.Push
+    readings: list[Readings]
+    encoded: list[bytes]
+    metrics: set[str]
+    sliced_metrics: set[str]
+    labels: set[str]
+    slice_hashes: dict[int, set[int]]
+
+    @property
+    def size(self) -> int:
+        """Roughly how many bytes it adds to a queue or a commit."""
+        return sum(map(len, self.encoded)) + _OVERHEAD_BYTES * (len(self.encoded) + 1)
+
+
+def check_push(push: wire.Push) -> CheckedPush:
+    """Check and encode a push, or raise `wire.PushError`. This empties its records' `stats`."""
+    if push.rank >= push.world_size:
+        raise wire.PushError(
+            "rank",
+            f"{push.rank} is not below `world_size` ({push.world_size}). "
+            "Number ranks from 0, and send the number of ranks as `world_size`.",
+        )
+    values = sum(len(record.stats) * (1 + len(record.slice)) for record in push.records)
+    if values > limits.MAX_VALUES:
+        limit = f"{limits.MAX_VALUES:,} values in a push, counted again for each slice label"
+        raise limits.exceeded("records", limit, "Send fewer records in each push.")
+    readings = [_take_readings(push, index) for index in range(len(push.records))]
+    metrics = {name for each in readings for name in each.stats}
+    encoded = [codec.encode(each) for each in readings]
+    return CheckedPush(push, readings, encoded, metrics, *_find_slices(push.records, readings))
+
+
+def _take_readings(push: wire.Push, index: int) -> Readings:
+    record = push.records[index]
+    if record.seq is not None and push.started is None:
+        raise wire.PushError(
+            "started",
+            "`seq` requires `started`. Send the Unix time when this process began reporting.",
+        )
+    try:
+        readings = wire.to_readings(record, push.rank)
+    except wire.PushError as error:
+        raise wire.PushError(f"records[{index}].{error.field}", error.problem) from None
+    record.stats = {}  # The readings hold them now, and this is half of a waiting push's memory.
+    return readings
+
+
+def _find_slices(
+    records: Sequence[wire.Record], readings: Sequence[Readings]
+) -> tuple[set[str], set[str], dict[int, set[int]]]:
+    """The `sliced_metrics`, `labels` and `slice_hashes` of a `CheckedPush`."""
+    metrics: set[str] = set()
+    label_values: defaultdict[tuple[int, str], set[str]] = defaultdict(set)
+    for record, each in zip(records, readings, strict=True):
+        window = record.step - record.step % limits.SLICE_WINDOW
+        for name, summary in each.stats.items():
+            if summary.by:
+                metrics.add(name)
+                for label, by_value in summary.by.items():
+                    label_values[window, label].update(by_value)
+    hashes: dict[int, set[int]] = {}
+    for (window, label), values in label_values.items():
+        slices = [f"{label}={value}".encode() for value in values]
+        hashes.setdefault(window, set()).update(map(zlib.crc32, slices))
+    return metrics, {label for _, label in label_values}, hashes
