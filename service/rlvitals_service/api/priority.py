@@ -6,9 +6,11 @@ from rlvitals_service.sidecar import Sidecar
 
 
 class Priority:
-    """ASGI middleware. A read gives up the interpreter at every row, so a backlog would starve it.
+    """ASGI middleware that keeps `sidecar.waiting_reads`, which a `worker.Throttle` watches.
 
-    It counts as waiting until its reply begins, because a stream may stay open for days.
+    A read releases the GIL at every row, so a backlog of alerts or exports would make the page
+    several times slower. A request counts as waiting only until its reply begins, because an event
+    stream may stay open for days.
     """
 
     def __init__(self, app: ASGIApp, sidecar: Sidecar) -> None:
@@ -16,12 +18,12 @@ class Priority:
         self._waiting = sidecar.waiting_reads
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def answer(message: Message) -> None:
-            self._waiting.discard(answer)
+        async def send_reply(message: Message) -> None:
+            self._waiting.discard(send_reply)
             await send(message)
 
-        self._waiting.add(answer)
+        self._waiting.add(send_reply)
         try:
-            await self._app(scope, receive, answer)
+            await self._app(scope, receive, send_reply)
         finally:
-            self._waiting.discard(answer)
+            self._waiting.discard(send_reply)

@@ -12,7 +12,6 @@ from contextlib import suppress
 import uvicorn
 
 from rlvitals_service.api.app import create_app
-from rlvitals_service.api.protocol import Protocol
 from rlvitals_service.errors import SetupError
 from rlvitals_service.settings import Settings
 from rlvitals_service.sidecar import Sidecar
@@ -23,7 +22,8 @@ logger = logging.getLogger(__name__)
 
 
 def serve(settings: Settings) -> None:
-    # The database driver gives up the interpreter at every row, and would wait 5 ms to get it back.
+    # The database driver releases the GIL at every row. While another thread is computing, it
+    # would by default wait 5 ms to get it back each time, so a commit could take seconds.
     sys.setswitchinterval(0.0005)
     _check_access(settings)
     _raise_file_limit()
@@ -31,7 +31,7 @@ def serve(settings: Settings) -> None:
         server: uvicorn.Server = uvicorn.Server(
             uvicorn.Config(
                 create_app(sidecar, lambda: server.should_exit),
-                http=Protocol,
+                http="httptools",
                 ws="none",
                 ssl_certfile=settings.tls_cert,
                 ssl_keyfile=settings.tls_key,
@@ -51,13 +51,15 @@ def serve(settings: Settings) -> None:
         where = sidecar.database.engine.url.set(query={})
         address = settings.address(settings.host, listener.getsockname()[1])
         logger.info("Serving %s from %s", address, where)
-        # What start-up made lives for good, so the collector need not walk it again and again.
+        # Start-up's objects live for good, and a push makes thousands that form no cycles. So keep
+        # the garbage collector off the former, and run it less often.
         gc.freeze()
         gc.set_threshold(20_000, 10, 10)
         server.run([listener])
 
 
 def _check_access(settings: Settings) -> None:
+    """Refuse to start if the sidecar would be open to a network, or can't use its certificate."""
     if not (settings.has_token or settings.no_auth or _is_loopback(settings.host)):
         raise SetupError(
             f"Other machines can reach {settings.host}, so it needs a token. Set RLVITALS_TOKEN, "

@@ -14,28 +14,28 @@ from rlvitals_service.store.database import Database
 from rlvitals_service.store.ingest import ingest
 
 MAX_WAITING_BYTES = 16 * 2**20
+"""Beyond this, pushes are refused for now. Reporters keep them, and send them again."""
 _BATCH_BYTES = 2 * 2**20
-_STAND_ASIDE_SECONDS = 0.1
-_BUSY_SECONDS = 0.01
-_GAP_SECONDS, _GATHER_SECONDS = 0.0002, 0.04
+_LINGER_SECONDS = 0.001
+_MAX_BLOCKING_SECONDS = 0.1
+_BUSY_SECONDS = 0.01  # For this long after a commit, more pushes are likely on their way.
 
 logger = logging.getLogger(__name__)
 
 
 class Writer:
-    """Stores pushes for the event loop's requests."""
+    """Queues pushes on the event loop, and commits them in batches on a thread of its own."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
         self._waiting: deque[tuple[CheckedPush, asyncio.Future[wire.Reply]]] = deque()
         self._thread = futures.ThreadPoolExecutor(1, "writer")
-        self._pushed_at = float("-inf")
-        self._last_senders: set[tuple[str, str, int]] = set()
-        self._expected = 0
+        self._committed_at = float("-inf")
+        self._last_batch_size = 0
         self._task: asyncio.Task[None] | None = None
         self.error: str | None = None
         """Why the latest commit failed, if it did."""
-        # Only the event loop changes these, so they need no lock.
+        # The sidecar's own metrics. Only the event loop changes them, so they need no lock.
         self.waiting_bytes = 0
         self.pushes = self.records = self.refusals = self.commits = 0
         self.commit_seconds = 0.0
@@ -43,10 +43,10 @@ class Writer:
     @property
     def is_busy(self) -> bool:
         """Whether pushes are waiting, being stored, or arriving back to back."""
-        return self.waiting_bytes > 0 or time.monotonic() < self._pushed_at + _BUSY_SECONDS
+        return self.waiting_bytes > 0 or time.monotonic() < self._committed_at + _BUSY_SECONDS
 
     async def store(self, checked: CheckedPush) -> wire.Reply:
-        """Return once the push is durable."""
+        """Return once the push is durable, or raise `wire.PushError` or `UnavailableError`."""
         if self.waiting_bytes > MAX_WAITING_BYTES:
             self.refusals += 1
             raise UnavailableError("Pushes are arriving faster than they can be stored.")
@@ -65,23 +65,19 @@ class Writer:
             self.error = None
 
     async def _drain(self) -> None:
+        """Commit batch after batch until no push is waiting."""
         while self._waiting:
-            await self._gather()
+            # A commit costs as much as several pushes. So if senders have been pushing together,
+            # give the others a moment to join this one. A lone sender never waits.
+            await asyncio.sleep(_LINGER_SECONDS if self._last_batch_size > 1 else 0)
             batch, size = [], 0
             while self._waiting and size < _BATCH_BYTES:
-                batch.append(self._waiting.popleft())
-                size += batch[-1][0].size
-            senders = {(each.push.run, each.push.role, each.push.rank) for each, _ in batch}
-            self._expected, self._last_senders = len(senders | self._last_senders), senders
-            began = time.monotonic()
-            commit = self._thread.submit(self._commit, [push for push, _ in batch])
-            # Stand aside for a usual commit. The driver gives up the interpreter at every row, so
-            # parsing meanwhile would slow both down. A slow commit blocks the loop only this long.
-            futures.wait([commit], _STAND_ASIDE_SECONDS)
-            outcomes = commit.result() if commit.done() else await asyncio.wrap_future(commit)
-            self._count(outcomes, time.monotonic() - began)
+                checked, reply = self._waiting.popleft()
+                batch.append((checked, reply))
+                size += checked.size
+            outcomes = await self._commit_on_thread([checked for checked, _ in batch])
             self.waiting_bytes -= size
-            self._pushed_at = time.monotonic()
+            self._last_batch_size, self._committed_at = len(batch), time.monotonic()
             for (_, reply), outcome in zip(batch, outcomes, strict=True):
                 if reply.cancelled():
                     continue
@@ -90,21 +86,17 @@ class Writer:
                 else:
                     reply.set_result(outcome)
 
-    async def _gather(self) -> None:
-        """Under load, wait while pushes keep coming: a commit costs as much as several of them.
-
-        A sender has one push under way at a time, so stop once the last two commits' are all here.
-        """
-        began = arrived_at = time.monotonic()
-        gap = _GAP_SECONDS if began < self._pushed_at + _BUSY_SECONDS else 0.0
-        while True:
-            count = len(self._waiting)
-            await asyncio.sleep(0)
-            now = time.monotonic()
-            arrived_at = now if len(self._waiting) > count else arrived_at
-            are_here = len(self._waiting) >= self._expected
-            if are_here or now > arrived_at + gap or now > began + _GATHER_SECONDS:
-                return
+    async def _commit_on_thread(
+        self, batch: Sequence[CheckedPush]
+    ) -> Sequence[wire.Reply | Exception]:
+        began = time.monotonic()
+        commit = self._thread.submit(self._commit, batch)
+        # Block the event loop on purpose, for as long as a usual commit takes. The driver releases
+        # the GIL at every row, so parsing more pushes meanwhile would slow both down.
+        futures.wait([commit], _MAX_BLOCKING_SECONDS)
+        outcomes = commit.result() if commit.done() else await asyncio.wrap_future(commit)
+        self._count(outcomes, time.monotonic() - began)
+        return outcomes
 
     def _count(self, outcomes: Sequence[wire.Reply | Exception], seconds: float) -> None:
         stored = [outcome.accepted for outcome in outcomes if isinstance(outcome, wire.Reply)]
