@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from rlvitals_service import worker
-from rlvitals_service.alerts.alerter import Alerter
+from rlvitals_service.alerts.runner import Alerter
 from rlvitals_service.clock import Watch
 from rlvitals_service.errors import UnavailableError
 from rlvitals_service.exporters.wandb.exporter import WandbExporter
@@ -45,7 +45,9 @@ class Sidecar:
         )
         self.couriers = [outbox.Courier(self.database, each) for each in self.receivers]
         enqueue = partial(outbox.enqueue, self.receivers)
-        self.alerter = Alerter(self.database, settings, self.watch, enqueue)
+        self.alerter = Alerter(
+            self.database, settings.alerts, settings.step_timeout, self.watch, enqueue, throttle()
+        )
         compact = partial(compaction.compact, self.database, settings.keep_rank_steps)
         check_liveness = self._as_leader(self.alerter.check_liveness)
         background = partial(Worker, throttle=throttle())
@@ -55,7 +57,7 @@ class Sidecar:
             Worker("lease", self.lease.renew, lease.RENEW_SECONDS),
             background("compaction", compact, interval=1.0),
             background("purging", lambda: deleting.purge(self.database), interval=1.0),
-            Worker("alerts", self.alerter.turn, interval=0.1, throttle=throttle()),
+            self.alerter.worker,
             Worker("liveness", check_liveness, min(5, settings.step_timeout / 4)),
         ]
         self.statuses: dict[str, Status] = {}

@@ -3,7 +3,7 @@
 import random
 
 from rlvitals_service.alerts import storage
-from rlvitals_service.alerts.alerter import Alerter
+from rlvitals_service.alerts.runner import Alerter
 from rlvitals_service.clock import Watch
 from rlvitals_service.settings import Settings
 
@@ -17,7 +17,8 @@ class Watched:
 
     def start(self):
         enqueue = lambda tx, notification: self.notifications.append(notification)  # noqa: E731
-        self.alerter = Alerter(self.store.database, self.settings, Watch(), enqueue)
+        config, timeout = self.settings.alerts, self.settings.step_timeout
+        self.alerter = Alerter(self.store.database, config, timeout, Watch(), enqueue)
 
     def steps(self, count, stats, ranks=1, **fields):
         """Push steps. `stats` is called with the rank, for each rank and step."""

@@ -6,11 +6,11 @@ import msgspec
 
 from rlvitals_service.alerts.config import AlertConfig
 from rlvitals_service.alerts.model import Alert
-from rlvitals_service.alerts.monitor import Monitor, RunState
+from rlvitals_service.alerts.pipeline import Pipeline, RunState
 from rlvitals_service.store import log, streams
 from rlvitals_service.store.database import Transaction
 
-_BATCH = 500
+_CHANGES_PER_READ = 500
 
 
 class Backtest(msgspec.Struct):
@@ -27,12 +27,14 @@ class Backtest(msgspec.Struct):
 
 def replay(tx: Transaction, run: str, config: AlertConfig) -> Backtest:
     ids = [stream.id for stream in streams.of_run(tx, run)]
-    monitor = Monitor(tx, RunState(), config.rules_for(run), count(1).__next__)
+    pipeline = Pipeline(RunState(), config.rules_for(run))
     position = steps = 0
-    while changes := log.read_streams(tx, ids, position, _BATCH):
+    while changes := log.read_streams(tx, ids, position, _CHANGES_PER_READ):
         for change in changes:
-            monitor.follow(change)
+            pipeline.process(tx, change)
             steps += change.kind is log.Kind.CLOSED
         position = changes[-1].id
-    incidents = len({each.incident for each in monitor.notifications})
-    return Backtest(run, steps, incidents, list(monitor.changed.values()))
+    lifecycle = pipeline.lifecycle
+    lifecycle.assign_ids(count(1).__next__)
+    incidents = len({each.incident for each in lifecycle.notifications})
+    return Backtest(run, steps, incidents, lifecycle.raised)

@@ -7,9 +7,14 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from rlvitals import catalog
-from rlvitals_service.alerts.detect import HISTORY, Detector
+from rlvitals_service.alerts.detectors.detector import Detector
+from rlvitals_service.alerts.detectors.scales import Scale
+from rlvitals_service.alerts.detectors.track import BASELINE_STEPS
 from rlvitals_service.alerts.model import Severity
-from rlvitals_service.alerts.rules import BUILT_IN, Rule, Signal
+from rlvitals_service.alerts.rules import BUILT_IN, watched_metric
+from rlvitals_service.alerts.rules.base import Rule
+from rlvitals_service.alerts.rules.series import SeriesRule
+from rlvitals_service.alerts.rules.signals import Signal, watch
 from rlvitals_service.config_section import Section, suggest
 
 _Text = Annotated[str, Field(min_length=1)]
@@ -17,6 +22,8 @@ _TUNING = ("sigmas", "min_change", "min_ratio")
 
 
 class RuleConfig(Section):
+    """One `[alerts.rules.NAME]` table."""
+
     enabled: bool = True
     severity: Severity | None = None
     role: _Text | None = None
@@ -24,11 +31,15 @@ class RuleConfig(Section):
     metric: _Text | None = None
     above: float | None = None
     below: float | None = None
-    for_steps: Annotated[int, Field(ge=1, le=HISTORY)] | None = None
+    for_steps: Annotated[int, Field(ge=1, le=BASELINE_STEPS)] | None = None
     spike: Literal["up", "down"] | None = None
     sigmas: Annotated[float, Field(gt=0)] | None = None
     min_change: Annotated[float, Field(ge=0)] | None = None
     min_ratio: Annotated[float, Field(ge=1)] | None = None
+
+    @property
+    def limit(self) -> float | None:
+        return self.below if self.above is None else self.above
 
 
 class Override(Section):
@@ -43,7 +54,7 @@ class AlertConfig(Section):
     overrides: list[Override] = Field(default=[])
 
     @model_validator(mode="after")
-    def _buildable(self) -> "AlertConfig":
+    def _check_rules(self) -> "AlertConfig":
         for overrides in ([], *([each] for each in self.overrides)):
             self._build(overrides)
         return self
@@ -58,37 +69,40 @@ class AlertConfig(Section):
             for name, config in layer.items():
                 merged.setdefault(name, {}).update(config.model_dump(exclude_unset=True))
         configs = {name: RuleConfig(**fields) for name, fields in merged.items()}
-        rules = {name: _rule(name, config) for name, config in configs.items()}
+        rules = {name: _configure(name, config) for name, config in configs.items()}
         return {name: rule for name, rule in rules.items() if configs[name].enabled}
 
 
-def _rule(name: str, config: RuleConfig) -> Rule:
-    rule = _adjusted(BUILT_IN[name], config) if name in BUILT_IN else _own(name, config)
-    tuning = {key: value for key in _TUNING if (value := getattr(config, key)) is not None}
-    signals = tuple(Signal(s.metric, replace(s.detector, **tuning)) for s in rule.signals)
-    rule = replace(rule, signals=signals, role=config.role, advice=config.advice)
-    return replace(rule, severity=config.severity, critical_from=None) if config.severity else rule
+def _configure(name: str, config: RuleConfig) -> Rule:
+    rule = _adjust_built_in(BUILT_IN[name], config) if name in BUILT_IN else _own_rule(name, config)
+    if isinstance(rule, SeriesRule):
+        tuning = {key: value for key in _TUNING if (value := getattr(config, key)) is not None}
+        signals = tuple(Signal(s.metric, replace(s.detector, **tuning)) for s in rule.signals)
+        # A severity that the user chose holds at any value.
+        critical_from = None if config.severity else rule.critical_from
+        rule = replace(rule, signals=signals, critical_from=critical_from)
+    severity = config.severity or rule.severity
+    return replace(rule, severity=severity, role=config.role, user_advice=config.advice)
 
 
-def _adjusted(rule: Rule, config: RuleConfig) -> Rule:
+def _adjust_built_in(rule: Rule, config: RuleConfig) -> Rule:
+    """Check the keys, and set the limit, which belongs to the rule's first signal."""
     allowed = ["enabled", "severity", "role", "advice"]
-    if rule.signals:
-        allowed += ["below" if rule.signals[0].detector.falling else "above", "for_steps", *_TUNING]
+    if isinstance(rule, SeriesRule):
+        first, *others = rule.signals
+        allowed += ["below" if first.detector.falling else "above", "for_steps", *_TUNING]
+        limit = first.detector.limit if config.limit is None else config.limit
+        detector = replace(first.detector, limit=limit, limit_steps=config.for_steps)
+        rule = replace(rule, signals=(Signal(first.metric, detector), *others))
     if wrong := sorted(config.model_fields_set - set(allowed)):
         raise ValueError(
             f"the built-in rule {rule.name} takes no {wrong[0]}. Use {', '.join(allowed)}, "
             "or give your own rule another name."
         )
-    if not rule.signals:
-        return rule
-    first, *others = rule.signals
-    limits = (config.above, config.below, first.detector.limit)
-    limit = next((each for each in limits if each is not None), None)
-    detector = replace(first.detector, limit=limit, limit_steps=config.for_steps)
-    return replace(rule, signals=(Signal(first.metric, detector), *others))
+    return rule
 
 
-def _own(name: str, config: RuleConfig) -> Rule:
+def _own_rule(name: str, config: RuleConfig) -> Rule:
     if config.metric is None:
         raise ValueError(
             f"there is no built-in rule {name}. {suggest(name, list(BUILT_IN))} "
@@ -101,9 +115,10 @@ def _own(name: str, config: RuleConfig) -> Rule:
     ]
     if config.spike:
         known = catalog.describe(config.metric)
-        scale: Any = "share" if known and known.fraction else "linear"
+        scale: Scale = "share" if known and known.fraction else "linear"
         falling = config.spike == "down"
         detectors.append(Detector(scale, falling, min_ratio=1.2, sigmas=6, windows=(1, 3)))
     if not detectors:
         raise ValueError(f"the rule {name} can never fire. Give it above, below or spike.")
-    return Rule(name, config.metric, tuple(Signal(config.metric, each) for each in detectors))
+    signals = watch(watched_metric(config.metric), *detectors)
+    return SeriesRule(name=name, title=config.metric, signals=signals)

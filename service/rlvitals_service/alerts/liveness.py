@@ -1,27 +1,26 @@
-"""Whether a run is silent, misses a rank or has stopped stepping, judged against its own pace."""
+"""A run's signs of life: how fast its steps close, and when each of its ranks was last heard."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import median
-from typing import NamedTuple
 
 import msgspec
 
-from rlvitals_service.alerts.phrases import duration, listing
 from rlvitals_service.steps import Sender
 
-_REMEMBERED = 200
-_KNOWN_AFTER = 3
-_SILENT_STEPS, _STALLED_STEPS, _STALLED_LONGEST = 2, 5, 2
-_START_UP_TIMEOUTS = 30  # For loading, compiling and a first evaluation.
-_NAMED_RANKS = 8
+_DURATIONS_KEPT = 200
+_SILENT_STEPS = 2
 
 
 class Pace(msgspec.Struct):
-    """How fast a stream's steps close.
+    """How fast a stream's steps close. It is stored by field name.
 
     Attributes:
-        closed_at: When the latest closed, by the sidecar's clock. `measured_at` is by the sender's.
-        launch: The latest attempt and process start seen, and `launched_at` when that was first.
+        step: The latest to close.
+        closed_at: When it closed, by the sidecar's clock.
+        measured_at: The same by the sender's clock. None if the next gap is not a step's duration.
+        launch: The latest attempt and process start that were seen.
+        launched_at: When that launch was first seen.
     """
 
     step: int = 0
@@ -33,7 +32,7 @@ class Pace(msgspec.Struct):
 
     def step_closed(self, step: int, closed_at: float, measured_at: float) -> None:
         if self.measured_at is not None and measured_at >= self.measured_at:
-            self.durations = [*self.durations, measured_at - self.measured_at][-_REMEMBERED:]
+            self.durations = [*self.durations, measured_at - self.measured_at][-_DURATIONS_KEPT:]
         self.step, self.closed_at, self.measured_at = step, closed_at, measured_at
 
     def see_launch(self, senders: Sequence[Sender], now: float) -> bool:
@@ -47,57 +46,37 @@ class Pace(msgspec.Struct):
         return True
 
 
-class Trouble(NamedTuple):
-    seconds: float
-    message: str
-    advice: str
-    ranks: Sequence[int] = ()
+@dataclass(frozen=True)
+class Heartbeats:
+    """What the liveness rules judge, for a role with at least one `watched` sender.
 
+    Attributes:
+        senders: The latest process of each rank of the latest launch.
+        timeout: The setting `step_timeout`. No liveness rule fires sooner.
+        steps_regularly: False for a role that may idle for any time, such as evaluation.
+    """
 
-def check(
-    senders: Sequence[Sender], pace: Pace, now: float, timeout: float, steps_regularly: bool
-) -> dict[str, Trouble]:
-    """What is wrong now, by rule. Only senders that send heartbeats can be missed."""
-    watched = [sender for sender in senders if sender.heartbeats and not sender.closed]
-    if not watched:
-        return {}
-    usual = median(pace.durations) if pace.durations else 0.0
-    patience = max(timeout, _SILENT_STEPS * usual)
-    after = f" after step {pace.step}" if pace.closed_at else ""
+    senders: Sequence[Sender]
+    pace: Pace
+    now: float
+    timeout: float
+    steps_regularly: bool
 
-    quiet = now - max(sender.heard_at for sender in senders if not sender.closed)
-    if quiet > patience:
-        message = f"No push or heartbeat for {duration(quiet)}{after}, and the run did not close."
-        advice = "Check whether the job was killed or preempted, or lost its network."
-        return {"silent": Trouble(quiet, message, advice)}
+    @property
+    def watched(self) -> list[Sender]:
+        """The senders that can be missed: those that send heartbeats, and have not closed."""
+        return [sender for sender in self.senders if sender.heartbeats and not sender.closed]
 
-    # Measured from the latest rank to be heard, so that ranks that die together are one silence.
-    heard_at = now - quiet
-    absent = dict.fromkeys(range(senders[0].world_size), pace.launched_at)
-    for sender in senders:
-        del absent[sender.rank]
-    last_heard = absent | {sender.rank: sender.heard_at for sender in watched}
-    if missing := sorted(rank for rank, at in last_heard.items() if heard_at - at > patience):
-        seconds = now - max(last_heard[rank] for rank in missing)
-        who = listing("Rank", [str(rank) for rank in missing])
-        message = f"{who} sent nothing for {duration(seconds)}{after}, while the others did."
-        advice = (
-            "Check that world_size counts only the ranks that report."
-            if set(missing) <= set(absent)
-            else "Check its process and its node."
-        )
-        return {"missing_rank": Trouble(seconds, message, advice, missing[:_NAMED_RANKS])}
+    @property
+    def heard_at(self) -> float:
+        """When any open sender was last heard."""
+        return max(sender.heard_at for sender in self.senders if not sender.closed)
 
-    if not steps_regularly or pace.closed_at is None:
-        return {}
-    # The longest step so far allows for regular evaluations and checkpoints.
-    longest = max(pace.durations, default=0.0)
-    allowed = max(timeout, _STALLED_STEPS * usual, _STALLED_LONGEST * longest)
-    since = pace.closed_at
-    if pace.measured_at is None or len(pace.durations) < _KNOWN_AFTER:
-        allowed, since = max(allowed, _START_UP_TIMEOUTS * timeout), max(since, pace.launched_at)
-    if (idle := heard_at - since) <= allowed:
-        return {}
-    message = f"The run is alive, but no step has closed for {duration(idle)}{after}."
-    message += f" A step usually takes {duration(usual)}." if pace.durations else ""
-    return {"stalled": Trouble(idle, message, "Look for a hung collective, sampler or tool call.")}
+    @property
+    def step_seconds(self) -> float:
+        """How long a step usually takes, or zero if that is not known yet."""
+        return median(self.pace.durations) if self.pace.durations else 0.0
+
+    @property
+    def allowed_silence(self) -> float:
+        return max(self.timeout, _SILENT_STEPS * self.step_seconds)

@@ -6,8 +6,8 @@ import msgspec
 import pytest
 
 from rlvitals_service import settings
-from rlvitals_service.alerts.alerter import Alerter
 from rlvitals_service.alerts.backtest import replay
+from rlvitals_service.alerts.runner import Alerter
 from rlvitals_service.clock import Watch
 from rlvitals_service.errors import SetupError
 from rlvitals_service.notify import outbox
@@ -169,7 +169,10 @@ def test_each_receiver_hears_once_of_an_incident_that_turns_critical(watched, st
             ]
         )
         receivers = build_receivers(loaded.all_receivers, loaded.link_base)
-        Alerter(store.database, loaded, Watch(), partial(outbox.enqueue, receivers)).catch_up(60)
+        enqueue = partial(outbox.enqueue, receivers)
+        alerter = Alerter(store.database, loaded.alerts, loaded.step_timeout, Watch(), enqueue)
+        while alerter.turn():
+            pass
         for receiver in receivers:
             courier = outbox.Courier(store.database, receiver)
             while courier.turn():

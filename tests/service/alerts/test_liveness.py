@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from rlvitals_service.alerts.liveness import Pace, check
+from rlvitals_service.alerts.liveness import Heartbeats, Pace
+from rlvitals_service.alerts.rules.liveness import check
 from rlvitals_service.clock import Watch
 from rlvitals_service.steps import Sender
 from rlvitals_service.store.log import Follower
@@ -18,9 +19,8 @@ def found(heard, now, step_seconds=10, world_size=None, regular=True, **fields):
     fields = {"heartbeats": True} | fields
     size = world_size or len(heard)
     senders = [Sender(0, n, n, size, 1.0, heard_at=at, **fields) for n, at in enumerate(heard)]
-    return {
-        name: list(each.ranks) for name, each in check(senders, pace, now, 120, regular).items()
-    }
+    failing = check(Heartbeats(senders, pace, now, 120, regular))
+    return {name: [int(s["rank"]) for s in each.suspects] for name, each in failing.items()}
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_a_relaunch_gets_time_to_start_up_but_not_for_ever():
     sender = Sender(1, 0, 0, 1, started=500.0, heard_at=500.0, heartbeats=True)
     pace.see_launch([sender], 500.0)
     for sender.heard_at, expected in [(4000.0, []), (4200.0, ["stalled"])]:
-        assert list(check([sender], pace, sender.heard_at, 120, True)) == expected
+        assert list(check(Heartbeats([sender], pace, sender.heard_at, 120, True))) == expected
 
 
 def test_the_state_of_a_run_that_is_behind_is_not_decoded(watched, store, monkeypatch):

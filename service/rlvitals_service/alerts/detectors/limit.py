@@ -1,0 +1,48 @@
+"""Fixed limits, which need no history."""
+
+import math
+from collections.abc import Sequence
+
+from rlvitals_service.alerts.detectors import sample_size
+from rlvitals_service.alerts.detectors.detector import Detector, Finding
+from rlvitals_service.alerts.detectors.scales import Observation, noise_floor, stabilise
+from rlvitals_service.alerts.detectors.track import History
+
+_WINDOW, _SHORTEST_WINDOW = 5, 3
+_SIGMAS = 2
+_HYSTERESIS = 0.2  # Of the limit.
+
+
+def past_limit(detector: Detector, history: History) -> Finding | None:
+    return check(detector, history.points)
+
+
+def check(detector: Detector, points: Sequence[Observation]) -> Finding | None:
+    """Whether the last of these points are past the detector's limit."""
+    limit, latest, sign = detector.limit, points[-1], detector.sign
+    if limit is None or sign * (latest.value - limit) <= 0:
+        return None
+    if steps := detector.limit_steps:
+        recent = points[-steps:]
+        if len(recent) < steps or any(sign * (each.value - limit) <= 0 for each in recent):
+            return None
+        return Finding("level", steps, None)
+    recent = points[-_WINDOW:]
+    level = sorted(sign * each.value for each in recent)[(len(recent) - 1) // 2] * sign
+    noise = noise_floor(detector.scale, latest.independent_samples) / math.sqrt(len(recent))
+    excess = sign * (stabilise(detector.scale, level) - stabilise(detector.scale, limit))
+    if len(recent) < _SHORTEST_WINDOW or excess <= _SIGMAS * noise:
+        return None
+    if detector.lacks_sample_size(latest):
+        samples = len(recent) * sample_size.estimate(points[:-_WINDOW], recent)
+        if sample_size.z_against(limit, level, samples) <= _SIGMAS:
+            return None
+    return Finding("level", len(recent), None)
+
+
+def is_near(detector: Detector, level: float) -> bool:
+    """A limit that allows for noise must be left by a margin, so that its alert can't flap."""
+    if (limit := detector.limit) is None:
+        return False
+    margin = 0.0 if detector.limit_steps else _HYSTERESIS * abs(limit)
+    return detector.sign * (level - limit) > -margin

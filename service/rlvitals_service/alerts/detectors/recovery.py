@@ -1,0 +1,22 @@
+"""Telling when a change has ended."""
+
+from rlvitals_service.alerts.detectors import limit
+from rlvitals_service.alerts.detectors.detector import Detector, Finding
+from rlvitals_service.alerts.detectors.scales import Observation
+from rlvitals_service.alerts.detectors.track import FIRING_STEPS, RELAPSE_STEPS, Track
+
+CALM_STEPS = 4
+
+
+def advance(detector: Detector, track: Track, finding: Finding, point: Observation) -> bool:
+    """Add a point to a firing track. Return whether it has been calm for long enough to end."""
+    track.while_firing = [*track.while_firing, point][-FIRING_STEPS:]
+    level = detector.level([each.value for each in track.while_firing[-finding.window :]])
+    if finding.baseline is None:
+        elevated = limit.is_near(detector, point.value if detector.limit_steps else level)
+    else:
+        stands_out = detector.scaled(level, point.independent_samples) > finding.calm_below
+        elevated = stands_out and detector.matters(level, finding.baseline, factor=0.5)
+    is_calm = not elevated and not limit.check(detector, track.while_firing)
+    track.calm_steps = track.calm_steps + 1 if is_calm else 0
+    return track.calm_steps >= (RELAPSE_STEPS if track.relapsed else CALM_STEPS)

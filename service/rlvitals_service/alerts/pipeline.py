@@ -1,0 +1,147 @@
+"""Taking one run through the stages that only read: detect, explain and lifecycle."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import msgspec
+
+from rlvitals_service.alerts.evidence import Evidence
+from rlvitals_service.alerts.lifecycle import Incidents, Lifecycle, is_liveness
+from rlvitals_service.alerts.liveness import Heartbeats
+from rlvitals_service.alerts.model import Alert
+from rlvitals_service.alerts.rules import liveness
+from rlvitals_service.alerts.rules.base import AlertUpdate, Explanation, Rule, StepRule
+from rlvitals_service.alerts.snapshot import SnapshotReader
+from rlvitals_service.alerts.state import PooledStep, RoleState
+from rlvitals_service.steps import EVAL_ROLE
+from rlvitals_service.store import runs, streams
+from rlvitals_service.store.database import Transaction
+from rlvitals_service.store.log import Change, Kind
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+
+class RunState(msgspec.Struct):
+    """All that is remembered of a run between steps. It is stored by field name."""
+
+    roles: dict[str, RoleState] = {}
+    incidents: Incidents = msgspec.field(default_factory=Incidents)
+
+
+class Pipeline:
+    """Advances a run's `state` in memory. What is to be stored and sent collects in `lifecycle`."""
+
+    def __init__(self, state: RunState, rules: Mapping[str, Rule]) -> None:
+        self.state = state
+        self.lifecycle = Lifecycle(state.incidents)
+        self._rules = rules
+
+    def process(self, tx: Transaction, change: Change) -> None:
+        """Take in the next entry of the run's log."""
+        role = self.state.roles.setdefault(change.role, RoleState())
+        if change.kind in (Kind.ROLLBACK, Kind.REPLACED):
+            self._undo(change, role)
+        elif change.kind is not Kind.UNCOUNTED:
+            self._judge(tx, change, role)
+        self.lifecycle.settle(change.at)
+
+    def check_liveness(
+        self, tx: Transaction, stream: streams.Stream, now: float, timeout: float
+    ) -> bool:
+        """Run the liveness rules on one role. Return whether there is anything to store."""
+        pace = self.state.roles.setdefault(stream.role, RoleState()).pace
+        senders = runs.current_senders(tx, stream)
+        relaunched = pace.see_launch(senders, now)
+        found = liveness.check(Heartbeats(senders, pace, now, timeout, stream.role != EVAL_ROLE))
+        rules, firing = self._rules_of(stream.role), self.state.incidents.firing(stream.role)
+        for name, explanation in found.items():
+            if name in rules and name not in firing:
+                where = (stream.run, stream.role, senders[0].attempt, pace.step)
+                self.lifecycle.raise_alert(_new_alert(rules[name], explanation, *where, now))
+        for alert in filter(is_liveness, firing.values()):
+            if alert.rule not in rules:
+                self.lifecycle.update(alert, AlertUpdate("disabled"), now, pace.step)
+            elif not found:  # If it gave way to a worse one, it has not ended.
+                self.lifecycle.update(alert, AlertUpdate("recovered"), now, pace.step)
+        self.lifecycle.settle(now)
+        return relaunched or bool(self.lifecycle.changed or self.lifecycle.notifications)
+
+    def _judge(self, tx: Transaction, change: Change, role: RoleState) -> None:
+        step = PooledStep(change.role, change.step, change.summaries(), change.kind is Kind.AMENDED)
+        rules, firing = self._rules_of(change.role), self.state.incidents.firing(change.role)
+        if not step.is_amendment:
+            if any(map(is_liveness, firing.values())):
+                role.pace.measured_at = None  # A hang must not pass for a step's usual time.
+            role.pace.step_closed(change.step, change.at, change.time)
+
+        # Detect.
+        updates = {name: AlertUpdate("disabled") for name in firing if name not in rules}
+        breaches = []
+        for name, rule in rules.items():
+            if not isinstance(rule, StepRule):
+                continue
+            if name in firing:
+                if update := _guarded(change, rule.follow, step, role, firing[name]):
+                    updates[name] = update
+            elif (breach := _guarded(change, rule.detect, step, role)) is not None:
+                breaches.append((rule, breach))
+
+        # Explain.
+        alerts = []
+        for rule, breach in breaches:
+            evidence = Evidence(SnapshotReader(tx, change), step, self.state.roles, change.step)
+            if explanation := _guarded(change, rule.explain, breach, evidence):
+                where = (change.run, change.role, change.attempt, change.step)
+                alerts.append(_new_alert(rule, explanation, *where, change.at))
+                alerts[-1].worst = change.readings().worst
+
+        # Lifecycle.
+        for name, update in updates.items():
+            self.lifecycle.update(firing[name], update, change.at, change.step)
+        for alert in alerts:
+            self.lifecycle.raise_alert(alert)
+
+    def _undo(self, change: Change, role: RoleState) -> None:
+        """A rollback undoes its step and all later ones, and a replacement only its own."""
+        is_rollback = change.kind is Kind.ROLLBACK
+        if is_rollback:
+            for track in role.tracks.values():
+                track.roll_back(change.step)
+        for alert in self.state.incidents.firing(change.role).values():
+            if alert.step == change.step or (is_rollback and alert.step > change.step):
+                self.lifecycle.update(alert, AlertUpdate("rollback"), change.at, change.step)
+
+    def _rules_of(self, role: str) -> dict[str, Rule]:
+        return {name: rule for name, rule in self._rules.items() if rule.role in (None, role)}
+
+
+def _guarded(change: Change, stage: Callable[..., T], *arguments: Any) -> T | None:
+    """Absurd numbers in one step must stop neither the other rules nor the other runs."""
+    try:
+        return stage(*arguments)
+    except (ArithmeticError, ValueError):
+        logger.exception("Skipped a rule for step %d of %r.", change.step, change.run)
+        return None
+
+
+def _new_alert(
+    rule: Rule, explanation: Explanation, run: str, role: str, attempt: int, step: int, now: float
+) -> Alert:
+    return Alert(
+        run=run,
+        role=role,
+        attempt=attempt,
+        rule=rule.name,
+        metric=explanation.metric,
+        severity="critical" if explanation.is_critical else rule.severity,
+        step=step,
+        first_step=explanation.first_step,
+        value=explanation.value,
+        baseline=explanation.baseline,
+        message=f"{explanation.summary.strip()} {rule.user_advice or explanation.advice}".strip(),
+        suspects=list(explanation.suspects),
+        fired_at=now,
+    )

@@ -1,0 +1,34 @@
+"""The built-in rules. Each holds all that is particular to it: signals, explanation and advice.
+
+To add one, define it in the module of its family and list it in `_RULES`. Most are a `SeriesRule`.
+One that is not about a series' level subclasses `StepRule`, as `nonfinite` does.
+"""
+
+from rlvitals_service.alerts.rules import liveness, mismatch, nonfinite, policy, rollouts, update
+from rlvitals_service.alerts.rules.base import Rule
+from rlvitals_service.alerts.rules.series import SeriesRule
+from rlvitals_service.alerts.rules.signals import WatchedMetric
+
+# In the order in which they lead an incident: causes before the symptoms that they bring.
+_RULES: tuple[Rule, ...] = (
+    *liveness.RULES,
+    nonfinite.NONFINITE,
+    rollouts.INVALID_ROLLOUTS,
+    mismatch.MASK_RATE_RULE,
+    mismatch.ZERO_WEIGHT,
+    mismatch.K3,
+    update.APPROXKL,
+    update.CLIPFRAC,
+    mismatch.EFFECTIVE_SAMPLE_SIZE,
+    policy.ENTROPY,
+    policy.REWARD,
+    policy.TRUNCATION,
+    rollouts.ZERO_ADVANTAGE,
+)
+BUILT_IN = {rule.name: rule for rule in _RULES}
+
+
+def watched_metric(name: str) -> WatchedMetric:
+    """A metric as the built-in rules read and explain it, for a user's rule to do the same."""
+    signals = (each for rule in _RULES if isinstance(rule, SeriesRule) for each in rule.signals)
+    return next((each.metric for each in signals if each.metric.name == name), WatchedMetric(name))

@@ -1,0 +1,81 @@
+"""What a rule is, and what it hands to the lifecycle."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from rlvitals_service.alerts.evidence import Evidence
+from rlvitals_service.alerts.model import Alert, Resolution, Severity
+from rlvitals_service.alerts.state import PooledStep, RoleState
+
+BreachT = TypeVar("BreachT")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """What a new alert says. The fields that `Alert` also has mean the same.
+
+    Attributes:
+        summary: What changed and where, in whole sentences. The message is this and `advice`.
+        is_critical: It is critical, whatever its rule's severity.
+    """
+
+    metric: str
+    value: float
+    baseline: float | None
+    first_step: int
+    summary: str
+    advice: str
+    suspects: Sequence[dict[str, str]] = ()
+    is_critical: bool = False
+
+
+@dataclass(frozen=True)
+class AlertUpdate:
+    """A change to a firing alert.
+
+    Attributes:
+        resolution: Why it ends, if it does.
+        escalate: It turns critical.
+        note: A sentence to add to its message.
+    """
+
+    resolution: Resolution | None = None
+    escalate: bool = False
+    note: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """What every rule has, and a user may set.
+
+    Attributes:
+        role: The only role that it applies to.
+        user_advice: From the config file, in place of the rule's own.
+    """
+
+    name: str
+    severity: Severity = "warning"
+    role: str | None = None
+    user_advice: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepRule(Rule, ABC, Generic[BreachT]):
+    """A rule on closed steps. Each step goes to `detect`, or to `follow` while its alert fires.
+
+    Those two run on every step, so they do no I/O. They keep what they must remember in `state`.
+    """
+
+    @abstractmethod
+    def detect(self, step: PooledStep, state: RoleState) -> BreachT | None:
+        """If the rule fires on this step, whatever `explain` needs to know of that."""
+
+    @abstractmethod
+    def explain(self, breach: BreachT, evidence: Evidence) -> Explanation:
+        """Say what changed, where, and what to do. This may read the stored steps."""
+
+    @abstractmethod
+    def follow(self, step: PooledStep, state: RoleState, alert: Alert) -> AlertUpdate | None:
+        """How this step changes the rule's firing alert, if it does."""

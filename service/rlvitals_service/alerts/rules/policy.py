@@ -1,0 +1,66 @@
+"""Rules on how the policy behaves."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from rlvitals_service.alerts.detectors.detector import Detector
+from rlvitals_service.alerts.evidence import Evidence
+from rlvitals_service.alerts.location import Location
+from rlvitals_service.alerts.rules.series import SeriesRule
+from rlvitals_service.alerts.rules.signals import WatchedMetric, in_clusters_of, watch
+from rlvitals_service.alerts.rules.update import SHRINK_UPDATES, large_approxkl_rise
+
+_ENTROPY_RISES = Detector("log", min_ratio=2.5, windows=(3, 5), warm_up=15, warm_up_factor=3)
+
+
+def _unless_updates_grew(advice: str) -> Callable[[Location, Evidence], str]:
+    """Updates that are too large would be the cause, so they are to be mended first."""
+    return lambda _location, evidence: SHRINK_UPDATES if large_approxkl_rise(evidence) else advice
+
+
+ENTROPY = SeriesRule(
+    name="entropy",
+    title="Entropy",
+    signals=watch(
+        "entropy",
+        # The larger a rise is, the less it has to stand out.
+        replace(_ENTROPY_RISES, min_change=0.3, sigmas=6),
+        replace(_ENTROPY_RISES, min_change=1.5, sigmas=2.5),
+    ),
+    advice=_unless_updates_grew(
+        "The policy may be turning to noise: read some responses, and consider an earlier "
+        "checkpoint with a lower learning rate."
+    ),
+)
+REWARD = SeriesRule(
+    name="reward",
+    title="Reward",
+    signals=watch(
+        "reward",
+        Detector(
+            "linear",
+            falling=True,
+            min_change=0.02,
+            min_ratio=1.4,
+            windows=(3, 10),
+            warm_up=15,
+            warm_up_factor=3,
+            streak_steps=20,
+            creep_factor=2,
+        ),
+    ),
+    advice=_unless_updates_grew(
+        "Check the reward function and its judge, then read some responses."
+    ),
+)
+TRUNCATION = SeriesRule(
+    name="truncation",
+    title="Truncated responses",
+    signals=watch(
+        WatchedMetric("truncated_fraction", in_clusters_of(1)),
+        Detector("share", min_change=0.08, min_ratio=2, warm_up=20, warm_up_factor=7),
+    ),
+    advice=_unless_updates_grew(
+        "Read some responses for repetition, and check the stop tokens and length limit."
+    ),
+)

@@ -1,0 +1,194 @@
+"""The common kind of rule: it fires when the level of a metric changes, or passes a limit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import msgspec
+
+from rlvitals_service.alerts import detectors, phrases
+from rlvitals_service.alerts.detectors import recovery, sample_size
+from rlvitals_service.alerts.detectors.detector import Finding
+from rlvitals_service.alerts.detectors.scales import Observation
+from rlvitals_service.alerts.detectors.track import TYPICAL_STEPS, Track
+from rlvitals_service.alerts.evidence import STEPS_COMPARED, Evidence
+from rlvitals_service.alerts.location import Location
+from rlvitals_service.alerts.model import Alert
+from rlvitals_service.alerts.rules.base import AlertUpdate, Explanation, StepRule
+from rlvitals_service.alerts.rules.signals import Signal
+from rlvitals_service.alerts.state import PooledStep, RoleState
+from rlvitals_service.alerts.suspects import ASSUMED_SAMPLES
+
+_TRAINING_ROLES = ("trainer", "driver")  # One job's metrics are divided between these.
+_FEW_STEPS = 5  # Too few to call their level usual, for a run that began past a limit.
+
+
+class SignalReading(NamedTuple):
+    """A signal that has a value at this step."""
+
+    key: str
+    signal: Signal
+    track: Track
+    point: Observation
+
+
+class SeriesBreach(NamedTuple):
+    """`baseline` is the level that `signal` moved from, if there is one to speak of."""
+
+    signal: Signal
+    track: Track
+    finding: Finding
+    baseline: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeriesRule(StepRule[SeriesBreach]):
+    """Fires when any of its signals changes.
+
+    Attributes:
+        title: What its messages call the metric.
+        signals: The first with a value gives the alert's metric. One on another metric fires only
+            if that first one has moved too. Their positions are stored, so only append.
+        advice: What to do: a fixed text, or a function that chooses by the evidence.
+        critical_from: The value from which it is critical, whatever `severity` says.
+    """
+
+    title: str
+    signals: tuple[Signal, ...]
+    advice: str | Callable[[Location, Evidence], str] = ""
+    critical_from: float | None = None
+
+    @cached_property
+    def signals_by_key(self) -> dict[str, Signal]:
+        """A key names the metric too, so that a rule edited to watch another starts afresh."""
+        return {f"{self.name}:{n}:{each.metric.name}": each for n, each in enumerate(self.signals)}
+
+    def detect(self, step: PooledStep, state: RoleState) -> SeriesBreach | None:
+        readings = list(filter(None, map(_rewind, self._read(step, state))))
+        for reading in readings:
+            finding = detectors.detect(reading.signal.detector, reading.track, reading.point)
+            main = readings[0]
+            is_main_metric = reading.signal.metric is main.signal.metric
+            if finding and (is_main_metric or _has_moved(main)):
+                state.findings[self.name] = (reading.key, finding)
+                for each in readings:
+                    each.track.start_firing(finding, each.point)
+                    state.tracks[each.key] = each.track
+                baseline = finding.baseline if is_main_metric else None
+                has_history = finding.shape != "level" or len(main.track.baseline) > _FEW_STEPS
+                if baseline is None and has_history:
+                    baseline = main.track.typical()
+                signal = reading.signal if is_main_metric else main.signal
+                return SeriesBreach(signal, main.track, finding, baseline)
+        for each in readings:
+            each.track.add_healthy(each.signal.detector, each.point)
+        return None
+
+    def explain(self, breach: SeriesBreach, evidence: Evidence) -> Explanation:
+        signal, track, finding, baseline = breach
+        metric, detector, point = signal.metric, signal.detector, track.while_firing[-1]
+        changed = [
+            each
+            for each in track.while_firing[-finding.window :]
+            if baseline is None or detector.matters(each.value, baseline, factor=0.5)
+        ] or [point]
+        compared = changed[-STEPS_COMPARED:]
+        healthy_steps = [each.step for each in track.baseline]
+        evidence = replace(evidence, first_step=compared[0].step, baseline_steps=healthy_steps)
+        samples = point.independent_samples and point.independent_samples * len(compared)
+        if not samples and detector.scale == "share":
+            per_step = sample_size.estimate(track.baseline, compared)
+            samples = max(ASSUMED_SAMPLES, per_step * len(compared))
+        location = metric.locate(evidence, metric.name, detector, samples)
+        noun = "it" if baseline is None else "the fall" if detector.falling else "the rise"
+        return Explanation(
+            metric=metric.name,
+            value=point.value,
+            baseline=baseline,
+            first_step=changed[0].step,
+            summary=f"{self._headline(breach, point)} {location.sentence(noun)}",
+            advice=self.advice if isinstance(self.advice, str) else self.advice(location, evidence),
+            suspects=location.as_labels(),
+            is_critical=self._is_critical(point),
+        )
+
+    def follow(self, step: PooledStep, state: RoleState, alert: Alert) -> AlertUpdate | None:
+        points = {each.key: each.point for each in self._read(step, state)}
+        key, finding = state.findings[self.name]
+        if (signal := self.signals_by_key.get(key)) is None:
+            return AlertUpdate("disabled")
+        metric, track, point = signal.metric.name, state.tracks[key], points.get(key)
+        if track.is_abandoned:
+            gap = f"{metric} then had no value for {track.absent} steps"
+            return AlertUpdate("unreported", note=f"{gap}, so it is not known to have recovered.")
+        if point is None or (track.latest and point.step <= track.latest.step):
+            return None
+        if recovery.advance(signal.detector, track, finding, point):
+            return AlertUpdate("recovered")
+        if alert.severity != "critical" and metric == alert.metric and self._is_critical(point):
+            note = f"It reached {phrases.value(metric, point.value)} at step {point.step}."
+            return AlertUpdate(escalate=True, note=note)
+        return None
+
+    def times_baseline(self, evidence: Evidence) -> float | None:
+        """This rule's metric as a multiple of its usual level, for another rule's advice.
+
+        It is read from whichever training role reports it, the alert's own role first.
+        """
+        step = evidence.step
+        key, signal = next(iter(self.signals_by_key.items()))
+        roles = _TRAINING_ROLES if step.role in _TRAINING_ROLES else (step.role,)
+        for role in sorted(roles, key=lambda role: role != step.role):
+            track = evidence.roles.get(role, RoleState()).tracks.get(key, Track())
+            point = signal.metric.observe(step) if role == step.role else track.latest
+            typical = track.typical(before_step=step.number)
+            if point and point.step >= step.number - 1 and typical and typical > 0:
+                return point.value / typical
+        return None
+
+    def _read(self, step: PooledStep, state: RoleState) -> list[SignalReading]:
+        """The signals that have a value at this step. The others' tracks note its absence."""
+        readings = []
+        for key, signal in self.signals_by_key.items():
+            track = state.tracks.get(key)
+            if point := signal.metric.observe(step):
+                track = track or state.tracks.setdefault(key, Track())
+                readings.append(SignalReading(key, signal, track, point))
+            if track and (point or not step.is_amendment):
+                track.note_presence(point is not None)
+        return readings
+
+    def _headline(self, breach: SeriesBreach, point: Observation) -> str:
+        metric, detector = breach.signal.metric.name, breach.signal.detector
+        text = f"{self.title} {phrases.value(metric, point.value)} at step {point.step}"
+        if breach.finding.shape == "level" and detector.limit is not None:
+            side = "below" if detector.falling else "above"
+            text += f", {side} the limit of {phrases.value(metric, detector.limit)}"
+        if breach.baseline is not None:
+            gradually = f"{'down' if detector.falling else 'up'} gradually from"
+            words = gradually if breach.finding.shape in ("ramp", "creep") else "usually"
+            text += f", {words} {phrases.value(metric, breach.baseline)}"
+        return f"{text}."
+
+    def _is_critical(self, point: Observation) -> bool:
+        return self.critical_from is not None and point.value >= self.critical_from
+
+
+def _rewind(reading: SignalReading) -> SignalReading | None:
+    """Take a track back to before a step that it has already seen. None if that is too long ago."""
+    track, step, latest = reading.track, reading.point.step, reading.track.latest
+    if latest is None or latest.step < step:
+        return reading
+    if latest.step > step:
+        if all(each.step != step for each in track.baseline[-TYPICAL_STEPS:]):
+            return None
+        # A late rank's record is tried on a copy, which is kept only if it fires.
+        track = msgspec.structs.replace(track)
+    track.roll_back(step)
+    return reading._replace(track=track)
+
+
+def _has_moved(reading: SignalReading) -> bool:
+    typical, detector = reading.track.typical(), reading.signal.detector
+    return typical is not None and detector.matters(reading.point.value, typical, factor=0.25)

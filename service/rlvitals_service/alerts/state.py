@@ -1,0 +1,40 @@
+"""What the rules are given: one closed step, and what they remember of its role."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from rlvitals.summary import Summary
+from rlvitals_service.alerts.detectors.detector import Finding
+from rlvitals_service.alerts.detectors.track import Track
+from rlvitals_service.alerts.liveness import Pace
+
+
+@dataclass(frozen=True)
+class PooledStep:
+    """One role's values at one step, pooled over its ranks.
+
+    Attributes:
+        is_amendment: The step had closed before, and these are all of its values as they now stand.
+    """
+
+    role: str
+    number: int
+    stats: Mapping[str, Summary]
+    is_amendment: bool = False
+
+
+class RoleState(msgspec.Struct):
+    """What the rules remember of one role. It is stored by field name.
+
+    Attributes:
+        tracks: By their keys in `SeriesRule.signals_by_key`.
+        findings: For each firing rule, the key of the signal that fired, and what it found.
+        clean_steps: How many have closed since the latest with a non-finite value.
+    """
+
+    tracks: dict[str, Track] = {}
+    findings: dict[str, tuple[str, Finding]] = {}
+    pace: Pace = msgspec.field(default_factory=Pace)
+    clean_steps: int = 0
