@@ -1,5 +1,6 @@
 """The `[alerts]` table of the config file: changes to built-in rules, and the user's own."""
 
+import logging
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
@@ -19,6 +20,8 @@ from rlvitals_service.config_section import Section, suggest
 
 _Text = Annotated[str, Field(min_length=1)]
 _TUNING = ("sigmas", "min_change", "min_ratio")
+
+logger = logging.getLogger(__name__)
 
 
 class RuleConfig(Section):
@@ -57,11 +60,28 @@ class AlertConfig(Section):
     def _check_rules(self) -> "AlertConfig":
         for overrides in ([], *([each] for each in self.overrides)):
             self._build(overrides)
+        # Only a warning, so that a config that once opened still does.
+        for name in self._unused_for_steps():
+            logger.warning(
+                "for_steps does nothing on the alert rule %r, which has no limit. "
+                "Give the rule one with above or below, or remove for_steps.",
+                name,
+            )
         return self
 
     def rules_for(self, run: str) -> dict[str, Rule]:
         """The enabled rules. Of the overrides that match, later ones win."""
         return self._build([each for each in self.overrides if fnmatchcase(run, each.runs)])
+
+    def _unused_for_steps(self) -> list[str]:
+        """The rules that are given `for_steps`, and have a limit for no run."""
+        layers = (self.rules, *(each.rules for each in self.overrides))
+        configs = [item for layer in layers for item in layer.items()]
+        limited = {name for name, config in configs if config.limit is not None}
+        for name, rule in BUILT_IN.items():
+            if isinstance(rule, SeriesRule) and rule.signals[0].detector.limit is not None:
+                limited.add(name)
+        return sorted({name for name, config in configs if config.for_steps} - limited)
 
     def _build(self, overrides: list[Override]) -> dict[str, Rule]:
         merged: dict[str, dict[str, Any]] = {name: {} for name in BUILT_IN}

@@ -116,6 +116,24 @@ def test_a_typo_stops_start_up(tmp_path, text, message):
         settings.load(tmp_path / "config.toml")
 
 
+@pytest.mark.parametrize(
+    ("text", "idle"),
+    [
+        ("rules.reward.for_steps = 3", "reward"),
+        ("rules.x = {metric = 'a', spike = 'up', for_steps = 3}", "x"),
+        ("overrides = [{runs = '*', rules.entropy.for_steps = 3}]", "entropy"),
+        ("rules.k3.for_steps = 3", None),
+        ("rules.reward = {below = 0, for_steps = 3}", None),
+        ("rules.reward.for_steps = 3\noverrides = [{runs = 'a', rules.reward.below = 0}]", None),
+    ],
+)
+def test_for_steps_without_a_limit_opens_with_one_warning(tmp_path, caplog, text, idle):
+    (tmp_path / "config.toml").write_text(f"[alerts]\n{text}")
+    settings.load(tmp_path / "config.toml")
+    warned = [message.split(",")[0] for message in caplog.messages]
+    assert warned == ([f"for_steps does nothing on the alert rule {idle!r}"] if idle else [])
+
+
 def test_a_limit_holds_for_as_long_as_it_is_passed_and_follows_the_config(store):
     def config(limit):
         return {"rules": {"slow": {"metric": "seconds", "above": limit, "for_steps": 25}}}
