@@ -17,7 +17,7 @@ from statistics import fmean, pstdev
 
 GENERATOR = Path(__file__).parents[2] / "shared/tools/alert_scenarios.py"
 IN_TIME = {"spike": 0, "shift": 2, "one_rank": 2, "ramp": 60}
-TOKENS = "rejection_fraction"
+MASK_RATE = "rejection_fraction"
 
 
 def backtest(pushes):
@@ -40,8 +40,8 @@ def keep_token_fraction(source, target):
     with source.open() as lines, target.open("w") as out:
         for push in map(json.loads, lines):
             [record] = push["records"]
-            stat = record["stats"][TOKENS]
-            record["stats"] = {TOKENS: stat}
+            stat = record["stats"][MASK_RATE]
+            record["stats"] = {MASK_RATE: stat}
             print(json.dumps(push), file=out)
             total = totals[push["run"]][record["step"]]
             total[:] = total[0] + stat["sum"], total[1] + stat["count"]
