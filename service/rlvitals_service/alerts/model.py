@@ -1,4 +1,4 @@
-"""Alerts and notifications."""
+"""Alerts and notifications. Both are stored, and sent to clients, by their fields' names."""
 
 from typing import Literal
 
@@ -16,7 +16,8 @@ class Alert(msgspec.Struct, kw_only=True):
     """One rule firing on one role of a run.
 
     Attributes:
-        step: Where it fired. `first_step` is where the change that it saw began.
+        step: Where it fired.
+        first_step: Where the change that it saw began.
         suspects: Where the change is, such as `{"rank": "3"}`. The likeliest is first.
         worst: The sequences with the worst k3 at `step`.
         incident: The id of the first of the alerts that are notified together.

@@ -10,7 +10,7 @@ ENDINGS = {
     "disabled": "its rule was disabled",
     "unreported": "its metric is no longer sent",
 }
-"""Each resolution that is not a recovery."""
+"""The words for each `Resolution` that is not a recovery."""
 _LISTED = 4
 
 
@@ -22,7 +22,7 @@ def value(metric: str, number: float) -> str:
 
 
 def percent(share: float) -> str:
-    if 0.995 <= share < 1:  # Nearly all is not all.
+    if 0.995 <= share < 1:  # Rounding up to 100% would claim that none is left.
         return f"{math.floor(1000 * share) / 10}%"
     return f"{100 * share:.0f}%" if abs(share) >= 0.0995 else f"{100 * share:.2g}%"
 

@@ -35,7 +35,7 @@ def list_alerts(sidecar: Current, run: OptionalName = None) -> Response:
 @router.post("/v1/alerts/{alert_id}/acknowledge", responses=returns(model.Alert))
 def acknowledge(sidecar: Current, alert_id: AlertId) -> Response:
     """Mark an alert as seen."""
-    return _found(sidecar.alerter.acknowledge(alert_id))
+    return _reply_or_404(sidecar.alerter.acknowledge(alert_id))
 
 
 @router.post("/v1/alerts/{alert_id}/mute", responses=returns(model.Alert))
@@ -45,12 +45,12 @@ def mute(
     seconds: Annotated[float, Query(ge=0, le=3650 * _DAY)] = _DAY,
 ) -> Response:
     """Keep an alert's rule from notifying on its run. It still fires. Zero seconds unmutes."""
-    return _found(sidecar.alerter.mute(alert_id, seconds))
+    return _reply_or_404(sidecar.alerter.mute(alert_id, seconds))
 
 
 @router.post("/v1/alerts/test", responses=returns(sample.Outcomes))
 def send_sample(sidecar: Current) -> Response:
-    """Send a sample alert to each receiver. Its `error` is null if it took it."""
+    """Send a sample alert to each receiver. A receiver that accepted it has a null `error`."""
     return reply(sample.send(sidecar.receivers))
 
 
@@ -66,7 +66,7 @@ def run_backtest(
         return reply(backtest.replay(tx, run, alerts or sidecar.settings.alerts))
 
 
-def _found(alert: model.Alert | None) -> Response:
+def _reply_or_404(alert: model.Alert | None) -> Response:
     if alert is None:
         raise RequestError(404, "alert_id", "there is no such alert. /v1/alerts lists them.")
     return reply(alert)

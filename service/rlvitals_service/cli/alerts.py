@@ -112,7 +112,10 @@ def describe_alerts(alerts: list[dict[str, Any]]) -> list[Text]:
             notes = [ENDINGS[alert["resolution"]]]
         elif alert["resolved_step"] is not None:
             notes = [f"resolved at step {alert['resolved_step']}"]
-        notes += ["acknowledged"] * alert["acknowledged"] + ["muted"] * bool(alert["muted_until"])
+        if alert["acknowledged"]:
+            notes.append("acknowledged")
+        if alert["muted_until"]:
+            notes.append("muted")
         colour = _COLOURS[alert["severity"]] if alert["state"] == "firing" else "dim"
         where = plain(f" {alert['rule']} on {alert['run']} ({alert['role']}), {', '.join(notes)}")
         lines.append(Text.assemble(f"{alert['id']} ", (alert["severity"], colour), where))
