@@ -4,7 +4,7 @@ import random
 
 from rlvitals_service.alerts import storage
 from rlvitals_service.alerts.runner import Alerter
-from rlvitals_service.clock import Watch
+from rlvitals_service.clock import ListeningClock
 from rlvitals_service.settings import Settings
 
 
@@ -18,7 +18,7 @@ class Watched:
     def start(self):
         enqueue = lambda tx, notification: self.notifications.append(notification)  # noqa: E731
         config, timeout = self.settings.alerts, self.settings.step_timeout
-        self.alerter = Alerter(self.store.database, config, timeout, Watch(), enqueue)
+        self.alerter = Alerter(self.store.database, config, timeout, ListeningClock(), enqueue)
 
     def steps(self, count, stats, ranks=1, **fields):
         """Push steps. `stats` is called with the rank, for each rank and step."""

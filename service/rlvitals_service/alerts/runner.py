@@ -19,7 +19,7 @@ from rlvitals_service.alerts.config import AlertConfig
 from rlvitals_service.alerts.lifecycle import Lifecycle
 from rlvitals_service.alerts.model import Alert, Notification
 from rlvitals_service.alerts.pipeline import Pipeline, RunState
-from rlvitals_service.clock import Watch
+from rlvitals_service.clock import ListeningClock
 from rlvitals_service.store import log, streams
 from rlvitals_service.store.database import Database, Transaction
 from rlvitals_service.worker import Throttle, Worker
@@ -66,7 +66,7 @@ class Alerter:
         database: Database,
         config: AlertConfig,
         step_timeout: float,
-        watch: Watch,
+        clock: ListeningClock,
         enqueue: Callable[[Transaction, Notification], None],
         throttle: Throttle | None = None,
     ) -> None:
@@ -74,7 +74,7 @@ class Alerter:
         self._database = database
         self._rules_for = lru_cache(maxsize=1024)(config.rules_for)
         self._step_timeout = step_timeout
-        self._watch = watch
+        self._clock = clock
         self._enqueue = enqueue
 
     def turn(self) -> bool:
@@ -107,7 +107,7 @@ class Alerter:
 
     def check_liveness(self) -> None:
         """Run the liveness rules. A healthy stream needs no write."""
-        if self._watch.listened_for(self._step_timeout) is None:
+        if self._clock.listened_for(self._step_timeout) is None:
             return
         with self._database.read() as tx:
             recent = streams.heard_since(tx, time.time() - _LIVENESS_SECONDS)
@@ -133,12 +133,6 @@ class Alerter:
             time.sleep(_POLL_SECONDS)
             with self._database.read() as tx:
                 position = _follower.position(tx)
-
-    def lag_seconds(self) -> float:
-        """The age of the oldest step that the rules have yet to judge."""
-        with self._database.read() as tx:
-            unread = log.read(tx, _follower.position(tx), 1)
-        return max(0.0, time.time() - unread[0].at) if unread else 0.0
 
     def acknowledge(self, alert_id: int) -> Alert | None:
         return self._edit(alert_id, Lifecycle.acknowledge)

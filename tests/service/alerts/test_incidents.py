@@ -8,7 +8,7 @@ import pytest
 from rlvitals_service import settings
 from rlvitals_service.alerts.backtest import replay
 from rlvitals_service.alerts.runner import Alerter
-from rlvitals_service.clock import Watch
+from rlvitals_service.clock import ListeningClock
 from rlvitals_service.errors import SetupError
 from rlvitals_service.notify import outbox
 from rlvitals_service.notify.receivers import build as build_receivers
@@ -188,7 +188,7 @@ def test_each_receiver_hears_once_of_an_incident_that_turns_critical(watched, st
         )
         receivers = build_receivers(loaded.all_receivers, loaded.link_base)
         enqueue = partial(outbox.enqueue, receivers)
-        alerter = Alerter(store.database, loaded.alerts, loaded.step_timeout, Watch(), enqueue)
+        alerter = Alerter(store.database, loaded.alerts, loaded.step_timeout, ListeningClock(), enqueue)
         while alerter.turn():
             pass
         for receiver in receivers:

@@ -6,7 +6,7 @@ import pytest
 
 from rlvitals_service.alerts.liveness import Heartbeats, Pace
 from rlvitals_service.alerts.rules.liveness import check
-from rlvitals_service.clock import Watch
+from rlvitals_service.clock import ListeningClock
 from rlvitals_service.steps import Sender
 from rlvitals_service.store.log import Follower
 
@@ -60,7 +60,7 @@ def test_the_state_of_a_run_that_is_behind_is_not_decoded(watched, store, monkey
     store.now = time.time()
     watched.around(1, loss=1)
     loads = []
-    monkeypatch.setattr(Watch, "listened_for", lambda _self, seconds: seconds)
+    monkeypatch.setattr(ListeningClock, "listened_for", lambda _self, seconds: seconds)
     monkeypatch.setattr(Follower, "load", lambda _self, _tx, run, *_: loads.append(run))
     watched.alerter.check_liveness()
     assert loads == []
