@@ -6,7 +6,7 @@ from functools import partial
 
 from rlvitals_service import worker
 from rlvitals_service.alerts.runner import Alerter
-from rlvitals_service.clock import Watch
+from rlvitals_service.clock import ListeningClock
 from rlvitals_service.errors import UnavailableError
 from rlvitals_service.exporters.wandb.exporter import WandbExporter
 from rlvitals_service.notify import outbox, receivers
@@ -27,7 +27,7 @@ class Sidecar:
         url = settings.database_url and settings.database_url.get_secret_value()
         self.database = Database(settings.data_dir, url or None)
         self.writer = Writer(self.database)
-        self.watch = Watch()
+        self.watch = ListeningClock()
         self.lease = lease.Lease(self.database)
         self.waiting_reads: set[object] = set()
         throttle = partial(Throttle, lambda: self.writer.is_busy or bool(self.waiting_reads))

@@ -6,7 +6,7 @@ import msgspec
 
 from rlvitals_service.alerts.config import AlertConfig
 from rlvitals_service.alerts.model import Alert
-from rlvitals_service.alerts.pipeline import Pipeline, RunState
+from rlvitals_service.alerts.pipeline import AlertPipeline, RunState
 from rlvitals_service.store import log, streams
 from rlvitals_service.store.database import Transaction
 
@@ -27,7 +27,7 @@ class Backtest(msgspec.Struct):
 
 def replay(tx: Transaction, run: str, config: AlertConfig) -> Backtest:
     ids = [stream.id for stream in streams.of_run(tx, run)]
-    pipeline = Pipeline(RunState(), config.rules_for(run))
+    pipeline = AlertPipeline(RunState(), config.rules_for(run))
     position = steps = 0
     while changes := log.read_streams(tx, ids, position, _CHANGES_PER_READ):
         for change in changes:

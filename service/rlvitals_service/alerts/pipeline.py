@@ -31,7 +31,7 @@ class RunState(msgspec.Struct):
     incidents: Incidents = msgspec.field(default_factory=Incidents)
 
 
-class Pipeline:
+class AlertPipeline:
     """Advances a run's `state` in memory. What is to be stored and sent collects in `lifecycle`."""
 
     def __init__(self, state: RunState, rules: Mapping[str, Rule]) -> None:

@@ -18,7 +18,7 @@ from rlvitals_service.alerts import storage
 from rlvitals_service.alerts.config import AlertConfig
 from rlvitals_service.alerts.lifecycle import Lifecycle
 from rlvitals_service.alerts.model import Alert, Notification
-from rlvitals_service.alerts.pipeline import Pipeline, RunState
+from rlvitals_service.alerts.pipeline import AlertPipeline, RunState
 from rlvitals_service.clock import ListeningClock
 from rlvitals_service.store import log, streams
 from rlvitals_service.store.database import Database, Transaction
@@ -44,7 +44,7 @@ class _Draft:
     """
 
     run: str
-    pipeline: Pipeline
+    pipeline: AlertPipeline
     stored_state: msgspec.Raw | None
     stream_ids: set[int] = field(default_factory=set)
 
@@ -167,7 +167,7 @@ class Alerter:
     def _draft(self, tx: Transaction, run: str) -> _Draft:
         stored = _follower.load(tx, run, _STATE_KEY, msgspec.Raw)
         state = RunState() if stored is None else msgspec.msgpack.decode(stored, type=RunState)
-        return _Draft(run, Pipeline(state, self._rules_for(run)), stored)
+        return _Draft(run, AlertPipeline(state, self._rules_for(run)), stored)
 
     def _save(self, tx: Transaction, draft: _Draft) -> None:
         lifecycle = draft.pipeline.lifecycle

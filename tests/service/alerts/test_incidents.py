@@ -188,7 +188,9 @@ def test_each_receiver_hears_once_of_an_incident_that_turns_critical(watched, st
         )
         receivers = build_receivers(loaded.all_receivers, loaded.link_base)
         enqueue = partial(outbox.enqueue, receivers)
-        alerter = Alerter(store.database, loaded.alerts, loaded.step_timeout, ListeningClock(), enqueue)
+        alerter = Alerter(
+            store.database, loaded.alerts, loaded.step_timeout, ListeningClock(), enqueue
+        )
         while alerter.turn():
             pass
         for receiver in receivers:

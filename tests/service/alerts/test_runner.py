@@ -107,5 +107,3 @@ def test_a_reader_waits_for_the_worker_and_writes_nothing_itself(watched, store,
         alerts = storage.load(tx)
     worker.stop([watched.alerter.worker], 20)
     assert (len(alerts), writers) == (1, {"alerts"})
-
-
