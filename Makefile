@@ -12,6 +12,7 @@ test: .venv/.test .venv/trl-ppo
 lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 .venv/.torch:
