@@ -38,18 +38,19 @@ def _copy(
     data_dir: Path | None,
     database_url: str | None,
     folder: Path | None,
-    to: str | None,
+    target_url: str | None,
 ) -> str:
+    """Copy the database to a folder or to a URL, and return how many runs it has, in words."""
     from rlvitals_service import settings
     from rlvitals_service.store import copying, streams
     from rlvitals_service.store.database import Database
 
     given = settings.load(config, data_dir=data_dir, database_url=database_url)
     url = given.database_url.get_secret_value() if given.database_url and folder else None
-    # A move takes the folder's lock, or pushes acknowledged meanwhile would be left behind.
+    # A migration takes the folder's lock, or pushes acknowledged meanwhile would be left behind.
     with (
-        closing(Database(given.data_dir, url, "own" if to else "read")) as source,
-        closing(Database(folder or given.data_dir, to)) as target,
+        closing(Database(given.data_dir, url, "own" if target_url else "read")) as source,
+        closing(Database(folder or given.data_dir, target_url)) as target,
     ):
         try:
             copying.copy(source, target)

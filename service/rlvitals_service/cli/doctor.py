@@ -26,7 +26,7 @@ _CURES = {
 }
 
 
-class Check(NamedTuple):
+class DoctorCheck(NamedTuple):
     check: str
     status: Literal["ok", "warning", "failed"]
     detail: str
@@ -41,7 +41,10 @@ def doctor(
     token: Token = None,
 ) -> None:
     """Check the connection, token, database, exports and spool. The status is 1 if one failed."""
-    checks = [*_sidecar(url, token), *_spool((spool_dir or files.default_root()).expanduser())]
+    checks = [
+        *_check_sidecar(url, token),
+        *_check_spool((spool_dir or files.default_root()).expanduser()),
+    ]
     if as_json:
         print_json({"checks": [check._asdict() for check in checks]})
     for check in [] if as_json else checks:
@@ -53,7 +56,7 @@ def doctor(
         raise typer.Exit(1)
 
 
-def _sidecar(url: str | None, token: str | None) -> Iterator[Check]:
+def _check_sidecar(url: str | None, token: str | None) -> Iterator[DoctorCheck]:
     try:
         client = Client(url, token, timeout=10)
         try:
@@ -63,19 +66,20 @@ def _sidecar(url: str | None, token: str | None) -> Iterator[Check]:
         if not isinstance(health, dict) or not {"version", "checks"} <= health.keys():
             raise SetupError(f"{client.url} does not answer as a sidecar would. Check --url.")
     except SetupError as error:
-        yield Check("connection", "failed", str(error))
+        yield DoctorCheck("connection", "failed", str(error))
         return
-    yield Check("connection", "ok", f"rlvitals {health['version']} at {client.url}.")
-    yield _token(client)
+    yield DoctorCheck("connection", "ok", f"rlvitals {health['version']} at {client.url}.")
+    yield _check_token(client)
     for name, result in health["checks"].items():
         cure = next((cure for start, cure in _CURES.items() if name.startswith(start)), None)
         if result != "ok":
-            yield Check(name, "failed", f"{result} {cure or 'See the log of the sidecar.'}")
+            yield DoctorCheck(name, "failed", f"{result} {cure or 'See the log of the sidecar.'}")
         elif cure:
-            yield Check(name, "ok", "Working.")
+            yield DoctorCheck(name, "ok", "Working.")
 
 
-def _token(client: Client) -> Check:
+def _check_token(client: Client) -> DoctorCheck:
+    """Try a push and a read, to find out what the token allows."""
     allowed = []
     # An empty push is refused as invalid only once its token has passed, and stores nothing.
     for action, method, path in (("push", "POST", "/v1/push"), ("read", "GET", "/v1/catalog")):
@@ -86,14 +90,15 @@ def _token(client: Client) -> Check:
                 continue
         allowed.append(action)
     if "push" in allowed:
-        return Check("token", "ok", f"This shell may {' and '.join(allowed)}.")
+        return DoctorCheck("token", "ok", f"This shell may {' and '.join(allowed)}.")
     cure = "For a trainer, set RLVITALS_TOKEN to the sidecar's push token."
     if allowed:
-        return Check("token", "warning", f"This shell may read but not push. {cure}")
-    return Check("token", "failed", f"The sidecar refuses this shell. {cure}")
+        return DoctorCheck("token", "warning", f"This shell may read but not push. {cure}")
+    return DoctorCheck("token", "failed", f"The sidecar refuses this shell. {cure}")
 
 
-def _spool(root: Path) -> Iterator[Check]:
+def _check_spool(root: Path) -> Iterator[DoctorCheck]:
+    # The reporter creates the spool, so check the nearest folder that exists already.
     existing = next(
         folder for folder in (root, *root.absolute().parents) if os.access(folder, os.F_OK)
     )
@@ -101,19 +106,19 @@ def _spool(root: Path) -> Iterator[Check]:
     try:
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
-        yield Check("spool", "failed", f"Can't write in {existing}: {error.strerror}. {cure}")
+        yield DoctorCheck("spool", "failed", f"Can't write in {existing}: {error.strerror}. {cure}")
         return
     if (free := shutil.disk_usage(existing).free) < _LOW_DISK_BYTES:
-        yield Check("spool", "warning", f"{root} has only {free // 2**20} MiB free. {cure}")
+        yield DoctorCheck("spool", "warning", f"{root} has only {free // 2**20} MiB free. {cure}")
     else:
-        yield Check("spool", "ok", f"{root} is writable.")
+        yield DoctorCheck("spool", "ok", f"{root} is writable.")
     for folder in sorted({path.parents[1] for path in root.glob("*/*/*.records")}):
         detail = (
             f"{folder} holds undelivered records. That run's reporter, or its next, sends them."
         )
-        yield Check("spool", "warning", detail)
+        yield DoctorCheck("spool", "warning", detail)
     for path in sorted(root.glob("*/*.refused")):
         detail = (
             f"The sidecar refused the pushes in {path}. Mend and push them, or delete the file."
         )
-        yield Check("spool", "warning", detail)
+        yield DoctorCheck("spool", "warning", detail)

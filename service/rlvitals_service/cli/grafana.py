@@ -16,14 +16,14 @@ from rlvitals_service.errors import SetupError
 app = typer.Typer(no_args_is_help=True, help="Work with a Grafana server.")
 
 _PACKAGE = Path(__file__).parents[1]
-_TAKEN = "A folder of that name may exist already. Give its uid as --folder."
+_FOLDER_EXISTS = "A folder of that name may exist already. Give its uid as --folder."
 _CURES = {
     400: "Dashboards that it provisions from files can't be replaced this way.",
     401: "Check the token, or the user and password.",
-    403: "The account needs the Editor role, or leave to edit the folder.",
+    403: "The account needs the Editor role, or permission to edit the folder.",
     404: "Check --url, with any path that Grafana is served under.",
-    409: _TAKEN,
-    412: _TAKEN,
+    409: _FOLDER_EXISTS,
+    412: _FOLDER_EXISTS,
 }
 _NOT_GRAFANA = "That is not Grafana's answer. Check --url, and any login proxy in front of it."
 
@@ -48,20 +48,20 @@ def push(
         raise SetupError("--public-url goes into links, so leave its password out.")
     _check_uid(folder, "--folder")
     _check_uid(datasource, "--datasource")
-    boards = _dashboards({"datasource": datasource, "sidecar": page.url})
+    dashboards = _dashboards({"datasource": datasource, "sidecar": page.url})
     grafana, shown = _connect(address, token), address._replace(auth=None).url
     try:
         _ensure_folder(grafana, folder)
-        for board in boards:
-            body = {"dashboard": board, "folderUid": folder, "overwrite": True}
-            _expect(grafana.dashboard.update_dashboard(body), board["uid"])
-            print(f"{board['title']}: {shown}/d/{board['uid']}")
+        for dashboard in dashboards:
+            body = {"dashboard": dashboard, "folderUid": folder, "overwrite": True}
+            _check_reply(grafana.dashboard.update_dashboard(body), dashboard["uid"])
+            print(f"{dashboard['title']}: {shown}/d/{dashboard['uid']}")
     except Exception as error:
         raise SetupError(f"Can't push to {shown}. {_explain(error)}") from None
 
 
 def _address(text: str, flag: str) -> Url:
-    """The error leaves the address out, since it may hold a password."""
+    """Parse an address. The error never repeats it, since it may hold a password."""
     try:
         address = parse_url(text.strip())
     except ValueError:
@@ -89,14 +89,14 @@ def _dashboards(defaults: dict[str, str]) -> list[dict[str, Any]]:
             break
     else:
         raise SetupError("This installation lacks the dashboards. Install rlvitals again.")
-    boards = [json.loads(path.read_bytes()) for path in paths]
-    for board in boards:
-        for variable in board["templating"]["list"]:
+    dashboards = [json.loads(path.read_bytes()) for path in paths]
+    for dashboard in dashboards:
+        for variable in dashboard["templating"]["list"]:
             if value := defaults.get(variable["name"]):
                 variable["current"] = {"text": value, "value": value}
                 if variable["type"] == "textbox":
                     variable["query"] = value
-    return boards
+    return dashboards
 
 
 def _connect(address: Url, token: str | None) -> Any:
@@ -135,16 +135,16 @@ def _ensure_folder(grafana: Any, uid: str) -> None:
         if getattr(error, "status_code", None) not in (403, 404):
             raise
         reply = grafana.folder.create_folder(uid, uid)
-    _expect(reply, uid)
+    _check_reply(reply, uid)
 
 
-def _expect(reply: Any, uid: str) -> None:
+def _check_reply(reply: Any, uid: str) -> None:
     if not isinstance(reply, dict) or reply.get("uid") != uid:
         raise ValueError(_NOT_GRAFANA)
 
 
 def _explain(error: Exception) -> str:
-    """Never the error's own text: a library or a proxy may quote the credentials."""
+    """Describe a failure without its own text, which may quote the credentials."""
     kind = type(error).__name__
     if status := getattr(error, "status_code", None):
         return f"It answered HTTP {status}. {_CURES.get(status, 'Its log says why.')}"

@@ -1,16 +1,19 @@
 """`rlvitals import`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import Progress, TaskID
 
 from rlvitals.text import plain
-from rlvitals_service.cli.options import AsJson, Token, Url, print_json
+from rlvitals_service.cli.options import AsJson, Encoding, Token, Url, print_json
 from rlvitals_service.client import Client
 from rlvitals_service.errors import SetupError
+
+if TYPE_CHECKING:
+    from rlvitals_service.importers.contents import ImportedRun
 
 
 def import_file(
@@ -29,42 +32,55 @@ def import_file(
     as_json: AsJson = False,
     url: Url = None,
     token: Token = None,
+    encoding: Encoding = None,
 ) -> None:
     """Load a past run into the sidecar. Repeating it adds only what is new."""
-    from rlvitals_service.importers import comparing, plan, upload
+    from rlvitals_service.importers import contents
 
     client = None if dry_run else Client(url, token)
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Reading", total=None)
-        runs = plan.read(file, run)
+        runs = contents.read_runs(file, run, encoding)
         results = [each.describe() for each in runs]
         if client:
-            # Every run is compared before any is sent, so that a refusal stores nothing.
-            wanted = [comparing.missing(each, upload.stored(client, each.name)) for each in runs]
-            total, sent = sum(map(len, wanted)), 0
-            for each, entries, result in zip(runs, wanted, results, strict=True):
-                result["added"] = 0
-                for push in upload.batches(each, entries):
-                    try:
-                        result["added"] += upload.send(client, push)
-                    except SetupError as error:
-                        raise SetupError(
-                            f"{error} {sent:,} of {total:,} records were sent. Repeat the command "
-                            "to send the rest."
-                        ) from None
-                    before, sent = sent, sent + len(push.records)
-                    progress.update(task, description="Sending", total=total, completed=sent)
-                    if progress.disable and before * 10 // total < sent * 10 // total < 10:
-                        console.print(f"Sent {sent:,} of {total:,} records.")
+            added = _send(client, runs, progress, task)
+            results = [each | {"added": added[each["run"]]} for each in results]
     if as_json:
         return print_json({"runs": results})
     for result in results:
-        _print(result)
+        _print_summary(result)
     return None
 
 
-def _print(result: dict[str, Any]) -> None:
+def _send(
+    client: Client, runs: list["ImportedRun"], progress: Progress, task: TaskID
+) -> dict[str, int]:
+    """Send what the sidecar lacks, and return how many records were new in each run."""
+    from rlvitals_service.importers import comparing, upload
+
+    # Every run is compared before any is sent, so that a refusal stores nothing.
+    missing = [comparing.missing(run, upload.stored(client, run.name)) for run in runs]
+    added = {run.name: 0 for run in runs}
+    total, sent = sum(map(len, missing)), 0
+    for run, entries in zip(runs, missing, strict=True):
+        for push in upload.batches(run, entries):
+            try:
+                added[run.name] += upload.send(client, push)
+            except SetupError as error:
+                raise SetupError(
+                    f"{error} {sent:,} of {total:,} records were sent. Repeat the command "
+                    "to send the rest."
+                ) from None
+            before, sent = sent, sent + len(push.records)
+            progress.update(task, description="Sending", total=total, completed=sent)
+            # Without a terminal for the bar, print a line after each tenth but the last.
+            if progress.disable and before * 10 // total < sent * 10 // total < 10:
+                progress.console.print(f"Sent {sent:,} of {total:,} records.")
+    return added
+
+
+def _print_summary(result: dict[str, Any]) -> None:
     from rlvitals import catalog
 
     added = f"{result['added']:,} new" if "added" in result else "none sent"

@@ -11,9 +11,15 @@ Url = Annotated[
 ]
 Token = Annotated[str | None, typer.Option(envvar="RLVITALS_TOKEN", help="The sidecar's token.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Role = Annotated[str, typer.Option(help="Which of the run's roles.")]
+RoleName = Annotated[str, typer.Option(help="Which of the run's roles.")]
 FirstStep = Annotated[int | None, typer.Option("--from", help="The first step.")]
 LastStep = Annotated[int | None, typer.Option("--to", help="The last step.")]
+Encoding = Annotated[
+    str | None,
+    typer.Option(
+        help="The file's encoding, such as gbk.", show_default="UTF-8, UTF-16 or Windows-1252"
+    ),
+]
 
 
 def print_json(value: Any) -> None:

@@ -23,13 +23,13 @@ from rlvitals_service.errors import SetupError
 STATE_COLOURS = {"running": "green", "silent": "red", "finished": "dim"}
 
 
-class Format(str, Enum):
+class ExportFormat(str, Enum):
     csv = "csv"
     jsonl = "jsonl"
 
 
 def runs(as_json: AsJson = False, url: Url = None, token: Token = None) -> None:
-    """List the runs, the latest to be heard first."""
+    """List the runs, starting with the one that pushed last."""
     client = Client(url, token)
     found = client.get("/v1/runs")["runs"]
     alerts = client.get("/v1/alerts")["alerts"]
@@ -53,6 +53,7 @@ def runs(as_json: AsJson = False, url: Url = None, token: Token = None) -> None:
 
 
 def ranks(run: dict[str, Any]) -> str:
+    """How many ranks of the run's first role are reporting, such as `7 of 8`."""
     role = run["roles"][0]
     size = role["world_size"]
     return str(size) if role["state"] == "finished" else f"{role['ranks']} of {size}"
@@ -63,8 +64,8 @@ def export(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A file, in place of standard output.")
     ] = None,
-    kind: Annotated[
-        Format | None, typer.Option("--format", show_default="by the file's ending, or csv")
+    file_format: Annotated[
+        ExportFormat | None, typer.Option("--format", show_default="by the file's ending, or csv")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="The same as --format jsonl.")] = False,
     role: Annotated[str | None, typer.Option(help="Only this role.")] = None,
@@ -74,10 +75,10 @@ def export(
     token: Token = None,
 ) -> None:
     """Write a run's pooled values as CSV, or all of its records as JSON Lines."""
-    endings = {ending.lower() for ending in output.suffixes[-2:]} if output else set()
-    lines = as_json or endings & {".json", ".jsonl", ".ndjson"}
-    kind = kind or (Format.jsonl if lines else Format.csv)
-    query = {"run": run, "format": kind.value, "role": role, "from": first, "to": last}
+    suffixes = {ending.lower() for ending in output.suffixes[-2:]} if output else set()
+    is_jsonl = as_json or suffixes & {".json", ".jsonl", ".ndjson"}
+    file_format = file_format or (ExportFormat.jsonl if is_jsonl else ExportFormat.csv)
+    query = {"run": run, "format": file_format.value, "role": role, "from": first, "to": last}
     with Client(url, token).open("GET", "/v1/export", **query) as reply:
         if output is None:
             return shutil.copyfileobj(reply, sys.stdout.buffer)
@@ -88,7 +89,7 @@ def export(
 
 
 def _save(reply: BinaryIO, output: Path) -> None:
-    """An export that breaks off must not pass for a whole one, or destroy an earlier one."""
+    """Write a draft and then rename it, so that an interrupted export replaces nothing."""
     opener = gzip.open if output.suffix.lower() == ".gz" else open
     if output.exists() and not output.is_file():  # A pipe or a device can't be replaced.
         with opener(output, "wb") as file:
@@ -113,9 +114,8 @@ def delete(
     client = Client(url, token)
     [found] = client.get("/v1/runs", run=run)["runs"]
     if not yes:
-        live = " It is still running, so its next push starts it again." * (
-            found["state"] == "running"
-        )
-        typer.confirm(f"This deletes {run!r} for good.{live} Go on?", abort=True)
+        is_running = found["state"] == "running"
+        warning = " It is still running, so its next push starts it again." if is_running else ""
+        typer.confirm(f"This deletes {run!r} for good.{warning} Go on?", abort=True)
     client.call("DELETE", "/v1/runs", run=run)
     print(f"Deleted {run!r}.")

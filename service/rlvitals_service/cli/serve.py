@@ -51,7 +51,7 @@ def serve(
     ] = None,
 ) -> None:
     """Run the sidecar: take pushes, pool them, and feed the page, Prometheus and W&B."""
-    flags = dict(locals())
+    flags = dict(locals())  # Each parameter has the name of the setting that it overrides.
     from rlvitals_service import settings
     from rlvitals_service.api import server
 

@@ -23,10 +23,12 @@ from rlvitals_service.cli.runs import STATE_COLOURS, ranks
 from rlvitals_service.client import Client, RefusedError
 from rlvitals_service.errors import SetupError
 
-_USUAL = (*catalog.HEADLINE, "reward", "entropy", "response_length", "effective_sample_size")
+_MAIN_METRICS = (*catalog.HEADLINE, "reward", "entropy", "response_length", "effective_sample_size")
 _BARS = "▁▂▃▄▅▆▇█"
-_POINTS, _MOST_METRICS, _MOST_RESOLVED = 32, 12, 3
-_SHORT_NAME = 22
+_SPARKLINE_POINTS = 32
+_MAX_METRICS = 12
+_MAX_RESOLVED_ALERTS = 3
+_MAX_UNWRAPPED_NAME = 22
 _POLL_SECONDS = 2.0
 
 Json = dict[str, Any]
@@ -61,7 +63,7 @@ def show(
 
 
 def _follow(client: Client, run: str, wanted: list[str] | None) -> Iterator[Json]:
-    """Each summary that differs from the one before. It outlasts a restart of the sidecar."""
+    """Each summary that differs from the one before. Polling goes on while the sidecar restarts."""
     summary = _summarise(client, run, wanted)
     yield summary
     while summary["state"] != "finished":
@@ -82,10 +84,10 @@ def _summarise(client: Client, run: str, wanted: list[str] | None) -> Json:
     names = [name for name, _ in present]
     if unknown := [name for name in wanted or () if name not in names]:
         raise SetupError(f"{run!r} has no metric {unknown[0]!r}. It has {', '.join(names[:40])}.")
-    order = wanted or [name for name in _USUAL if name in names] or names[:_MOST_METRICS]
+    order = wanted or [name for name in _MAIN_METRICS if name in names] or names[:_MAX_METRICS]
     chosen = sorted((pair for pair in present if pair[0] in order), key=lambda p: order.index(p[0]))
     unpooled = {(name, role["role"]) for role in found["roles"] for name in role["unpooled"]}
-    rows = [(pair, _metric(client, run, *pair)) for pair in chosen]
+    rows = [(pair, _metric_row(client, run, *pair)) for pair in chosen]
     return {
         "run": run,
         "state": found["state"],
@@ -96,13 +98,16 @@ def _summarise(client: Client, run: str, wanted: list[str] | None) -> Json:
     }
 
 
-def _metric(client: Client, run: str, name: str, role: str) -> Json | None:
+def _metric_row(client: Client, run: str, name: str, role: str) -> Json | None:
+    """A metric's downsampled history, and its latest step that is no longer open."""
+
     def points(**query: Any) -> list[Json]:
         series = client.get("/v1/series", run=run, metric=name, role=role, **query)["series"]
         return list(series[0]["points"]) if series else []
 
-    if not (history := points(points=_POINTS)):
+    if not (history := points(points=_SPARKLINE_POINTS)):
         return None
+    # A point of the history may cover many steps, so fetch those of the last two in full.
     recent = points(**{"from": history[-2:][0]["first_step"]})
     latest = ([point for point in recent if point["state"] != "open"] or recent or history)[-1]
     return {"metric": name, "role": role, "latest": latest, "history": history}
@@ -115,7 +120,9 @@ def _render(summary: Json) -> RenderableType:
     title.append(f", ranks: {summary['ranks']}")
     resolved = [alert for alert in summary["alerts"] if alert["state"] != "firing"]
     firing = [alert for alert in summary["alerts"] if alert["state"] == "firing"]
-    alerts = describe_alerts(resolved[-_MOST_RESOLVED:] + firing) or [Text("No alerts.", "dim")]
+    alerts = describe_alerts(resolved[-_MAX_RESOLVED_ALERTS:] + firing) or [
+        Text("No alerts.", "dim")
+    ]
     error = [Text(f"Out of date: {plain(summary['error'])}", "red")] if "error" in summary else []
     return Group(title, *error, "", _table(summary["metrics"]), "", *alerts)
 
@@ -125,16 +132,16 @@ def _table(rows: list[Json]) -> RenderableType:
         return Text("No metrics yet.", "dim")
     table = Table("Metric", "Latest", "Step", "Whole run", "Range", box=None, pad_edge=False)
     table.columns[0].overflow = "fold"
-    # The bars give up their room first, unless a long name would leave them none.
-    table.columns[0].no_wrap = all(len(row["metric"]) <= _SHORT_NAME for row in rows)
+    # A narrow terminal shrinks the sparklines first. Long names wrap, to leave them some room.
+    table.columns[0].no_wrap = all(len(row["metric"]) <= _MAX_UNWRAPPED_NAME for row in rows)
     for index in (1, 2, 4):
         table.columns[index].no_wrap = True
     for row in rows:
         name, latest = row["metric"], row["latest"]
-        label = _noted(
+        label = _with_notes(
             name, row["role"] != "trainer" and row["role"], not row["pooled"] and "not pooled"
         )
-        value = _noted(
+        value = _with_notes(
             "none" if latest["mean"] is None else phrases.value(name, latest["mean"]),
             latest["state"] != "complete" and latest["state"],
             latest["nonfinite"] and f"{latest['nonfinite']} non-finite",
@@ -143,7 +150,8 @@ def _table(rows: list[Json]) -> RenderableType:
     return table
 
 
-def _noted(text: str, *notes: object) -> Text:
+def _with_notes(text: str, *notes: object) -> Text:
+    """The text, followed in brackets by those notes that are not false."""
     remarks = ", ".join(str(note) for note in notes if note)
     return Text(plain(f"{text} ({remarks})" if remarks else text))
 
@@ -160,7 +168,7 @@ def _trend(metric: str, history: list[Json]) -> tuple[RenderableType, str]:
 
 @dataclass
 class _Sparkline:
-    """It shrinks to its column, because cropping would cut off the newest steps."""
+    """A sparkline that shrinks to its column, because cropping would hide the newest steps."""
 
     history: list[Json]
     low: float
@@ -172,17 +180,15 @@ class _Sparkline:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         size = len(self.history)
         width = min(size, options.max_width)
-        stretches = (
-            self.history[i * size // width : (i + 1) * size // width] for i in range(width)
-        )
-        yield Text("".join(map(self._bar, stretches)), "cyan")
+        buckets = (self.history[i * size // width : (i + 1) * size // width] for i in range(width))
+        yield Text("".join(map(self._bar, buckets)), "cyan")
 
-    def _bar(self, stretch: list[Json]) -> str:
-        """The stretch's most extreme step, so that no spike is averaged away."""
-        if not (known := [point for point in stretch if point["mean"] is not None]):
+    def _bar(self, bucket: list[Json]) -> str:
+        """The bucket's most extreme step, so that no spike is averaged away."""
+        if not (known := [point for point in bucket if point["mean"] is not None]):
             return " "
-        # Measured from the run's usual level: two steps are equally far from their own mean.
-        usual = median(point["mean"] for point in self.history if point["mean"] is not None)
+        # Measured from the run's median, because any two steps are equally far from their mean.
+        baseline = median(point["mean"] for point in self.history if point["mean"] is not None)
         ends = [point[end] for point in known for end in ("highest_mean", "lowest_mean")]
-        value: float = max(ends, key=lambda end: abs(end - usual))
+        value: float = max(ends, key=lambda end: abs(end - baseline))
         return _BARS[round((len(_BARS) - 1) * (value - self.low) / ((self.high - self.low) or 1))]

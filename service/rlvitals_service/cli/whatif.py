@@ -4,7 +4,15 @@ from typing import Annotated
 
 import typer
 
-from rlvitals_service.cli.options import AsJson, FirstStep, LastStep, Role, Token, Url, print_json
+from rlvitals_service.cli.options import (
+    AsJson,
+    FirstStep,
+    LastStep,
+    RoleName,
+    Token,
+    Url,
+    print_json,
+)
 from rlvitals_service.client import Client
 
 
@@ -16,7 +24,7 @@ def whatif(
     ] = None,
     of: Annotated[str, typer.Option(help="What --rate is of: tokens or sequences.")] = "tokens",
     criterion: Annotated[str | None, typer.Option(help="Needed if the run has several.")] = None,
-    role: Role = "trainer",
+    role: RoleName = "trainer",
     first: FirstStep = None,
     last: LastStep = None,
     as_json: AsJson = False,
@@ -33,6 +41,7 @@ def whatif(
         if rate is None:
             return print("No single threshold was in force. Give --threshold or --rate.")
         return print("No threshold rejects so little: non-finite tokens alone are more.")
+    # The sidecar keeps histograms, so each answer is an estimate between two exact bounds.
     notes = [] if answer["current"] is None else [f"now {answer['current']:.6g}"]
     if rate is not None:
         notes.insert(0, f"between {found['low']:.6g} and {found['high']:.6g}")

@@ -9,46 +9,51 @@ from msgspec.structs import replace
 from rlvitals import wire
 from rlvitals.summary import Summary, merge_named
 from rlvitals_service.errors import SetupError
-from rlvitals_service.importers.plan import Entry, Run, Source, source_of
+from rlvitals_service.importers.contents import ImportedRun, RecordSource, SourcedRecord, source_of
 
-_FIRST_SEQ = 2**51  # Above any that a sender counts up to, and below those that an export adds.
+# Records without a `seq` are numbered from here: above any number that a reporter counts up to,
+# and below the numbers that an export gives them.
+_FIRST_SEQ = 2**51
 _EXPORT_SEQ = 2**52
 
-Place = tuple[str, int, int]  # A role, an attempt and a step.
+StepKey = tuple[str, int, int]  # A role, an attempt and a step.
 
 
-def missing(run: Run, stored: Iterable[wire.Push]) -> list[Entry]:
-    """What the stored run lacks, numbered so that a retry is safe.
+def missing(run: ImportedRun, stored: Iterable[wire.Push]) -> list[SourcedRecord]:
+    """The records that the stored run lacks, each with a `seq` so that a retry is safe.
 
-    They are the same run only if one holds all of the other's values. Comparing values, and not
-    files, also covers a log saved another way, a step that was half written, and a broken import.
+    The file and the stored run are the same run only if one has all of the other's values.
+    Comparing values instead of files also covers a log that was saved another way, a step that was
+    half written, and an import that was interrupted.
     """
-    ours = list(_without_repeats(run.entries))
-    theirs = [(source_of(push), record) for push in stored for record in push.records]
-    used: defaultdict[tuple[str, int, float], int] = defaultdict(lambda: _FIRST_SEQ)
-    for source, record in (*ours, *theirs):
+    in_file = list(_without_repeats(run.entries))
+    in_sidecar = [(source_of(push), record) for push in stored for record in push.records]
+    next_seq: defaultdict[tuple[str, int, float], int] = defaultdict(lambda: _FIRST_SEQ)
+    for source, record in (*in_file, *in_sidecar):
         if record.seq is not None and record.seq < _EXPORT_SEQ:
-            used[_process(source)] = max(used[_process(source)], record.seq + 1)
-    alike = _compacted_alike(ours, theirs)
-    theirs = [entry for entry in theirs if _place(*entry) not in alike]
-    held = Counter(fact for entry in theirs for _, fact in _facts(*entry))
-    ends = {(source, record.step, record.last) for source, record in theirs}
+            next_seq[_process(source)] = max(next_seq[_process(source)], record.seq + 1)
+    equal_steps = _equal_compacted_steps(in_file, in_sidecar)
+    in_sidecar = [entry for entry in in_sidecar if _step_key(*entry) not in equal_steps]
+    unmatched = Counter(
+        fingerprint for entry in in_sidecar for _, fingerprint in _fingerprints(*entry)
+    )
+    stored_markers = {(source, record.step, record.last) for source, record in in_sidecar}
 
     wanted = []
-    for source, record in ours:
-        if _place(source, record) in alike:
+    for source, record in in_file:
+        if _step_key(source, record) in equal_steps:
             continue
         if record.stats:
-            new = _less(held, source, record) if held else record
-        else:
-            new = None if (source, record.step, record.last) in ends else record
+            new = _new_part(unmatched, source, record) if unmatched else record
+        else:  # A record without values only marks the end of a step.
+            new = None if (source, record.step, record.last) in stored_markers else record
         if new is None:
             continue
         if new.seq is None:
-            new = replace(new, seq=used[_process(source)])
-            used[_process(source)] += 1
+            new = replace(new, seq=next_seq[_process(source)])
+            next_seq[_process(source)] += 1
         wanted.append((source, new))
-    if wanted and held.total():
+    if wanted and unmatched.total():  # Each side has values that the other lacks.
         source, record = wanted[0]
         raise SetupError(
             f"The sidecar has a different run named {run.name!r}: they part at step {record.step} "
@@ -57,63 +62,70 @@ def missing(run: Run, stored: Iterable[wire.Push]) -> list[Entry]:
     return wanted
 
 
-def _without_repeats(entries: Iterable[Entry]) -> Iterator[Entry]:
-    numbered = set()
+def _without_repeats(entries: Iterable[SourcedRecord]) -> Iterator[SourcedRecord]:
+    """Leave out a record whose `seq` its process has used before, as the sidecar would."""
+    seen = set()
     for source, record in entries:
         identity = _process(source), record.seq
-        if record.seq is None or identity not in numbered:
-            numbered.add(identity)
+        if record.seq is None or identity not in seen:
+            seen.add(identity)
             yield source, record
 
 
-def _compacted_alike(ours: list[Entry], theirs: list[Entry]) -> set[Place]:
+def _equal_compacted_steps(
+    in_file: list[SourcedRecord], in_sidecar: list[SourcedRecord]
+) -> set[StepKey]:
     """The steps whose ranks one side has merged, and whose totals are the same on both."""
-    places = {_place(source, record) for source, record in (*ours, *theirs) if record.merged}
+    compacted = {
+        _step_key(source, record) for source, record in (*in_file, *in_sidecar) if record.merged
+    }
 
-    def totals(entries: list[Entry]) -> dict[Place, dict[str, Summary]]:
+    def totals(entries: list[SourcedRecord]) -> dict[StepKey, dict[str, Summary]]:
         parts = defaultdict(list)
         for source, record in entries:
-            if (place := _place(source, record)) in places:
-                parts[place].append(wire.to_readings(record).stats)
-        return {place: merge_named(stats) for place, stats in parts.items()}
+            if (key := _step_key(source, record)) in compacted:
+                parts[key].append(wire.to_readings(record).stats)
+        return {key: merge_named(stats) for key, stats in parts.items()}
 
     def same(a: Summary, b: Summary) -> bool:
         counts = (a.count, a.nonfinite) == (b.count, b.nonfinite)
         return counts and math.isclose(a.sum, b.sum, abs_tol=1e-9 * a.count)
 
-    left, right = totals(ours), totals(theirs)
+    left, right = totals(in_file), totals(in_sidecar)
     return {
-        place
-        for place in left.keys() & right.keys()
-        if left[place].keys() == right[place].keys()
-        and all(same(summary, right[place][name]) for name, summary in left[place].items())
+        key
+        for key in left.keys() & right.keys()
+        if left[key].keys() == right[key].keys()
+        and all(same(summary, right[key][name]) for name, summary in left[key].items())
     }
 
 
-def _place(source: Source, record: wire.Record) -> Place:
+def _step_key(source: RecordSource, record: wire.Record) -> StepKey:
     return source.role, source.attempt, record.step
 
 
-def _less(held: Counter[int], source: Source, record: wire.Record) -> wire.Record | None:
-    """The part of a record that is not held. What is held is struck off."""
+def _new_part(
+    unmatched: Counter[int], source: RecordSource, record: wire.Record
+) -> wire.Record | None:
+    """The part of a record that is not stored yet. The rest is taken out of `unmatched`."""
     new = []
-    for name, fact in _facts(source, record):
-        if held[fact]:
-            held[fact] -= 1
+    for name, fingerprint in _fingerprints(source, record):
+        if unmatched[fingerprint]:
+            unmatched[fingerprint] -= 1
         else:
             new.append(name)
     stats = {name: record.stats[name] for name in new}
     return replace(record, stats=stats) if new else None
 
 
-def _facts(source: Source, record: wire.Record) -> Iterator[tuple[str, int]]:
-    """A hash for each value. As text, because Python gives -1.0 and -2.0 the same one."""
-    place = (source, record.step)
+def _fingerprints(source: RecordSource, record: wire.Record) -> Iterator[tuple[str, int]]:
+    """A hash for each value. The sum is hashed as text, because hash(-1.0) == hash(-2.0)."""
+    key = (source, record.step)
     for name, stat in record.stats.items():
         assert isinstance(stat, wire.Stat)
-        yield name, hash((place, name, stat.count, stat.nonfinite, str(stat.sum or 0.0)))
+        yield name, hash((key, name, stat.count, stat.nonfinite, str(stat.sum or 0.0)))
 
 
-def _process(source: Source) -> tuple[str, int, float]:
+def _process(source: RecordSource) -> tuple[str, int, float]:
     """What a `seq` is unique within."""
     return source.role, source.rank, source.started

@@ -1,68 +1,91 @@
-"""CSV and its kin: finding the header and the delimiter, and splitting rows."""
+"""CSV and other delimited tables: finding the header and the delimiter, and splitting rows."""
 
 import csv
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 
-from rlvitals_service.importers import tables, text
+from rlvitals_service.importers import json_text, tables
+from rlvitals_service.importers.input_file import (
+    InputFile,
+    error_at,
+    warn_cut_off,
+    warn_no_line_end,
+)
+from rlvitals_service.importers.rows import LocatedPush, to_pushes
 
 _DELIMITERS = ",;\t|"
 
 
-def find_header(head: Sequence[text.Line]) -> tuple[int, str] | None:
-    """The number and delimiter of the widest line that names a step column. Titles may lead it."""
-    found = [
-        (sum(map(bool, cells)), -number, delimiter)
-        for number, line in head
+def matches(file: InputFile) -> bool:
+    return bool(_possible_headers(file))
+
+
+def read(file: InputFile) -> Iterator[LocatedPush]:
+    # A title may mention a step too, so the header is the widest such line, and then the first.
+    _, start, delimiter = max(_possible_headers(file), key=lambda h: (h[0], -h[1], h[2]))
+    table = list(_split_rows(file, start, delimiter))
+    return to_pushes(tables.rows(table, file.run_name, delimiter), is_log=False)
+
+
+def _possible_headers(file: InputFile) -> list[tuple[int, int, str]]:
+    """The width, line number and delimiter of each line that names a step column."""
+    json_start = json_text.first_line(file)
+    return [
+        (sum(map(bool, cells)), number, delimiter)
+        for number, line in file.head()
+        if json_start is None or number < json_start
         for delimiter in _DELIMITERS
         if len(cells := _split(line, delimiter)) > 1
-        and any(tables.key(cell) in tables.STEP_COLUMNS for cell in cells)
+        and any(tables.column_key(cell) in tables.STEP_COLUMNS for cell in cells)
     ]
-    return (-max(found)[1], max(found)[2]) if found else None
 
 
-def read(path: Path, start: int, delimiter: str) -> Iterator[tables.Cells]:
-    lines = [line for number, line in text.lines(path) if number >= start]
+def _split_rows(file: InputFile, start: int, delimiter: str) -> Iterator[tables.LocatedCells]:
+    """The rows under the header on line `start`, without blanks, comments or repeated headers."""
+    lines = file.lines[start - 1 :]
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    ended = lines[-1].endswith("\n")
+    has_line_end = lines[-1].endswith("\n")
     try:
-        header = [_name(cell) for cell in next(reader)]
+        header = [_column_name(cell) for cell in next(reader)]
         named = [name for name in header if name]
-        if twice := next((name for name in named if named.count(name) > 1), None):
-            raise text.fault(
-                text.at(path, start), f"two columns are {twice!r}. Rename or drop one."
-            )
+        if repeated := next((name for name in named if named.count(name) > 1), None):
+            raise error_at(file.at(start), f"two columns are {repeated!r}. Rename or drop one.")
         width = max((index + 1 for index, name in enumerate(header) if name), default=0)
-        first = reader.line_num
+        lines_read = reader.line_num
         for cells in reader:
-            where, source = text.at(path, start + first), lines[first : reader.line_num]
-            first = reader.line_num
-            if not "".join(cells).strip() or list(map(_name, cells)) == header:
+            # A quoted cell may hold line breaks, so a row can span several lines.
+            where, row_lines = file.at(start + lines_read), lines[lines_read : reader.line_num]
+            lines_read = reader.line_num
+            if not "".join(cells).strip() or list(map(_column_name, cells)) == header:
                 continue
-            if source[0].startswith("#") and len(cells) < width:
+            if row_lines[0].startswith("#") and len(cells) < width:
                 continue
-            is_last = first == len(lines)
-            open_quote = is_last and '"' in source[0] and "".join(source).count('"') % 2 == 1
-            if is_last and not ended and len(source) == 1 and (len(cells) < width or open_quote):
-                text.report_cut(where)
+            is_last = lines_read == len(lines)
+            open_quote = is_last and '"' in row_lines[0] and "".join(row_lines).count('"') % 2 == 1
+            if (
+                is_last
+                and not has_line_end
+                and len(row_lines) == 1
+                and (len(cells) < width or open_quote)
+            ):
+                warn_cut_off(where)
                 return
-            if open_quote and len(source) > 1:
-                raise text.fault(where, "a quotation mark is never closed. Close or remove it.")
+            if open_quote and len(row_lines) > 1:
+                raise error_at(where, "a quotation mark is never closed. Close or remove it.")
             if len(cells) < width or "".join(cells[width:]).strip():
-                raise text.fault(
+                raise error_at(
                     where,
                     f"it has {len(cells)} cells, and the header on line {start} has {width}. "
                     f"Give each column a cell, and quote any that holds {delimiter!r}.",
                 )
-            if is_last and not ended and not source[-1].endswith('"'):
-                text.report_unended(where)
+            if is_last and not has_line_end and not row_lines[-1].endswith('"'):
+                warn_no_line_end(where)
             yield where, {name: cell for name, cell in zip(header, cells, strict=False) if name}
     except csv.Error as error:
-        where = text.at(path, start + reader.line_num - 1)
-        raise text.fault(where, f"it is not CSV ({error}). Check its quotation marks.") from None
+        where = file.at(start + reader.line_num - 1)
+        raise error_at(where, f"it is not CSV ({error}). Check its quotation marks.") from None
 
 
-def _name(cell: str) -> str:
+def _column_name(cell: str) -> str:
     return cell.replace("\u00a0", " ").strip()
 
 

@@ -1,83 +1,53 @@
 """JSON rows: one to a line, in a list, or in the `log_history` of TRL's trainer_state.json."""
 
-import json
-import re
-from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rlvitals_service.importers import text
-from rlvitals_service.importers.tables import Cells
+from rlvitals_service.importers import dialects, json_text, push_lines, tables
+from rlvitals_service.importers.input_file import InputFile, error_at
+from rlvitals_service.importers.rows import LocatedPush, LoggedRow, to_pushes
 
 _MAX_DEPTH = 8
-_ROWS_START = re.compile(r'^\s*\[\s*|(?P<history>"log_history")\s*:\s*\[\s*')
-_COMMA = re.compile(r"\s*,\s*")
-_UNFINISHED = re.compile(r"[^\]}\n]*\s*")
 
 
-def document(path: Path, start: int) -> Any:
-    """The whole file as one value. None if it has a value on each line."""
-    lines = [line for number, line in text.lines(path) if number >= start]
-    whole = "".join(lines)
-    try:
-        return json.loads(whole)
-    except (ValueError, RecursionError) as error:
-        if lines[0].rstrip().endswith("}"):
-            return None
-        where = text.at(path, start - 1 + getattr(error, "lineno", 1))
-        is_cut = isinstance(error, json.JSONDecodeError) and _UNFINISHED.fullmatch(whole, error.pos)
-        if not (is_cut and (kept := _before_cut(whole))):
-            raise text.fault(where, _not_json(error)) from None
-        text.report_cut(text.at(path, start - 1 + len(lines)))
-        return kept
+def matches(file: InputFile) -> bool:
+    return json_text.first_line(file) is not None
 
 
-def _before_cut(whole: str) -> Any:
-    """The complete rows of a list, or of a `log_history`, that breaks off."""
-    rows = []
-    start = before = _ROWS_START.search(whole)
-    with suppress(ValueError):
-        while before:
-            row, end = json.JSONDecoder().raw_decode(whole, before.end())
-            rows.append(row)
-            before = _COMMA.match(whole, end)
-    return {"log_history": rows} if rows and start and start["history"] else rows
+def read(file: InputFile) -> Iterator[LocatedPush]:
+    start = json_text.first_line(file) or 1
+    document = json_text.read_document(file, start)
+    if isinstance(document, dict) and "log_history" in document:
+        history = _entries(file, document["log_history"])
+        return to_pushes(_rows(file, history), is_log=True, dialect=dialects.TRL)
+    if document is None:
+        return to_pushes(_rows(file, json_text.read_lines(file, start)), is_log=False)
+    entries = _entries(file, document)
+    if any(isinstance(each, dict) and isinstance(each.get("records"), list) for _, each in entries):
+        return push_lines.from_json(entries)
+    return to_pushes(_rows(file, entries), is_log=False)
 
 
-def of_list(path: Path, rows: Any) -> Iterator[Cells]:
-    for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
-        yield _cells(f"{path}, entry {number}", row)
+def _entries(file: InputFile, value: Any) -> list[tuple[str, Any]]:
+    """The items of a list, each with its place. Any other value counts as a list of one."""
+    items = value if isinstance(value, list) else [value]
+    return [(f"{file.path}, entry {number}", item) for number, item in enumerate(items, 1)]
 
 
-def of_lines(path: Path, start: int) -> Iterator[Cells]:
-    for number, line in text.lines(path):
-        if number < start or text.is_blank(line):
-            continue
-        where = text.at(path, number)
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            if line.endswith("\n"):
-                raise text.fault(where, _not_json(error)) from None
-            text.report_cut(where)
-        else:
-            yield _cells(where, row)
+def _rows(file: InputFile, entries: Iterable[tuple[str, Any]]) -> Iterator[LoggedRow]:
+    return tables.rows([_cells(where, entry) for where, entry in entries], file.run_name)
 
 
-def _not_json(error: Exception) -> str:
-    return f"it is not JSON ({getattr(error, 'msg', error)}). Mend it, or copy the file again."
-
-
-def _cells(where: str, row: Any) -> Cells:
+def _cells(where: str, row: Any) -> tables.LocatedCells:
     if not isinstance(row, dict):
-        raise text.fault(where, 'it is not a row. Give an object like {"step": 1, "loss": 0.5}.')
+        raise error_at(where, 'it is not a row. Give an object like {"step": 1, "loss": 0.5}.')
     if isinstance(row.get("data"), dict):  # As verl's file logger writes it.
         row = {**row.pop("data"), **row}
     return where, dict(_flatten(row, "", _MAX_DEPTH))
 
 
 def _flatten(row: dict[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, object]]:
+    """`{"time": {"generate": 2}}` becomes the column `time/generate`."""
     for name, value in row.items():
         if isinstance(value, dict) and depth:
             yield from _flatten(value, f"{prefix}{name}/", depth - 1)

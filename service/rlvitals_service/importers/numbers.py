@@ -1,4 +1,4 @@
-"""Numbers as spreadsheets write them. A file's plain cases settle what `1,234` means in it."""
+"""Reading numbers as spreadsheets write them, with either decimal mark."""
 
 import re
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 _EMPTY = {"", "-", "–", "—", "na", "n/a", "#n/a", "<na>", "null", "none", "undefined"}
 _NONFINITE = re.compile(r"[+-]?(nan|inf|infinity)")
 _SPACED_THOUSANDS = re.compile(r"(?<=\d)[ '’\u00a0\u202f\u2009](?=\d{3}(?!\d))")
-_EITHER = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
+_AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 _WITH_DECIMAL = {
     mark: re.compile(
         rf"[+-]?(([1-9]\d{{0,2}}(\{group}\d{{3}})+|\d+)(\{mark}\d*)?|\{mark}\d+)(e[+-]?\d+)?"
@@ -15,7 +15,7 @@ _WITH_DECIMAL = {
 }
 
 
-class AmbiguousError(ValueError):
+class AmbiguousNumberError(ValueError):
     """The text could be either of two numbers."""
 
 
@@ -23,23 +23,25 @@ def is_empty(cell: object) -> bool:
     return cell is None or (isinstance(cell, str) and cell.strip().lower() in _EMPTY)
 
 
-class Numbers:
-    """Reads the numbers of one file, whose `cells` show its decimal mark."""
+class NumberReader:
+    """Reads the numbers of one file. Cells such as `0,5` show what `1,234` means in that file."""
 
     def __init__(self, cells: Iterable[object], delimiter: str = ",") -> None:
-        shown = set()
+        marks_seen = set()
         for cell in cells:
-            if isinstance(cell, str) and ("," in cell or ("." in cell and "." not in shown)):
+            if isinstance(cell, str) and ("," in cell or ("." in cell and "." not in marks_seen)):
                 marks = _possible_marks(_tidy(cell).removesuffix("%").rstrip())
                 if len(marks) == 1:
-                    shown.add(marks[0])
-        self._settled: dict[str, str] = {}  # From the mark in `1,234` to the decimal mark.
-        if shown == {"."}:
-            self._settled = {".": ".", ",": "."}
-        elif shown == {","}:
-            self._settled = {",": ","} if delimiter == "," else {".": ",", ",": ","}
-        elif not shown and delimiter != ";":
-            self._settled = {".": "."}
+                    marks_seen.add(marks[0])
+        # From the mark in an ambiguous number to the file's decimal mark. One that is missing
+        # here stays ambiguous. Semicolons between cells hint at decimal commas.
+        self._decimal_marks: dict[str, str] = {}
+        if marks_seen == {"."}:
+            self._decimal_marks = {".": ".", ",": "."}
+        elif marks_seen == {","}:
+            self._decimal_marks = {",": ","} if delimiter == "," else {".": ",", ",": ","}
+        elif not marks_seen and delimiter != ";":
+            self._decimal_marks = {".": "."}
 
     def read(self, cell: object) -> float | None:
         """The cell's number, or None if it holds something else."""
@@ -52,9 +54,9 @@ class Numbers:
             return float(text)
         scale = 100 if text.endswith("%") else 1
         text = text.removesuffix("%").rstrip()
-        if either := _EITHER.fullmatch(text):
-            if not (mark := self._settled.get(either[1])):
-                raise AmbiguousError(
+        if ambiguous := _AMBIGUOUS.fullmatch(text):
+            if not (mark := self._decimal_marks.get(ambiguous[1])):
+                raise AmbiguousNumberError(
                     f"{cell.strip()!r} could be a decimal or have a thousands separator. "
                     "Save the file with decimal points, commas between cells, and no separators."
                 )

@@ -4,8 +4,9 @@ import time
 from itertools import islice
 from pathlib import Path
 
-from rlvitals_service.errors import RequestError, SetupError
-from rlvitals_service.importers import formats
+from rlvitals import wire
+from rlvitals_service.errors import SetupError
+from rlvitals_service.importers import contents
 from rlvitals_service.store import timeouts
 from rlvitals_service.store.database import Database
 from rlvitals_service.store.ingest import ingest
@@ -16,12 +17,12 @@ _BATCH = 1000
 def load(database: Database, path: Path) -> list[str]:
     """Store every push, close the steps that are left open, and return the runs."""
     runs: dict[str, None] = {}
-    pushes = formats.read(path)
+    pushes = contents.read_checked(path)
     while batch := list(islice(pushes, _BATCH)):
         with database.write() as tx:
             outcomes = ingest(tx, [prepared for _, prepared in batch], time.time())
         for (where, prepared), outcome in zip(batch, outcomes, strict=True):
-            if isinstance(outcome, RequestError):
+            if isinstance(outcome, wire.PushError):
                 raise SetupError(f"{where}: {outcome}")
             runs[prepared.push.run] = None
     if not runs:

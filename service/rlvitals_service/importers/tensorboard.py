@@ -6,20 +6,27 @@ from pathlib import Path
 from typing import Any
 
 from rlvitals_service.errors import SetupError
-from rlvitals_service.importers import text
-from rlvitals_service.importers.rows import Row
+from rlvitals_service.importers.input_file import InputFile, error_at, warn_cut_off
+from rlvitals_service.importers.rows import LocatedPush, LoggedRow, to_pushes
 from rlvitals_service.importers.tables import STEP_COLUMNS
 
 _FRAMING_BYTES = 16  # A length and two checksums around each event.
 
 
-def is_one(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(64)
+def matches(file: InputFile) -> bool:
+    if file.path.is_dir():
+        return True
+    with file.path.open("rb") as events:
+        start = events.read(64)
+    # The first event names the format, and the upper half of its 8-byte length is zero.
     return b"brain.Event:" in start and start[4:8] == bytes(4)
 
 
-def rows(path: Path) -> Iterator[Row]:
+def read(file: InputFile) -> Iterator[LocatedPush]:
+    return to_pushes(_rows(file.path), is_log=True)
+
+
+def _rows(path: Path) -> Iterator[LoggedRow]:
     # A file's name starts with the time when it was opened.
     files = sorted(path.rglob("*tfevents*")) if path.is_dir() else [path]
     files = [file for file in files if file.is_file()]
@@ -29,17 +36,18 @@ def rows(path: Path) -> Iterator[Row]:
     for file in files:
         nested = several and file.parent != path
         run = file.parent.relative_to(path).as_posix() if nested else file.parent.resolve().name
-        yield from _rows(file, run)
+        yield from _file_rows(file, run)
 
 
-def _rows(file: Path, run: str) -> Iterator[Row]:
+def _file_rows(file: Path, run: str) -> Iterator[LoggedRow]:
+    """Each scalar is an event of its own, so consecutive ones of a step are joined in a row."""
     row = None
     for number, event in enumerate(_events(file), 1):
         for tag, value in _scalars(event):
             if row is None or row.step != event.step or tag in row.values:
                 if row:
                     yield row
-                row = Row(f"{file}, event {number}", run, event.step, {}, event.wall_time)
+                row = LoggedRow(f"{file}, event {number}", run, event.step, {}, event.wall_time)
             row.values[tag] = value
     if row:
         yield row
@@ -69,9 +77,10 @@ def _events(file: Path) -> Iterator[Any]:
     if length:
         where = f"{file}, event {number + 1}"
         left = file.stat().st_size - size - _FRAMING_BYTES
+        # It was cut off if its length is plausible, and more than the file has left.
         if len(length) == 8 and not left < struct.unpack("<Q", length)[0] < 2**31:
-            raise text.fault(where, "it is damaged. Copy the file again.")
-        text.report_cut(where)
+            raise error_at(where, "it is damaged. Copy the file again.")
+        warn_cut_off(where)
 
 
 def _scalars(event: Any) -> Iterator[tuple[str, float]]:

@@ -7,14 +7,14 @@ from time import monotonic, sleep
 import msgspec
 
 from rlvitals import wire
+from rlvitals.http import Backoff
 from rlvitals_service.client import Client, RefusedError
-from rlvitals_service.importers.plan import Entry, Run, Source
+from rlvitals_service.importers.contents import ImportedRun, RecordSource, SourcedRecord
 
 # A statistic takes over 20 bytes, so this also keeps a push under 30,000 values.
 _BATCH_BYTES = 512 * 1024
 _BATCH_RECORDS = 2000
-_RETRY_AFTER_SECONDS = 2  # What the sidecar asks for.
-_PATIENCE_SECONDS = 300
+_GIVE_UP_SECONDS = 300
 
 
 def stored(client: Client, run: str) -> Iterator[wire.Push]:
@@ -27,10 +27,10 @@ def stored(client: Client, run: str) -> Iterator[wire.Push]:
             raise
 
 
-def batches(run: Run, entries: list[Entry]) -> Iterator[wire.Push]:
-    """Pushes in which the ranks advance together. Each sender's last one closes it."""
-    ends = {source: index for index, (source, _) in enumerate(entries)}
-    waiting: defaultdict[Source, list[wire.Record]] = defaultdict(list)
+def batches(run: ImportedRun, entries: list[SourcedRecord]) -> Iterator[wire.Push]:
+    """Pushes in which the ranks advance together. Each process's last push closes it."""
+    last_index = {source: index for index, (source, _) in enumerate(entries)}
+    waiting: defaultdict[RecordSource, list[wire.Record]] = defaultdict(list)
     size = count = 0
     for index, (source, record) in enumerate(entries):
         waiting[source].append(record)
@@ -39,7 +39,7 @@ def batches(run: Run, entries: list[Entry]) -> Iterator[wire.Push]:
             for sender, records in waiting.items():
                 names = {name for record in records for name in record.stats}
                 unpooled = sorted(names & run.roles[sender.role].unpooled)
-                closed = ends[sender] <= index and sender in run.closable
+                closed = last_index[sender] <= index and sender in run.closable
                 yield wire.Push(run.name, records, *sender, closed, unpooled, True)
             waiting.clear()
             size = count = 0
@@ -48,12 +48,12 @@ def batches(run: Run, entries: list[Entry]) -> Iterator[wire.Push]:
 def send(client: Client, push: wire.Push) -> int:
     """Push, waiting while the sidecar is busy. Return how many records were new to it."""
     body = msgspec.json.encode(push)
-    deadline, pause = monotonic() + _PATIENCE_SECONDS, _RETRY_AFTER_SECONDS
+    deadline = monotonic() + _GIVE_UP_SECONDS
+    backoff = Backoff(first=2, longest=30)  # A busy sidecar asks for 2 seconds.
     while True:
         try:
             return int(client.call("POST", "/v1/push", body)["accepted"])
         except RefusedError as error:
             if error.status != 503 or monotonic() > deadline:
                 raise
-        sleep(pause)
-        pause = min(2 * pause, 30)
+        sleep(backoff.next_delay())

@@ -2,12 +2,17 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
-from rlvitals_service.importers import text
-from rlvitals_service.importers.rows import Row, Value
+from rlvitals_service.importers import dialects
+from rlvitals_service.importers.input_file import (
+    InputFile,
+    error_at,
+    warn_cut_off,
+    warn_no_line_end,
+)
+from rlvitals_service.importers.rows import LocatedPush, LoggedRow, Value, to_pushes
 
-_START = re.compile(r"(?<![\w/])step:(\d{1,18})(?= - |\s*$)", re.IGNORECASE)
+_STEP = re.compile(r"(?<![\w/])step:(\d{1,18})(?= - |\s*$)", re.IGNORECASE)
 _NUMBER = r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|nan|inf)|true|false"
 # Ray or a progress bar may go on writing after the line's last value.
 _PAIR = re.compile(
@@ -16,45 +21,53 @@ _PAIR = re.compile(
     r"(?P<rest>[\s(\[].*)?",
     re.IGNORECASE,
 )
-_TRUTHS = {"true": 1.0, "false": 0.0}
+_BOOLEANS = {"true": 1.0, "false": 0.0}
 
 
-def is_one(path: Path) -> bool:
+def matches(file: InputFile) -> bool:
     return any(
-        (start := _START.search(line)) and _PAIR.match(line, start.end())
-        for _, line in text.lines(path)
+        (start := _STEP.search(line)) and _PAIR.match(line, start.end())
+        for line in file.lines
         if " - " in line
     )
 
 
-def rows(path: Path, run: str) -> Iterator[Row]:
-    usual: set[str] | None = None  # The names that every training step has had.
-    for number, line in text.lines(path):
-        if not (start := _START.search(line)):
+def read(file: InputFile) -> Iterator[LocatedPush]:
+    return to_pushes(_rows(file), is_log=True, dialect=dialects.VERL)
+
+
+def _rows(file: InputFile) -> Iterator[LoggedRow]:
+    run = file.run_name
+    # The names that every training step has had. A last line without all of them was cut off.
+    expected: set[str] | None = None
+    for number, line in file.numbered_lines():
+        if not (start := _STEP.search(line)):
             continue
-        where = text.at(path, number)
+        where = file.at(number)
         pieces = line[start.end() :].rstrip().split(" - ")[1:]
-        values, bad = _values(pieces)
+        values, unreadable = _values(pieces)
         if not line.endswith("\n"):
-            if bad is not None or not values or not values.keys() >= (usual or set()):
-                text.report_cut(where)
+            if unreadable is not None or not values or not values.keys() >= (expected or set()):
+                warn_cut_off(where)
                 return
-            text.report_unended(where)
-        if bad is not None:
-            raise text.fault(where, f"{bad[:60]!r} is not `name:number`. Mend or remove the line.")
-        if trained := {name for name in values if not name.startswith("val")}:
-            usual = trained if usual is None else usual & trained
-        yield Row(where, run, int(start[1]), values)
+            warn_no_line_end(where)
+        if unreadable is not None:
+            raise error_at(
+                where, f"{unreadable[:60]!r} is not `name:number`. Mend or remove the line."
+            )
+        if training_names := {name for name in values if not name.startswith("val")}:
+            expected = training_names if expected is None else expected & training_names
+        yield LoggedRow(where, run, int(start[1]), values)
 
 
 def _values(pieces: list[str]) -> tuple[dict[str, Value], str | None]:
-    """The values, and the first piece that is none."""
+    """A line's values, and its first piece that is not `name:number`, if it has one."""
     values: dict[str, Value] = {}
     for index, piece in enumerate(pieces, 1):
         pair = _PAIR.fullmatch(piece.strip())
         if not pair or (pair["rest"] and index < len(pieces)):
             return values, piece
         number = (pair["wrapped"] or pair["bare"]).lower()
-        values[pair["name"]] = _TRUTHS[number] if number in _TRUTHS else float(number)
+        values[pair["name"]] = _BOOLEANS[number] if number in _BOOLEANS else float(number)
     values.pop("training/global_step", None)
     return values, None

@@ -11,7 +11,7 @@ from rlvitals_service.cli import app
 from rlvitals_service.cli.importing import import_file
 from rlvitals_service.client import Client, RefusedError
 from rlvitals_service.errors import SetupError
-from rlvitals_service.importers import comparing, plan, upload
+from rlvitals_service.importers import comparing, contents, upload
 from tests.support.needs import eventually
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -162,7 +162,7 @@ def test_a_large_run_goes_in_small_pushes_of_which_the_last_closes(tmp_path):
     path = tmp_path / "wide.csv"
     header = ",".join(f"m{index}" for index in range(200))
     path.write_text(f"step,{header}\n" + "".join(f"{s}{',1' * 200}\n" for s in range(200)))
-    [run] = plan.read(path)
+    [run] = contents.read_runs(path)
     pushes = list(upload.batches(run, comparing.missing(run, [])))
     assert [push.closed for push in pushes] == [False, False, True]
     assert max(len(msgspec.json.encode(push)) for push in pushes) < 2**20

@@ -11,7 +11,7 @@ from tensorboard.summary import Writer
 from torch.utils.tensorboard import SummaryWriter
 
 from rlvitals_service.errors import SetupError
-from rlvitals_service.importers import comparing, formats, plan, upload
+from rlvitals_service.importers import comparing, contents, upload
 
 SAMPLES = Path(__file__).parent / "samples"
 TEXTS = sorted(path.name for path in SAMPLES.iterdir())
@@ -20,10 +20,10 @@ TEXTS = sorted(path.name for path in SAMPLES.iterdir())
 def values(path, run=None):
     """Means by `role:metric`, or `role#attempt:metric` after a resume, and by step."""
     found = {}
-    for _, prepared in formats.read(path):
-        push = prepared.push
+    for _, checked in contents.read_checked(path):
+        push = checked.push
         where = f"{push.role}#{push.attempt}".removesuffix("#0")
-        for record, readings in zip(push.records, prepared.readings, strict=True):
+        for record, readings in zip(push.records, checked.readings, strict=True):
             for name, summary in readings.stats.items() if run in (None, push.run) else ():
                 found.setdefault(f"{where}:{name}", {})[record.step] = summary.mean
     return found
@@ -68,9 +68,9 @@ def test_a_wandb_chart_of_two_runs():
     path = SAMPLES / "wandb.csv"
     assert values(path, "a - b") == {"trainer:reward": {1: 0.25, 2: 0.75}}
     assert values(path, "c") == {"trainer:reward": {1: 0.5}}
-    assert [len(run.entries) for run in plan.read(path, "c")] == [1]
+    assert [len(run.entries) for run in contents.read_runs(path, "c")] == [1]
     with pytest.raises(SetupError, match="holds 2 runs: 'a - b', 'c'"):
-        plan.read(path, "d")
+        contents.read_runs(path, "d")
 
 
 def test_an_added_column_or_another_case_changes_no_name(saved):
@@ -114,7 +114,9 @@ def test_accents_stored_as_separate_characters_make_no_other_name(saved, text):
     typed, stored = text.split("|")
     path = saved(typed + unicodedata.normalize("NFD", stored))
     assert values(path, "été") == {"trainer:durée": {1: 1, 2: 2}}
-    assert [run.name for run in plan.read(path, unicodedata.normalize("NFD", "été"))] == ["été"]
+    assert [run.name for run in contents.read_runs(path, unicodedata.normalize("NFD", "été"))] == [
+        "été"
+    ]
 
 
 def test_pushes_keep_their_names_exactly(saved):
@@ -124,7 +126,7 @@ def test_pushes_keep_their_names_exactly(saved):
 
 def test_pushes_in_a_list(saved):
     pushes = ",".join((SAMPLES / "pushes.jsonl").read_text().splitlines())
-    [run] = plan.read(saved(f"[{pushes}]"))
+    [run] = contents.read_runs(saved(f"[{pushes}]"))
     assert [(s.rank, record.stats["k3"].sum) for s, record in run.entries] == [(0, 4), (1, 6)]
 
 
@@ -139,7 +141,7 @@ def test_json_rows(saved):
 
 
 def test_our_csv_keeps_its_counts_and_names():
-    [run] = plan.read(SAMPLES / "export.csv")
+    [run] = contents.read_runs(SAMPLES / "export.csv")
     stats = [record.stats["k3"] for source, record in run.entries if source.role == "trainer"]
     assert [(s.count, s.sum, s.m2, s.nonfinite) for s in stats] == [
         (4, 2, 1, 0),
@@ -288,7 +290,7 @@ def test_any_input_gives_data_or_a_setup_error(saved, tmp_path):
             at = rng.randrange(len(data) + 1)
             data[at : at + rng.choice([0, 0, 1, 5, 40, 9999])] = rng.choice([b"", *words])
         try:
-            runs = plan.read(saved(bytes(data)))
+            runs = contents.read_runs(saved(bytes(data)))
         except SetupError:
             outcomes.append(False)
         else:

@@ -1,4 +1,7 @@
-"""What a trainer's names are called here. As of verl 0.9.1 and TRL 1.20."""
+"""Each trainer's metric names, and what they are called here. As of verl 0.9.1 and TRL 1.20.
+
+To add a trainer, describe its names with a `Dialect`, and list that in `DIALECTS`.
+"""
 
 import re
 import unicodedata
@@ -16,25 +19,27 @@ class Dialect:
     """One trainer's names.
 
     Attributes:
-        known: The names that mean the same as a catalog metric.
-        signs: Matches names that only this trainer uses.
-        evaluation: Matches the start of an evaluation's names, and takes the part to drop.
+        prefix: Goes before each name that has no equivalent in the catalog.
+        catalog_names: The trainer's names that mean the same as a catalog metric, and that metric.
+        signature: A pattern for names that only this trainer uses, by which its files are known.
+        eval_prefix: A pattern for the start of an evaluation's names. What it matches is dropped.
     """
 
     prefix: str
-    known: Mapping[str, str]
-    signs: str
-    evaluation: str
+    catalog_names: Mapping[str, str]
+    signature: str
+    eval_prefix: str
 
-    def place(self, name: str) -> tuple[str, str]:
-        """A name's role, and its name here."""
-        name = composed(name)
-        # A spreadsheet may change a header's case. A trainer's names hold those of data sets.
+    def translate(self, name: str) -> tuple[str, str]:
+        """The role and the metric name that one of the trainer's names is stored under."""
+        name = normalise(name)
+        # A spreadsheet may change a header's case. But a trainer's names can include a data set's,
+        # whose case matters, so they are lowered only if they are all in capitals.
         name = name.lower() if name.isupper() or not self.prefix else name
         role, short = TRAINER_ROLE, re.sub(r"(?i)^train(er)?/(?=.)", "", name)
-        if start := re.match(f"(?i)(?:{self.evaluation})(?=.)", name):
+        if start := re.match(f"(?i)(?:{self.eval_prefix})(?=.)", name):
             role, short = EVAL_ROLE, name[start.end() :]
-        if known := self.known.get(_plain(short)):
+        if known := self.catalog_names.get(_snake_case(short)):
             return role, known
         if not self.prefix:
             return role, short if role == EVAL_ROLE else name
@@ -58,9 +63,9 @@ VERL = Dialect(
         "rollout_corr/rollout_rs_masked_fraction": "rejection_fraction",
         "rollout_corr/rollout_rs_seq_masked_fraction": "seq_rejection_fraction",
     },
-    signs=r"^(actor/(pg_|ppo_kl|entropy$)|critic/(score|rewards|vf_)|rollout_corr/|val-(core|aux)/"
+    signature=r"^(actor/(pg_|ppo_kl|entropy$)|critic/(score|rewards|vf_)|rollout_corr/|val-(core|aux)/"
     r"|response_length/(mean|clip_ratio)$|timing_s/)",
-    evaluation=r"(?=val(-core|-aux)?/)",
+    eval_prefix=r"(?=val(-core|-aux)?/)",
 )
 
 # `kl` is `ref_k3` only in GRPO without bias correction. PPO's `policy/approxkl_avg` counts padding.
@@ -79,25 +84,29 @@ TRL = Dialect(
         "sampling/sampling_logp_difference/mean": "abs_log_ratio",
         "val/clipfrac_avg": "value_clipfrac",
     },
-    signs=r"^(train/|eval[/_])?(clip_ratio/|completions/|frac_reward_zero_std$|sampling/sampling_"
+    signature=r"^(train/|eval[/_])?(clip_ratio/|completions/|frac_reward_zero_std$|sampling/sampling_"
     r"|(policy|val)/clipfrac_avg$|policy/approxkl_avg$)",
-    evaluation=r"eval[/_]",
+    eval_prefix=r"eval[/_]",
 )
 
+DIALECTS = (VERL, TRL)
+
+# For a file from no known trainer. Its names are kept, and the catalog's are taken as they are.
 PLAIN = Dialect("", {name: name for name in catalog.METRICS}, "", r"(eval|val|validation)[/_]")
 
 
 def recognise(names: Iterable[str]) -> Dialect:
-    lowered = list(map(_plain, names))
-    found = (d for d in (VERL, TRL) if any(re.match(d.signs, name) for name in lowered))
+    """The first dialect whose signature is among a file's names."""
+    keys = list(map(_snake_case, names))
+    found = (each for each in DIALECTS if any(re.match(each.signature, key) for key in keys))
     return next(found, PLAIN)
 
 
-def composed(name: str) -> str:
-    """With its accents as a keyboard types them. macOS may store them as separate characters."""
+def normalise(name: str) -> str:
+    """In Unicode's composed form (NFC), because macOS may store accents as separate characters."""
     return unicodedata.normalize("NFC", name)
 
 
-def _plain(name: str) -> str:
+def _snake_case(name: str) -> str:
     """`Response Length` as `response_length`."""
     return "_".join(name.lower().split())

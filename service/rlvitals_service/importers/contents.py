@@ -1,0 +1,139 @@
+"""A file's runs, read whole and checked before an import sends anything."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rlvitals import wire
+from rlvitals_service.errors import SetupError
+from rlvitals_service.importers import formats
+from rlvitals_service.importers.dialects import normalise
+from rlvitals_service.importers.input_file import error_at
+from rlvitals_service.importers.rows import name_problem
+from rlvitals_service.intake.check import CheckedPush, check_push
+from rlvitals_service.intake.limits import MAX_LABELS, MAX_METRICS
+
+
+class RecordSource(NamedTuple):
+    """The process that a record is from, as a push names it."""
+
+    role: str
+    rank: int
+    world_size: int
+    attempt: int
+    started: float
+
+
+SourcedRecord = tuple[RecordSource, wire.Record]
+
+
+@dataclass
+class ImportedRole:
+    """What a file holds for one role of a run."""
+
+    metrics: set[str] = field(default_factory=set)
+    unpooled: set[str] = field(default_factory=set)
+    labels: set[str] = field(default_factory=set)
+    steps: set[int] = field(default_factory=set)
+    first_steps: dict[int, int] = field(default_factory=dict)
+    """Each attempt's lowest step."""
+
+
+@dataclass
+class ImportedRun:
+    name: str
+    entries: list[SourcedRecord] = field(default_factory=list)
+    roles: defaultdict[str, ImportedRole] = field(default_factory=lambda: defaultdict(ImportedRole))
+    closable: set[RecordSource] = field(default_factory=set)
+    """The processes that ended a step or closed. Closing others would complete unfinished steps."""
+
+    def describe(self) -> dict[str, Any]:
+        """The summary that `rlvitals import --json` prints."""
+        roles = [
+            {
+                "role": name,
+                "steps": len(role.steps),
+                "first_step": min(role.steps),
+                "last_step": max(role.steps),
+                "resumed_at": [step for _, step in sorted(role.first_steps.items())[1:]],
+                "metrics": sorted(role.metrics),
+                "unpooled": sorted(role.unpooled),
+            }
+            for name, role in self.roles.items()
+        ]
+        return {"run": self.name, "records": len(self.entries), "roles": roles}
+
+    def add(self, checked: CheckedPush, where: str) -> None:
+        push, source = checked.push, source_of(checked.push)
+        if push.closed or any(record.last for record in push.records):
+            self.closable.add(source)
+        if not push.records:
+            return
+        role = self.roles[push.role]
+        role.metrics |= checked.metrics
+        role.labels |= checked.labels
+        role.unpooled |= checked.metrics.intersection(push.unpooled)
+        if len(role.metrics) > MAX_METRICS or len(role.labels) > MAX_LABELS:
+            raise error_at(
+                where,
+                f"a run's role may have at most {MAX_METRICS:,} metric names and "
+                f"{MAX_LABELS} slice labels. Keep steps and ids out of names.",
+            )
+        for sent, readings in zip(push.records, checked.readings, strict=True):
+            role.steps.add(sent.step)
+            first_step = role.first_steps.get(push.attempt, sent.step)
+            role.first_steps[push.attempt] = min(sent.step, first_step)
+            # In the form that an export has, so that the two can be compared.
+            record = wire.to_record(
+                sent.step,
+                readings,
+                seq=sent.seq,
+                last=sent.last,
+                time=sent.time,
+                merged=sent.merged,
+            )
+            self.entries.append((source, record))
+
+
+def read_checked(path: Path, encoding: str | None = None) -> Iterator[tuple[str, CheckedPush]]:
+    """A file's pushes with their places, checked as the sidecar would check them."""
+    for where, push in formats.read(path, encoding):
+        try:
+            yield where, check_push(push)
+        except wire.PushError as error:
+            raise error_at(where, str(error)) from None
+
+
+def read_runs(
+    path: Path, name: str | None = None, encoding: str | None = None
+) -> list[ImportedRun]:
+    """All of a file, checked. `name` renames its only run, or picks one of several."""
+    if name is not None and (problem := name_problem(name)):
+        raise SetupError(f"--run: {problem}")
+    runs: dict[str, ImportedRun] = {}
+    for where, checked in read_checked(path, encoding):
+        push = checked.push
+        if push.records and push.run not in runs:
+            runs[push.run] = ImportedRun(push.run)
+        if push.run in runs:
+            runs[push.run].add(checked, where)
+    return list(runs.values()) if name is None else [_choose(runs, name, path)]
+
+
+def _choose(runs: dict[str, ImportedRun], name: str, path: Path) -> ImportedRun:
+    if normalise(name) in runs and name not in runs:
+        name = normalise(name)
+    if name not in runs and len(runs) > 1:
+        raise SetupError(
+            f"{path} holds {len(runs)} runs: {', '.join(map(repr, list(runs)[:10]))}. "
+            "Give --run one of those names, or leave it out to import them all."
+        )
+    chosen = runs.get(name) or runs.popitem()[1]
+    chosen.name = name
+    return chosen
+
+
+def source_of(push: wire.Push) -> RecordSource:
+    return RecordSource(push.role, push.rank, push.world_size, push.attempt, push.started or 0.0)
