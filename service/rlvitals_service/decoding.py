@@ -34,13 +34,15 @@ def decode(data: bytes, encoding: str | None = None) -> str:
 
 def detect_encoding(data: bytes) -> str:
     """Python's name for the encoding: UTF-8, UTF-16 or Windows-1252."""
-    readings = charset_normalizer.from_bytes(
+    matches = charset_normalizer.from_bytes(
         _whole_characters(data),
         cp_isolation=_ENCODINGS,
         threshold=math.inf,  # Colour codes and progress bars would count as signs of binary data.
         preemptive_behaviour=False,
         language_threshold=math.inf,  # Names and numbers are in no language.
     )
+    # It groups readings by their hash, which UTF-16 text can share with its bytes as Latin-1.
+    readings = [reading for match in matches for reading in (match, *match.submatch)]
     return max(readings, key=_ascii_share).encoding
 
 

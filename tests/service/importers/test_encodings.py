@@ -41,9 +41,14 @@ def read(tmp_path):
 @pytest.mark.parametrize("encoding", [*UNICODE, "cp1252"])
 def test_short_files_are_not_misread(encoding):
     names = WESTERN_NAMES if encoding == "cp1252" else WESTERN_NAMES + OTHER_NAMES
-    texts = [text.format(name) for text in SHORT_FILES for name in names] + ["", "\n", "\r\n"]
-    texts = texts if encoding in ("utf-8", "cp1252") else texts[:-3]
+    texts = [text.format(name) for text in SHORT_FILES for name in names]
+    texts += [f"# A last line without its end: {name}" for name in names]
     assert [decode(text.encode(encoding)) for text in texts] == texts
+
+
+@pytest.mark.parametrize("text", ["", "\n", "\r\n"])
+def test_an_empty_file_stays_empty(text):
+    assert decode(text.encode()) == text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "cp1252"])
