@@ -148,8 +148,8 @@ def _column(name: str, values: Any, rollouts: int | None = None) -> Tensor:
         raise TypeError(f"{name} is None. Give one number per rollout.")
     column = unpack(name, values)
     shape = tuple(column.data.shape)
-    if not column.is_dense or not shape or shape[1:] not in ((), (1,)):
-        found = f"shape {shape}" if column.is_dense else "several values per rollout"
+    if not column.is_dense() or not shape or shape[1:] not in ((), (1,)):
+        found = f"shape {shape}" if column.is_dense() else "several values per rollout"
         raise ValueError(f"{name} has {found}. Flatten or sum it to one number per rollout.")
     if rollouts not in (None, shape[0]):
         raise ValueError(f"{name} has {shape[0]} values. Give one for each of {rollouts} rollouts.")

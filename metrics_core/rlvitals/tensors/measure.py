@@ -60,7 +60,7 @@ def _every_element(value: Unpacked) -> TensorMeasurement:
     data = value.data
     if not data.ndim:
         return Observations(value.name, data, None)
-    if value.is_dense:
+    if value.is_dense():
         if len(data) > _MAX_SEQUENCES:
             value = Unpacked(value.name, data.flatten())
         elif data.numel() == len(data):

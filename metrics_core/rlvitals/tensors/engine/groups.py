@@ -23,7 +23,7 @@ def group_index(groups: Groups, sequences: int, device: torch.device) -> Tensor:
 
     Some indices stay unused, because counting the groups would wait for the device.
     """
-    if isinstance(groups, Tensor | np.ndarray):
+    if isinstance(groups, (Tensor, np.ndarray)):  # Older compilers can't trace a union of types.
         if groups.shape not in ((sequences,), (sequences, 1)):
             raise _size_error(f"shape {tuple(groups.shape)}", sequences)
         groups = groups.reshape(sequences)

@@ -33,7 +33,6 @@ class Unpacked(NamedTuple):
     data: Tensor
     offsets: Tensor | None = None
 
-    @property
     def is_dense(self) -> bool:
         """Whether it is not ragged. An empty list counts as both dense and ragged."""
         return self.offsets is None or self.offsets.shape[0] == 1
@@ -172,7 +171,7 @@ class Grid:
 
     def is_per_sequence(self, value: Unpacked) -> bool:
         shapes = ((self.sequences,), (self.sequences, 1))
-        return value.is_dense and value.data.shape in shapes
+        return value.is_dense() and value.data.shape in shapes
 
     def per_token(self, value: Unpacked) -> Tensor:
         """Arrange a value per token as `[rows, width]`. Ignore whatever is not under `mask`."""
@@ -344,7 +343,8 @@ def _cu_seqlens(cu_seqlens: Offsets, first: Unpacked) -> Tensor:
             f"cu_seqlens is for packed 1-D tensors, but {first.name} has {_describe(first)}. "
             "Leave cu_seqlens out."
         )
-    offsets = torch.as_tensor(cu_seqlens, device=getattr(cu_seqlens, "device", "cpu"))
+    device = cu_seqlens.device if isinstance(cu_seqlens, Tensor) else "cpu"
+    offsets = torch.as_tensor(cu_seqlens, device=device)
     too_few = offsets.numel() < (2 if first.data.numel() else 1)
     if offsets.ndim != 1 or too_few or offsets.is_floating_point():
         raise ValueError(

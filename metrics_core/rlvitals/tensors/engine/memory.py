@@ -49,15 +49,18 @@ class MemoryLayout:
         self.outputs += [("min", name) for name in self.values]
         self.outputs += [("max", name) for name in self.with_max]
         self.outputs += extra_outputs
-        self._index = {output: index for index, output in enumerate(self.outputs)}
+        # Older versions of torch.compile can't trace tuples as keys.
+        self._index = {s + " " + name: i for i, (s, name) in enumerate(self.outputs)}
 
     def get(self, outputs: Any, statistic: Statistic, plane: str) -> Any:
         """One output for every row, from the tensor that `reduce` returned or its host copy."""
-        return outputs[self._index[statistic, plane]]
+        return outputs[self._index[statistic + " " + plane]]
 
-    def stack(self, outputs: Mapping[tuple[Statistic, str], Tensor], dtype: torch.dtype) -> Tensor:
+    def stack(
+        self, outputs: Mapping[Statistic, Mapping[str, Tensor]], dtype: torch.dtype
+    ) -> Tensor:
         """Put outputs that were computed one by one into the order that `get` expects."""
-        return torch.stack([outputs[each].to(dtype) for each in self.outputs])
+        return torch.stack([outputs[s][name].to(dtype) for s, name in self.outputs])
 
 
 class Workspace:

@@ -28,6 +28,7 @@ DEVICE_CHUNK = 2**22
 COMPILE_FROM = 2**16
 """With fewer tokens, calling a compiled kernel costs more than it saves."""
 FINITE_BINS = HIGHEST_BIN - LOWEST_BIN
+_BIN_BITS = BINS_PER_OCTAVE.bit_length() - 1
 
 PlaneCopies = Sequence[tuple[str, Tensor]]
 """Planes to keep, each with the tensor that it is copied into."""
@@ -149,20 +150,20 @@ def _fused(
     planes = kernel.compute(dict.fromkeys(names), mask, *inputs, *constants)
     _copy_and_count(planes, copies, histograms)
     planes["mask"] = mask
-    outputs: dict[tuple[Statistic, str], Tensor] = {}
+    outputs: dict[Statistic, dict[str, Tensor]] = {"sum": {}, "root_m2": {}, "min": {}, "max": {}}
     for name in (*kernel.flags, "mask"):
         # Integer and float64 sums need no compensation, whose code would depend on the width.
-        outputs["sum", name] = planes[name].int().sum(1, True, dtype=torch.int32)
+        outputs["sum"][name] = planes[name].int().sum(1, True, dtype=torch.int32)
     for name in kernel.values:
         plane, valid = planes[name], planes["valid"]
-        outputs["sum", name], m2 = _moments(plane, valid, outputs["sum", "valid"])
-        outputs["root_m2", name] = m2.sqrt()
-        outputs["min", name] = torch.where(valid, plane, math.inf).amin(1, True)
+        outputs["sum"][name], m2 = _moments(plane, valid, outputs["sum"]["valid"])
+        outputs["root_m2"][name] = m2.sqrt()
+        outputs["min"][name] = torch.where(valid, plane, math.inf).amin(1, True)
         if name not in kernel.derived_maxima:
-            outputs["max", name] = torch.where(valid, plane, -math.inf).amax(1, True)
+            outputs["max"][name] = torch.where(valid, plane, -math.inf).amax(1, True)
     for statistic, name in kernel.extra_outputs:
         reduction = torch.sum if statistic == "sum" else torch.amax
-        outputs[statistic, name] = reduction(planes[name], 1, True)
+        outputs[statistic][name] = reduction(planes[name], 1, True)
     return kernel.layout.stack(outputs, dtype)
 
 
@@ -193,5 +194,5 @@ def _bins(scores: Tensor) -> Tensor:
     wide = scores.dtype == torch.float64
     bits, mantissa, bias = (torch.int64, 52, 1023) if wide else (torch.int32, 23, 127)
     raw = scores.view(bits)
-    top = torch.bitwise_right_shift(raw, constant(mantissa - BINS_PER_OCTAVE.bit_length() + 1, raw))
+    top = torch.bitwise_right_shift(raw, constant(mantissa - _BIN_BITS, raw))
     return top.sub_(constant(bias * BINS_PER_OCTAVE + LOWEST_BIN, raw)).clamp_(0, FINITE_BINS - 1)

@@ -39,6 +39,7 @@ class CompiledCriterion(NamedTuple):
         plane: The kernel's plane that the value comes from.
         reduce: `sum`, `mean` or `max`, or None for a token's own value.
         given_bounds: The lower and upper bound as the caller gave them, for the histogram.
+        kept_flag: The name under which its decisions are stored: 1 for a unit that it keeps.
     """
 
     name: str
@@ -48,16 +49,7 @@ class CompiledCriterion(NamedTuple):
     low: float
     high: float
     given_bounds: tuple[float | None, float | None]
-
-    @property
-    def kept_flag(self) -> str:
-        """The name under which its decisions are stored: 1 for a unit that it keeps."""
-        return "kept_by_" + self.name
-
-    @property
-    def score_plane(self) -> str:
-        """For a token-level criterion, the plane that its histogram counts."""
-        return "abs" if self.plane == "x" else self.plane
+    kept_flag: str
 
 
 class CompiledWeights(NamedTuple):
@@ -92,6 +84,11 @@ class CompiledCorrection(NamedTuple):
 def compile_correction(correction: Correction) -> CompiledCorrection:
     """The result is cached, except under `torch.compile`, which can't trace a cache."""
     return _compile(correction) if torch.compiler.is_compiling() else _compile_cached(correction)
+
+
+def score_plane(criterion: CompiledCriterion) -> str:
+    """For a token-level criterion, the plane that its histogram counts."""
+    return "abs" if criterion.plane == "x" else criterion.plane
 
 
 def log_bound(ratio: float) -> float:
@@ -147,7 +144,10 @@ def _compile_criterion(reject: Reject) -> CompiledCriterion:
         high = min(high, _FLOAT32_MAX)
     given = _finite_or_none(reject.lower), _finite_or_none(reject.upper)
     low, high = _fit_float32(low), _fit_float32(high)
-    return CompiledCriterion(reject.criterion, criterion.unit, plane, reduce, low, high, given)
+    name = reject.criterion
+    return CompiledCriterion(
+        name, criterion.unit, plane, reduce, low, high, given, "kept_by_" + name
+    )
 
 
 def _compile_weights(weights: Weights) -> CompiledWeights:

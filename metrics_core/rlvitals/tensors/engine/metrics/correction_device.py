@@ -13,6 +13,7 @@ from rlvitals.tensors.engine.metrics.correction import (
     CompiledCriterion,
     CompiledWeights,
     log_bound,
+    score_plane,
 )
 from rlvitals.tensors.engine.metrics.correction_stats import CorrectionStats
 from rlvitals.tensors.engine.operators import constant
@@ -37,7 +38,7 @@ def apply_correction(
     weight_plane = "valid" if correction.token_weights is None else "weight"
     copies = (weight_plane, weights), (correction.kept_flag, kept)
     results = {each.name: kept.new_zeros(FINITE_BINS, dtype=torch.int64) for each in token_criteria}
-    histograms = [(each.score_plane, results[each.name]) for each in token_criteria]
+    histograms = [(score_plane(each), results[each.name]) for each in token_criteria]
     constants = token_criteria, correction.token_weights
     outputs = reduce(kernel, grid.counted, inputs, constants, weights.dtype, copies, histograms)
 

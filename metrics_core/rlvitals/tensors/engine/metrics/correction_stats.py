@@ -14,7 +14,11 @@ from rlvitals.tensors.engine.breakdown import bin_of, histogram, to_readings
 from rlvitals.tensors.engine.labels import Labels
 from rlvitals.tensors.engine.layouts import Grid
 from rlvitals.tensors.engine.measurements import KernelStats
-from rlvitals.tensors.engine.metrics.correction import CompiledCorrection, CompiledCriterion
+from rlvitals.tensors.engine.metrics.correction import (
+    CompiledCorrection,
+    CompiledCriterion,
+    score_plane,
+)
 from rlvitals.tensors.engine.metrics.mismatch import rejection_rates
 from rlvitals.tensors.engine.rows import RowSummaries, SequenceTable, fraction
 
@@ -88,7 +92,7 @@ def _histogram(criterion: CompiledCriterion, table: SequenceTable) -> Histogram:
     tokens, finite = table.counts["mask"], table.counts["valid"]
     result = table.extras[criterion.name]
     if criterion.unit == "token":
-        sequence_bins = bin_of(table.values[criterion.score_plane].high)
+        sequence_bins = bin_of(table.values[score_plane(criterion)].high)
         bins, counts = np.arange(LOWEST_BIN, HIGHEST_BIN, dtype=np.float64), result.copy()
         # The device also counted padding and non-finite tokens, all in the lowest bin.
         counts[0] = finite.sum() - counts[1:].sum()
