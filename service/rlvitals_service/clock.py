@@ -28,6 +28,3 @@ class ListeningClock:
         """The current time if there has been no break in the last `seconds`, and otherwise None."""
         self.tick()
         return self._last_tick if self._last_tick - self._listening_since >= seconds else None
-
-
-Watch = ListeningClock

@@ -7,12 +7,3 @@ class SetupError(Exception):
 
 class UnavailableError(Exception):
     """The sidecar can't take this now, and the same request may work later."""
-
-
-class RequestError(Exception):
-    """A request is at fault. `field` names the part of it."""
-
-    def __init__(self, status: int, field: str, problem: str) -> None:
-        super().__init__(f"{field}: {problem}")
-        self.status = status
-        self.field = field

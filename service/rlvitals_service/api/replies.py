@@ -8,7 +8,6 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from rlvitals import wire
-from rlvitals_service.errors import RequestError as RequestError
 from rlvitals_service.errors import UnavailableError
 from rlvitals_service.intake.parse import MalformedPushError, PushTooLargeError
 
@@ -21,6 +20,15 @@ _PUSH_ERROR_STATUSES = {MalformedPushError: 400, PushTooLargeError: 413}  # The 
 
 # FastAPI describes only pydantic types, so the msgspec ones are collected for `install` to add.
 _openapi_types: list[Any] = []
+
+
+class RequestError(Exception):
+    """A request is at fault, and is refused with `status`. `field` names the faulty part."""
+
+    def __init__(self, status: int, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.status = status
+        self.field = field
 
 
 class Problem(msgspec.Struct, omit_defaults=True):

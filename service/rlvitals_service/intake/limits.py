@@ -4,7 +4,6 @@
 """
 
 from rlvitals import wire
-from rlvitals_service.errors import RequestError
 
 MAX_VALUES = 250_000
 """In a push, counting a value once more for each label of its record's slice."""
@@ -24,11 +23,5 @@ MAX_SLICED_VALUES = 250_000
 """Those slices times the metrics that have any. It bounds the memory that pooling a step takes."""
 
 
-class _LimitError(wire.PushError, RequestError):
-    def __init__(self, field: str, problem: str) -> None:
-        RequestError.__init__(self, 422, field, problem)
-        self.problem = problem
-
-
 def exceeded(field: str, limit: str, cure: str) -> wire.PushError:
-    return _LimitError(field, f"this would pass the limit of {limit}. {cure}")
+    return wire.PushError(field, f"this would pass the limit of {limit}. {cure}")

@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 
 from rlvitals import wire
-from rlvitals_service.errors import RequestError
 from rlvitals_service.intake.check import CheckedPush, check_push
 
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -85,15 +84,6 @@ def decode_push(body: bytes) -> wire.Push:
         )
         raise PushTooLargeError(problem)
     return _decode_json(body)
-
-
-def prepare(body: bytes) -> CheckedPush:
-    """The former name of `parse_push`."""
-    try:
-        return parse_push(body)
-    except wire.PushError as error:
-        status = 400 if isinstance(error, MalformedPushError) else 422
-        raise RequestError(status, error.field, error.problem) from None
 
 
 def _gunzip(body: bytes) -> bytes:

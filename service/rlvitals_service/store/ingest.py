@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from rlvitals import wire
 from rlvitals_service.intake import limits
-from rlvitals_service.intake.check import CheckedPush, check_push
+from rlvitals_service.intake.check import CheckedPush
 from rlvitals_service.steps import add_seq, has_seq
 from rlvitals_service.store import admission, streams
 from rlvitals_service.store.closing import StepUpdate
@@ -116,6 +116,3 @@ def _accept(
     roster.mark_changed(entry)
     update.add(push.attempt, records, finished_before, sender.finished_through)
     return records
-
-
-Prepared = check_push
