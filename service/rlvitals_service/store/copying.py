@@ -19,7 +19,7 @@ def copy(source: Database, target: Database) -> None:
         if writing.counter("id"):
             raise SetupError("The target already holds rlvitals data. Give an empty one.")
         if writing.counter(LEASE_COUNTER):
-            raise SetupError("A sidecar is using the target. Stop it first_page.")
+            raise SetupError("A sidecar is using the target. Stop it first.")
         writing.run(sa.delete(schema.counters))
         for table in schema.metadata.tables.values():
             insert = sa.insert(table)

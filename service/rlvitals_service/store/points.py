@@ -65,10 +65,8 @@ def read(
 
 def _bucket_edges(tables: Iterable[Table], limit: int) -> Table:
     """The first step of each bucket, shared by all the series so that they line up."""
-    steps_of_each = [table[:, Column.STEP] for table in tables]
-    steps = (
-        steps_of_each[0] if len(steps_of_each) == 1 else np.unique(np.concatenate(steps_of_each))
-    )
+    by_series = [table[:, Column.STEP] for table in tables]
+    steps = by_series[0] if len(by_series) == 1 else np.unique(np.concatenate(by_series))
     limit = min(limit, len(steps))
     return steps[np.arange(limit) * len(steps) // limit]
 
