@@ -15,7 +15,7 @@ import rlvitals as rv
 from rlvitals import wire
 from rlvitals.readings import Readings
 from rlvitals.reporting import pipeline
-from rlvitals_service.store import limits
+from rlvitals_service.intake import limits
 from tests.core.reporting.stub import each_once, log_steps, means
 from tests.support.needs import PATIENCE
 

@@ -37,7 +37,7 @@ def test_alert_lag_lasts_until_the_rules_have_judged_a_step(tmp_path, monkeypatc
     now = time.time()
     monkeypatch.setattr(time, "time", lambda: now)
     push = b'{"run": "r", "records": [{"step": 0, "last": true, "stats": {"a": 1}}]}'
-    asyncio.run(sidecar.writer.store(parse.prepare(push)))
+    asyncio.run(sidecar.writer.store(parse.parse_push(push)))
     now += 7
     assert lag() == pytest.approx(7)
     sidecar.alerter.turn()
