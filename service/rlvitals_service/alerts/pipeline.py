@@ -38,6 +38,7 @@ class AlertPipeline:
         self.state = state
         self.lifecycle = Lifecycle(state.incidents)
         self._rules = rules
+        self._step_rules = [rule for rule in rules.values() if isinstance(rule, StepRule)]
 
     def process(self, tx: Transaction, change: Change) -> None:
         """Take in the next entry of the run's log."""
@@ -56,13 +57,13 @@ class AlertPipeline:
         senders = runs.current_senders(tx, stream)
         relaunched = pace.see_launch(senders, now)
         found = liveness.check(Heartbeats(senders, pace, now, timeout, stream.role != EVAL_ROLE))
-        rules, firing = self._rules_of(stream.role), self.state.incidents.firing(stream.role)
+        firing = self.state.incidents.firing(stream.role)
         for name, explanation in found.items():
-            if name in rules and name not in firing:
+            if name not in firing and self._applies(name, stream.role):
                 where = (stream.run, stream.role, senders[0].attempt, pace.step)
-                self.lifecycle.raise_alert(_new_alert(rules[name], explanation, *where, now))
+                self.lifecycle.raise_alert(_new_alert(self._rules[name], explanation, *where, now))
         for alert in filter(is_liveness, firing.values()):
-            if alert.rule not in rules:
+            if not self._applies(alert.rule, stream.role):
                 self.lifecycle.update(alert, AlertUpdate("disabled"), now, pace.step)
             elif not found:  # If it gave way to a worse one, it has not ended.
                 self.lifecycle.update(alert, AlertUpdate("recovered"), now, pace.step)
@@ -71,21 +72,22 @@ class AlertPipeline:
 
     def _judge(self, tx: Transaction, change: Change, role: RoleState) -> None:
         step = PooledStep(change.role, change.step, change.summaries(), change.kind is Kind.AMENDED)
-        rules, firing = self._rules_of(change.role), self.state.incidents.firing(change.role)
+        firing = self.state.incidents.firing(change.role)
         if not step.is_amendment:
             if any(map(is_liveness, firing.values())):
                 role.pace.measured_at = None  # A hang must not pass for a step's usual time.
             role.pace.step_closed(change.step, change.at, change.time)
 
         # Detect.
-        updates = {name: AlertUpdate("disabled") for name in firing if name not in rules}
+        disabled = [name for name in firing if not self._applies(name, change.role)]
+        updates = dict.fromkeys(disabled, AlertUpdate("disabled"))
         breaches = []
-        for name, rule in rules.items():
-            if not isinstance(rule, StepRule):
+        for rule in self._step_rules:
+            if rule.role not in (None, change.role):
                 continue
-            if name in firing:
-                if update := _guarded(change, rule.follow, step, role, firing[name]):
-                    updates[name] = update
+            if alert := firing.get(rule.name):
+                if update := _guarded(change, rule.follow, step, role, alert):
+                    updates[rule.name] = update
             elif (breach := _guarded(change, rule.detect, step, role)) is not None:
                 breaches.append((rule, breach))
 
@@ -114,8 +116,8 @@ class AlertPipeline:
             if alert.step == change.step or (is_rollback and alert.step > change.step):
                 self.lifecycle.update(alert, AlertUpdate("rollback"), change.at, change.step)
 
-    def _rules_of(self, role: str) -> dict[str, Rule]:
-        return {name: rule for name, rule in self._rules.items() if rule.role in (None, role)}
+    def _applies(self, rule: str, role: str) -> bool:
+        return rule in self._rules and self._rules[rule].role in (None, role)
 
 
 def _guarded(change: Change, stage: Callable[..., T], *arguments: Any) -> T | None:

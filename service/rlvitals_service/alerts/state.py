@@ -1,7 +1,6 @@
 """What the rules are given: one closed step, and what they remember of its role."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import msgspec
 
@@ -11,8 +10,7 @@ from rlvitals_service.alerts.detectors.track import Track
 from rlvitals_service.alerts.liveness import Pace
 
 
-@dataclass(frozen=True)
-class PooledStep:
+class PooledStep(msgspec.Struct, frozen=True):
     """One role's values at one step, pooled over its ranks.
 
     Attributes:

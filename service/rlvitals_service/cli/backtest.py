@@ -9,7 +9,7 @@ import typer
 
 from rlvitals.text import plain
 from rlvitals_service.cli.alerts import print_alerts
-from rlvitals_service.cli.options import AsJson, Token, Url, print_json
+from rlvitals_service.cli.options import AsJson, Encoding, Token, Url, print_json
 from rlvitals_service.cli.serve import Config
 from rlvitals_service.client import Client
 from rlvitals_service.errors import SetupError
@@ -39,6 +39,7 @@ def backtest(
     as_json: AsJson = False,
     url: Url = None,
     token: Token = None,
+    encoding: Encoding = None,
 ) -> None:
     """Run the alert rules over a past run, without notifying anyone.
 
@@ -48,7 +49,7 @@ def backtest(
 
     rules = settings.load(config).alerts
     if _is_file(Path(source)):
-        results = _over_file(Path(source), rules)
+        results = _over_file(Path(source), rules, encoding)
     else:
         body = {"run": source, "alerts": rules.model_dump(exclude_unset=True) if config else None}
         try:
@@ -74,17 +75,17 @@ def _is_file(path: Path) -> bool:
     return path.is_file() or (path.is_dir() and any(path.glob("*tfevents*")))
 
 
-def _over_file(path: Path, rules: "AlertConfig") -> list[dict[str, Any]]:
+def _over_file(path: Path, rules: "AlertConfig", encoding: str | None) -> list[dict[str, Any]]:
     import msgspec
 
     from rlvitals_service.alerts.backtest import replay
-    from rlvitals_service.importers import pushes
+    from rlvitals_service.cli.loading import load_file
     from rlvitals_service.store.database import Database
 
     with tempfile.TemporaryDirectory(prefix="rlvitals-") as folder:
         database = Database(Path(folder))
         try:
-            runs = pushes.load(database, path)
+            runs = load_file(database, path, encoding)
             with database.read() as tx:
                 return [msgspec.to_builtins(replay(tx, run, rules)) for run in runs]
         finally:

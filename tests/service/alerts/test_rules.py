@@ -4,7 +4,7 @@ import pytest
 
 from rlvitals_service.alerts.backtest import replay
 from rlvitals_service.alerts.config import AlertConfig
-from rlvitals_service.importers import pushes
+from rlvitals_service.cli.loading import load_file
 from tests.support.needs import shared_file
 
 FAULTS = [
@@ -110,7 +110,7 @@ def test_absurd_values_stop_no_alerts(watched):
     ],
 )
 def test_public_runs(store, run, begins):
-    pushes.load(store.database, shared_file(f"data/public_runs/{run}.jsonl"))
+    load_file(store.database, shared_file(f"data/public_runs/{run}.jsonl"))
     with store.database.read() as tx:
         steps = [alert.step for alert in replay(tx, run, AlertConfig()).alerts]
     if begins:

@@ -16,4 +16,7 @@ _TESTS = (sudden.spike_or_shift, gradual.ramp, sudden.streak, gradual.creep, lim
 def detect(detector: Detector, track: Track, point: Observation) -> Finding | None:
     """The change that a new point shows against the track's baseline, if there is one."""
     history = History(track, point)
-    return next(filter(None, (test(detector, history) for test in _TESTS)), None)
+    for test in _TESTS:
+        if finding := test(detector, history):
+            return finding
+    return None

@@ -17,8 +17,9 @@ def ramp(detector: Detector, history: History) -> Finding | None:
     """Compare the latest steps with the run some way back, against how far it wandered then."""
     points, values = history.points, history.values
     end = len(points) - _RAMP_WINDOW - RAMP_GAP
-    too_early = end < max(_SHORTEST_REFERENCE, detector.warm_up)
-    if too_early or not detector.windows or history.span < detector.min_change:
+    if history.span < detector.min_change or not detector.windows:
+        return None
+    if end < max(_SHORTEST_REFERENCE, detector.warm_up):
         return None
     baseline = detector.level(values[:end])
     level = detector.level(values[-_RAMP_WINDOW:])

@@ -16,14 +16,16 @@ _STREAK_P_VALUE = 1e-5
 def spike_or_shift(detector: Detector, history: History) -> Finding | None:
     if history.span < detector.min_change:
         return None
-    findings = (_jump_in_window(detector, history, window) for window in detector.windows)
-    return next(filter(None, findings), None)
+    for window in detector.windows:
+        if finding := _jump_in_window(detector, history, window):
+            return finding
+    return None
 
 
 def streak(detector: Detector, history: History) -> Finding | None:
     """A sign test, for series too noisy for any level to stand out."""
     steps, values = detector.streak_steps, history.values
-    if not steps or len(values) < 2 * steps:
+    if not steps or len(values) < 2 * steps or history.span < detector.min_change:
         return None
     earlier = values[:-steps]
     baseline = detector.level(earlier)

@@ -41,8 +41,10 @@ class Track(msgspec.Struct):
 
     @property
     def latest(self) -> Observation | None:
-        ends = [*self.baseline[-1:], *self.while_firing[-1:]]
-        return max(ends, key=lambda point: point.step, default=None)
+        healthy = self.baseline[-1] if self.baseline else None
+        if self.while_firing and (healthy is None or healthy.step < self.while_firing[-1].step):
+            return self.while_firing[-1]
+        return healthy
 
     @property
     def is_abandoned(self) -> bool:

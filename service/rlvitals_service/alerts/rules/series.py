@@ -24,7 +24,7 @@ _TRAINING_ROLES = ("trainer", "driver")  # One job's metrics are divided between
 _FEW_STEPS = 5  # Too few to call their level usual, for a run that began past a limit.
 
 
-class SignalReading(NamedTuple):
+class SignalReading(msgspec.Struct):
     """A signal that has a value at this step."""
 
     key: str
@@ -65,12 +65,16 @@ class SeriesRule(StepRule[SeriesBreach]):
         return {f"{self.name}:{n}:{each.metric.name}": each for n, each in enumerate(self.signals)}
 
     def detect(self, step: PooledStep, state: RoleState) -> SeriesBreach | None:
-        readings = list(filter(None, map(_rewind, self._read(step, state))))
+        if not (readings := self._read(step, state)):
+            return None
+        readings = [rewound for each in readings if (rewound := _rewind(each))]
         for reading in readings:
             finding = detectors.detect(reading.signal.detector, reading.track, reading.point)
+            if finding is None:
+                continue
             main = readings[0]
-            is_main_metric = reading.signal.metric is main.signal.metric
-            if finding and (is_main_metric or _has_moved(main)):
+            is_main_metric = reading.signal.metric.name == main.signal.metric.name
+            if is_main_metric or _has_moved(main):
                 state.findings[self.name] = (reading.key, finding)
                 for each in readings:
                     each.track.start_firing(finding, each.point)
@@ -186,7 +190,7 @@ def _rewind(reading: SignalReading) -> SignalReading | None:
         # A late rank's record is tried on a copy, which is kept only if it fires.
         track = msgspec.structs.replace(track)
     track.roll_back(step)
-    return reading._replace(track=track)
+    return msgspec.structs.replace(reading, track=track)
 
 
 def _has_moved(reading: SignalReading) -> bool:
