@@ -94,3 +94,10 @@ def test_gbk_is_read_when_it_is_named_and_pointed_out_otherwise(tmp_path, caplog
 def test_an_unknown_or_wrong_encoding_is_named(read, encoding, message):
     with pytest.raises(SetupError, match=message):
         read("Title\nstep,奖励\n1,0.5\n".encode("gbk"), encoding)
+
+
+def test_a_backtest_takes_an_encoding(tmp_path):
+    path = tmp_path / "table.csv"
+    path.write_bytes("run,step,reward\n实验,1,0.5\n".encode("gbk"))
+    done = CliRunner().invoke(app, ["backtest", str(path), "--encoding", "gbk", "--json"])
+    assert [each["run"] for each in json.loads(done.stdout)["runs"]] == ["实验"]
