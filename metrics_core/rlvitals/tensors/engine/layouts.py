@@ -22,6 +22,7 @@ Tokens = Tensor | Sequence[Tensor] | Sequence[float] | Sequence[Sequence[float]]
 """Padded `[sequences, tokens]`, flat or packed `[tokens]`, a list of 1-D tensors, or jagged."""
 Offsets = Tensor | Sequence[int] | NDArray[Any]
 
+_LISTS = (list, tuple)  # Older versions of torch.compile can't trace `list | tuple`.
 MAX_WIDTH = 2**17
 """Longer padded rows are cut into blocks too, so that they fit a cache and float32 counts them."""
 
@@ -50,11 +51,11 @@ def unpack(name: str, value: Tokens | float | None) -> Unpacked:
         data, offsets = jagged.values(), jagged.offsets()
     elif isinstance(value, Tensor):
         data, offsets = _join(name, value.unbind())
-    elif isinstance(value, list | tuple) and not value:
+    elif isinstance(value, _LISTS) and not value:
         data, offsets = torch.zeros(0, device="cpu"), torch.tensor([0], device="cpu")
-    elif isinstance(value, list | tuple) and _is_sized(value[0]):
+    elif isinstance(value, _LISTS) and _is_sized(value[0]):
         data, offsets = _join(name, on_one_device(name, value))
-    elif isinstance(value, list | tuple) and any(isinstance(each, Tensor) for each in value):
+    elif isinstance(value, _LISTS) and any(isinstance(each, Tensor) for each in value):
         data = _stack(name, on_one_device(name, value))
     else:
         data = _tensor(name, value)
@@ -86,7 +87,7 @@ def repack(data: Tensor, like: Any) -> Tensor | list[Tensor]:
         return _jagged(data, like)
     if isinstance(like, Tensor):
         return torch.nested.as_nested_tensor(torch.split(data, list(map(len, like.unbind()))))
-    if isinstance(like, list | tuple) and (not like or _is_sized(like[0])):
+    if isinstance(like, _LISTS) and (not like or _is_sized(like[0])):
         return list(torch.split(data, list(map(len, like))))
     return data
 
@@ -355,13 +356,13 @@ def _cu_seqlens(cu_seqlens: Offsets, first: Unpacked) -> Tensor:
 
 
 def _is_sized(value: object) -> bool:
-    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    return isinstance(value, _LISTS) or getattr(value, "ndim", 0) > 0
 
 
 def _tensor(name: str, value: object) -> Tensor:
     if isinstance(value, Tensor):
         return value
-    if isinstance(value, int | float):
+    if isinstance(value, (int, float)):
         return torch.tensor(value, dtype=torch.float64, device="cpu")
     try:
         array = np.asarray(value)
