@@ -176,7 +176,10 @@ def check(device, layout, seed, lengths, names, weights, dtype, mask_dtype, cuts
             assert row.tolist() == pytest.approx(expected[0], rel, 0)
             assert kept.tolist() == expected[1]
     readings = read(stats)
-    assert (len(readings.stats), set(readings.histograms)) == (9 + len(names), set(names))
+    added = {"rejection_fraction", "seq_rejection_fraction", "is_weight", "zero_weight_fraction"}
+    rates = {f"rejection_fraction/{name}" for name in names}
+    assert readings.stats.keys() == reference.mismatch(0, 0).keys() | added | rates
+    assert set(readings.histograms) == set(names)
     for name, summary in readings.stats.items():
         assert_summarises(summary, values[name], rel, name)
     for name, found in readings.histograms.items():
