@@ -1,1 +1,9 @@
-"""Hooks into trainers. Each fails clearly at set-up, and after that only warns."""
+"""Hooks into trainers. Each integration fails clearly at set-up, and after that only warns.
+
+There is a package for each trainer, and all of them are built from the same parts:
+
+- `seams` checks at set-up that the trainer's private functions are still there.
+- `patching` wraps those functions, and turns any error in our own hooks into a warning.
+- `micro_batch` defines the token metrics. A trainer only fills a `MicroBatch` with its tensors.
+- `offloading` has the reporter for trainers that unmap their GPU memory between steps.
+"""

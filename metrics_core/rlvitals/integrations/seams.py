@@ -1,59 +1,63 @@
-"""What every integration needs: checking a trainer's private seams, and staying harmless."""
+"""Set-up checks of a trainer's seams: the private functions that an integration hooks."""
 
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from importlib import metadata
+from dataclasses import dataclass
+from importlib import import_module, metadata
+from types import ModuleType
 from typing import Any
 
-from rlvitals.warn_once import WarnOnce
 
+@dataclass(frozen=True)
+class Seams:
+    """Checks one trainer's seams. The checks raise, so use them at set-up only.
 
-def require(trainer: str, tested: str, owner: Any, name: str, *parameters: str) -> Any:
-    """Return `owner.name` if it is still a function with these parameters. Use it at set-up only.
-
-    Args:
-        trainer: The trainer's distribution name.
-        tested: The versions that are known to work.
+    Attributes:
+        trainer: The name of the trainer's distribution.
+        tested: The versions that are known to work, for error messages.
     """
-    found = getattr(owner, name, None)
-    if callable(found) and set(parameters) <= set(inspect.signature(found).parameters):
-        return found
-    where = getattr(owner, "__name__", type(owner).__name__)
-    raise moved(trainer, tested, f"{where}.{name}({', '.join(parameters)}) is not there")
 
+    trainer: str
+    tested: str
 
-def moved(trainer: str, tested: str, what: str) -> RuntimeError:
-    try:
-        version = f"{trainer} {metadata.version(trainer)}"
-    except metadata.PackageNotFoundError:
-        version = f"this {trainer}"
-    return RuntimeError(
-        f"rlvitals can't watch {version}: {what}. It is tested with {trainer} {tested}. "
-        "Use that, upgrade rlvitals, or log through rlvitals.Reporter yourself."
-    )
-
-
-class Notes(WarnOnce):
-    """An integration's warnings, each given once."""
-
-    @contextmanager
-    def harmless(self, doing: str) -> Iterator[None]:
-        """Turn an error in our own code into a warning. Never put the trainer's code inside."""
+    def module(self, name: str) -> ModuleType:
+        """Import one of the trainer's modules."""
         try:
-            yield
-        except Exception as error:
-            self.warn(doing, f"failed while {doing}, so those metrics may be missing: {error!r}")
+            return import_module(name)
+        except ModuleNotFoundError as error:
+            raise self.unsupported(f"{name} can't be imported ({error})") from error
 
-    def absent(self, metrics: str, why: str) -> None:
-        """Explain what the trainer can't supply."""
-        self.warn(f"absent {metrics}", f"not reporting {metrics}: {why}")
+    def require(self, owner: Any, name: str, *parameters: str, caller: Any = None) -> Any:
+        """Return `owner.name` if it is still a function with these parameters.
+
+        Args:
+            caller: A function that must still call it. A hook on a dead function would see nothing.
+        """
+        found = getattr(owner, name, None)
+        if not callable(found) or set(parameters) - set(inspect.signature(found).parameters):
+            where = getattr(owner, "__name__", type(owner).__name__)
+            raise self.unsupported(f"{where}.{name}({', '.join(parameters)}) is not there")
+        if caller and not _mentions(caller, name):
+            raise self.unsupported(f"{caller.__qualname__} does not call {name}")
+        return found
+
+    def unsupported(self, reason: str) -> RuntimeError:
+        """The error to raise when the installed trainer can't be watched."""
+        try:
+            installed = f"{self.trainer} {metadata.version(self.trainer)}"
+        except metadata.PackageNotFoundError:
+            installed = f"this {self.trainer}"
+        return RuntimeError(
+            f"rlvitals can't watch {installed}: {reason}. It is tested with {self.trainer} "
+            f"{self.tested}. Use that, upgrade rlvitals, or log through rlvitals.Reporter yourself."
+        )
 
 
-def own_scalars(prefix: str, logged: Mapping[str, Any]) -> dict[str, Any]:
-    """The single numbers that a trainer logs itself, under its prefix so they never join ours."""
-    return {f"{prefix}/{name}": value for name, value in logged.items() if _is_scalar(value)}
-
-
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, int | float) or getattr(value, "shape", None) in ((), (1,))
+def _mentions(function: Any, name: str) -> bool:
+    """Whether the code of `function`, or of a function nested in it, looks up `name`."""
+    function = inspect.unwrap(function)
+    # A decorator that doesn't use `functools.wraps` keeps the function in its closure.
+    enclosed = inspect.getclosurevars(function).nonlocals.values()
+    codes = [each.__code__ for each in (function, *enclosed) if inspect.isfunction(each)]
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+    return any(name in code.co_names for code in codes)

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from rlvitals import warn_once as trouble
-from rlvitals.integrations import areal_worker
-from rlvitals.integrations.areal import watch
+from rlvitals.integrations import micro_batch
+from rlvitals.integrations.areal import watch, worker
 from rlvitals.reporting.reporter import _close_all
 from tests.support.needs import eventually
 from tests.support.ranks import assert_pooled, on_ranks
@@ -212,7 +212,7 @@ def test_a_recovered_run_replaces_the_steps_that_it_redoes(launch, sidecar, run)
 
 def test_a_fault_of_ours_only_warns(launch):
     def sabotage():
-        areal_worker.Packed = None
+        micro_batch.policy_stats = None
 
     gradients, warnings = launch(sabotage=sabotage, **REJECT)
     assert gradients == launch(watches=0, **REJECT)[0]
@@ -230,8 +230,8 @@ def test_one_rank_of_the_last_pipeline_stage_reports(monkeypatch, archon, report
         if archon:
             engine.pp_has_last_stage, engine.parallel_dims = rank in archon, SimpleNamespace(pp=2)
         dist = SimpleNamespace(get_process_group_ranks=list, get_rank=lambda: rank)
-        monkeypatch.setattr(areal_worker, "dist", dist)
-        return areal_worker._reports(engine)
+        monkeypatch.setattr(worker, "dist", dist)
+        return worker._reports(engine)
 
     assert list(filter(reports, range(4))) == reporting
 

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from rlvitals.integrations import packed
+from rlvitals.integrations import micro_batch
 from tests.support.ranks import assert_pooled, on_ranks
 from tests.support.syncs import host_syncs
 
@@ -192,7 +192,7 @@ def test_a_resumed_run_replaces_the_steps_that_it_redoes(launch, sidecar, run):
 
 def test_a_fault_of_ours_only_warns(launch):
     def sabotage():
-        packed.policy_stats = None
+        micro_batch.policy_stats = None
 
     trained, warnings = launch(sabotage=sabotage, **REJECT)
     assert trained == launch(inits=0, **REJECT)[0]

@@ -193,7 +193,7 @@ def test_the_workers_add_no_host_sync(loop, sidecar, run, case, monkeypatch):
         return counts
 
     watched = syncs(run)
-    monkeypatch.setattr(worker, "TICKET", "none")  # Then no batch seems to be the actor's.
+    monkeypatch.setattr(worker, "STEP_INFO", "none")  # Then no batch seems to be the actor's.
     assert watched == syncs(f"{run}-unwatched") != []
     assert len(sidecar.points(f"tests/{run}", "clipfrac")) == 2
     assert sidecar.points(f"tests/{run}-unwatched", "clipfrac") == []

@@ -3,13 +3,13 @@
 from typing import Any
 
 from rlvitals.integrations.trl import grpo, ppo
-from rlvitals.integrations.trl.frames import unsupported
+from rlvitals.integrations.trl.frames import TRL
 from rlvitals.reporting.reporter import Reporter
 
-_HOOKS: dict[str, type[grpo.Grpo | grpo.Rloo | ppo.Ppo]] = {
-    "GRPOTrainer": grpo.Grpo,
-    "RLOOTrainer": grpo.Rloo,
-    "PPOTrainer": ppo.Ppo,
+_HOOKS: dict[str, type[grpo.GrpoHooks | grpo.RlooHooks | ppo.PpoHooks]] = {
+    "GRPOTrainer": grpo.GrpoHooks,
+    "RLOOTrainer": grpo.RlooHooks,
+    "PPOTrainer": ppo.PpoHooks,
 }
 
 
@@ -25,18 +25,18 @@ def attach(trainer: Any, run: str, url: str | None = None) -> Reporter:
         url: The sidecar. By default `RLVITALS_URL`, or the one on this machine.
     """
     base = _trl_class(trainer)
-    from rlvitals.integrations.trl.steps import Steps
+    from rlvitals.integrations.trl.callback import StepCallback
 
-    steps: Steps | None = getattr(trainer, "_rlvitals", None)
-    if steps:
-        steps.reporter.point_at(run, url)
-        return steps.reporter
+    callback: StepCallback | None = getattr(trainer, "_rlvitals", None)
+    if callback:
+        callback.reporter.point_at(run, url)
+        return callback.reporter
     _check_ranks_have_their_own_data(trainer)
     hooks = _HOOKS[base.__name__](trainer, base)
-    trainer._rlvitals = steps = Steps(trainer, run, url)
-    hooks.install(steps)
-    trainer.add_callback(steps)
-    return steps.reporter
+    trainer._rlvitals = callback = StepCallback(trainer, run, url)
+    hooks.install(callback)
+    trainer.add_callback(callback)
+    return callback.reporter
 
 
 def _trl_class(trainer: Any) -> type:
@@ -54,4 +54,4 @@ def _check_ranks_have_their_own_data(trainer: Any) -> None:
     for short, kind in ("tp", "tensor"), ("cp", "context"), ("sp", "sequence"):
         size = getattr(trainer, f"get_{short}_size", None)
         if size and size() > 1:
-            raise unsupported(f"under {kind} parallelism, tokens would count more than once")
+            raise TRL.unsupported(f"under {kind} parallelism, tokens would count more than once")

@@ -4,42 +4,35 @@ TRL returns only a loss. Its per-token loss, masks and weights are read from the
 so they are the ones that it trained with, whatever the loss type, and nothing is computed twice.
 """
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rlvitals.integrations import seams
+from rlvitals.integrations.patching import HookRun, PatchedCall, Patcher
+from rlvitals.integrations.seams import Seams
 
-if TYPE_CHECKING:
-    from rlvitals.integrations.trl.steps import Steps
-
-TESTED = "1.20 (GRPO, RLOO) and 1.12 (PPO)"
+TRL = Seams("trl", tested="1.20 (GRPO, RLOO) and 1.12 (PPO)")
 
 Locals = dict[str, Any]
 
 
-def unsupported(what: str) -> RuntimeError:
-    return seams.moved("trl", TESTED, what)
-
-
 def method_code(trainer: Any, base: type, name: str, *, uses: Iterable[str]) -> CodeType:
     """The code of TRL's method `name`, if the trainer reaches it and it has these names in it."""
-    code: CodeType = inspect.unwrap(seams.require("trl", TESTED, base, name)).__code__
+    code: CodeType = inspect.unwrap(TRL.require(base, name)).__code__
     known = {*code.co_varnames, *code.co_cellvars, *code.co_names}
     if gone := [each for each in uses if each not in known]:
-        raise unsupported(f"{base.__name__}.{name} does not use {', '.join(gone)}")
+        raise TRL.unsupported(f"{base.__name__}.{name} does not use {', '.join(gone)}")
     classes = type(trainer).__mro__
     for subclass in classes[: classes.index(base)]:
         override = getattr(inspect.unwrap(vars(subclass).get(name, code)), "__code__", None)
         if override and name not in override.co_names:
-            raise unsupported(f"{subclass.__name__}.{name} does not call {base.__name__}'s")
+            raise TRL.unsupported(f"{subclass.__name__}.{name} does not call {base.__name__}'s")
     return code
 
 
-def running(code: CodeType) -> FrameType | None:
+def calling_frame(code: CodeType) -> FrameType | None:
     """The nearest caller that runs `code`."""
     frame = sys._getframe().f_back
     while frame and frame.f_code is not code:
@@ -58,39 +51,38 @@ def locals_of(frame: FrameType | None) -> Locals:
     return copy
 
 
-def after_training_call(
-    steps: "Steps", name: str, code: CodeType, inner: str, read: Callable[[Locals], None]
+def read_locals_after(
+    patcher: Patcher,
+    trainer: Any,
+    name: str,
+    code: CodeType,
+    inner: str,
+    read: Callable[[Locals], None],
 ) -> None:
     """When the trainer's method `name` returns in training, `read` the last locals of `code`.
 
     Args:
+        code: The method's own code, or that of one which it calls.
         inner: A method of the trainer that `code` calls, which is our chance to find its frame.
     """
-    trainer = steps.trainer
-    outer_method, inner_method = getattr(trainer, name), getattr(trainer, inner)
     frame: FrameType | None = None
     waiting = False
 
-    @functools.wraps(inner_method)
-    def find_frame(*args: Any, **kwargs: Any) -> Any:
+    def find_frame(call: PatchedCall) -> None:
         nonlocal frame
         if waiting:
-            frame = running(code) or frame
-        return inner_method(*args, **kwargs)
+            frame = calling_frame(code) or frame
 
-    @functools.wraps(outer_method)
-    def watched(*args: Any, **kwargs: Any) -> Any:
+    def read_frame(call: PatchedCall) -> HookRun:
         nonlocal frame, waiting
         if not trainer.model.training:
-            return outer_method(*args, **kwargs)
+            return
         waiting = True
         try:
-            result = outer_method(*args, **kwargs)
-            with steps.reading(name):
-                read(locals_of(frame))
-            return result
+            yield
+            read(locals_of(frame))
         finally:
             frame, waiting = None, False
 
-    setattr(trainer, inner, find_frame)
-    setattr(trainer, name, watched)
+    patcher.hook(trainer, inner, find_frame)
+    patcher.hook(trainer, name, read_frame, activity=f"reading TRL's {name}")

@@ -4,16 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
-from rlvitals.integrations.trl.frames import Locals, after_training_call, method_code, unsupported
+from rlvitals.integrations.micro_batch import MicroBatch
+from rlvitals.integrations.patching import Patcher
+from rlvitals.integrations.trl.frames import TRL, Locals, method_code, read_locals_after
 from rlvitals.stats import Stats
 from rlvitals.tensors.measure import measure
-from rlvitals.tensors.mismatch import mismatch_stats, rejection_stats
-from rlvitals.tensors.policy import policy_stats
 
 if TYPE_CHECKING:
-    from rlvitals.integrations.trl.steps import Steps
+    from rlvitals.integrations.trl.callback import StepCallback
 
 _SCORE, _REWARDS = "_generate_and_score_completions", "_calculate_rewards"
 _FORWARD = "_get_per_token_logps_and_entropies"
@@ -25,17 +23,22 @@ _LOSS_NAMES = (_FORWARD, "inputs", "per_token_logps", "entropies", "epsilon_low"
 _CLIP_NAMES = ("is_low_clipped", "is_high_clipped")
 
 
-class _Groups(ABC):
-    """Making one checks the trainer's seams, and `install` then hooks them."""
+class _GroupHooks(ABC):
+    """Making one checks the trainer's seams, and `install` then hooks them.
+
+    Attributes:
+        rollout_names: What a subclass reads in the method that samples, beyond the shared names.
+        loss_names: Likewise, in the loss.
+    """
 
     rollout_names: tuple[str, ...]
     loss_names: tuple[str, ...]
-    steps: "Steps"
+    callback: "StepCallback"
 
     def __init__(self, trainer: Any, base: type) -> None:
         self.trainer = trainer
         if hasattr(base, "compute_liger_loss") and trainer.args.use_liger_kernel:
-            raise unsupported("with use_liger_kernel, its loss keeps no per-token log-probs")
+            raise TRL.unsupported("with use_liger_kernel, its loss keeps no per-token log-probs")
         method_code(trainer, base, "compute_loss", uses=[])
         names = (*_LOSS_NAMES, *_CLIP_NAMES, *self.loss_names)
         self._loss = method_code(trainer, base, "_compute_loss", uses=names)
@@ -43,31 +46,37 @@ class _Groups(ABC):
         self._score = method_code(trainer, base, _SCORE, uses=names)
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         ends = getattr(trainer, "eos_token_ids", [tokenizer.eos_token_id])
-        self._ends = {*ends, tokenizer.pad_token_id}
+        self._end_tokens = {*ends, tokenizer.pad_token_id}
 
-    def install(self, steps: "Steps") -> None:
-        self.steps = steps
-        after_training_call(steps, _SCORE, self._score, _REWARDS, self.read_rollouts)
-        after_training_call(steps, "compute_loss", self._loss, _FORWARD, self.read_loss)
+    def install(self, callback: "StepCallback") -> None:
+        self.callback = callback
+        patcher, trainer = Patcher(TRL, callback.warnings), self.trainer
+        read_locals_after(patcher, trainer, _SCORE, self._score, _REWARDS, self.read_rollouts)
+        read_locals_after(patcher, trainer, "compute_loss", self._loss, _FORWARD, self._log_loss)
 
-    def read_rollouts(self, seen: Locals) -> None:
+    def _log_loss(self, local: Locals) -> None:
+        self.callback.log(self.read_loss(local).stats())
+
+    def read_rollouts(self, local: Locals) -> None:
         """Count this rank's rollouts when they are sampled, however often they are trained on."""
-        completions = seen["completion_ids_list"]
-        written = seen.get("tool_mask_list")
+        completions = local["completion_ids_list"]
+        model_tokens = local.get("tool_mask_list")
         sizes: dict[str, list[float]] = {
-            "response_length": list(map(sum, written) if written else map(len, completions)),
-            "truncated_fraction": [float(ids[-1] not in self._ends) for ids in completions],
+            "response_length": list(
+                map(sum, model_tokens) if model_tokens else map(len, completions)
+            ),
+            "truncated_fraction": [float(ids[-1] not in self._end_tokens) for ids in completions],
         }
-        self.steps.log(measure(sizes) + self._reward_stats(seen))
+        self.callback.log(measure(sizes) + self._reward_stats(local))
 
-    def _reward_stats(self, seen: Locals) -> Stats:
+    def _reward_stats(self, local: Locals) -> Stats:
         # TRL has gathered every rank's rewards, so a group that spans ranks is whole here.
-        parts, mine = seen["rewards_per_func"], seen["process_slice"]
+        parts, mine = local["rewards_per_func"], local["process_slice"]
         weights = self.trainer.reward_weights.to(parts.device, non_blocking=not parts.is_cpu)
-        rewards = (parts * weights).nansum(1).view(-1, seen["num_generations"])
+        rewards = (parts * weights).nansum(1).view(-1, local["num_generations"])
         valid = rewards.isfinite() & ~parts.isnan().all(1).view_as(rewards)
         # Clipping, a KL penalty or normalising each function can part or join equal sums.
-        advantages = seen["all_process_advantages"].view_as(rewards)
+        advantages = local["all_process_advantages"].view_as(rewards)
         best = advantages.masked_fill(~valid, -math.inf).amax(1, keepdim=True)
         worst = advantages.masked_fill(~valid, math.inf).amin(1, keepdim=True)
         teaches = valid & (best > worst)
@@ -76,11 +85,11 @@ class _Groups(ABC):
         return measure({"reward": rewards[:, None]}, valid[:, None]) + measure(shares)
 
     @abstractmethod
-    def read_loss(self, seen: Locals) -> None:
-        """Report one micro-batch."""
+    def read_loss(self, local: Locals) -> MicroBatch:
+        """Fill a micro-batch from the local variables of the loss."""
 
 
-class Grpo(_Groups):
+class GrpoHooks(_GroupHooks):
     rollout_names = ("tool_mask_list",)
     loss_names = (
         *("mask", "advantages", "old_per_token_logps", "per_token_loss", "per_token_kl", "beta"),
@@ -88,95 +97,82 @@ class Grpo(_Groups):
         *("use_vllm", "vllm_importance_sampling_correction"),
     )
 
-    def read_loss(self, seen: Locals) -> None:
-        mask, loss = seen["mask"], seen["per_token_loss"]
-        if self.trainer.beta:
-            loss = loss - self.trainer.beta * seen["per_token_kl"]
-        stats = self._drift(seen) + _over_tokens(mask, policy_loss=loss)
-        self.steps.log(stats + self._mismatch(seen) + self._rejection(seen))
-
-    def _drift(self, seen: Locals) -> Stats:
-        trainer, mask = self.trainer, seen["mask"]
-        band = trainer.epsilon_low, trainer.epsilon_high
-        advantages, clipping = None, Stats()
-        if "is_cispo_clipped" in seen:  # It has no floor, and `epsilon_high` is the cap itself.
-            band = 1.0, max(trainer.epsilon_high - 1, 0.0)
-            capped = seen["is_cispo_clipped"]
-            clipping = _over_tokens(mask, clipfrac=capped, clipfrac_high=capped)
-        elif "is_low_clipped" not in seen:
-            self.steps.absent("clipfrac", f"the {trainer.loss_type} loss has no clip.")
-        elif trainer.importance_sampling_level == "token":
-            advantages = seen["advantages"].expand_as(mask)
-        else:
-            clipping = _sequence_clipping(mask, seen["is_low_clipped"], seen["is_high_clipped"])
-        return clipping + policy_stats(
-            seen["per_token_logps"],
-            seen["old_per_token_logps"],
-            mask,
-            advantages=advantages,
-            clip=band,
-            entropy=seen["entropies"],
-            ref_logp=seen["inputs"].get("ref_per_token_logps"),
+    def read_loss(self, local: Locals) -> MicroBatch:
+        trainer, loss = self.trainer, local["per_token_loss"]
+        batch = MicroBatch(
+            mask=local["mask"],
+            logp=local["per_token_logps"],
+            old_logp=local["old_per_token_logps"],
+            ref_logp=local["inputs"].get("ref_per_token_logps"),
+            rollout_logp=local["inputs"].get("sampling_per_token_logps"),
+            entropy=local["entropies"],
+            clip=(trainer.epsilon_low, trainer.epsilon_high),
+            loss=loss - trainer.beta * local["per_token_kl"] if trainer.beta else loss,
         )
+        self._add_clipping(batch, local)
+        if batch.rollout_logp is None:
+            reason = "TRL has sampler log-probs only from vLLM or a rollout_func."
+            self.callback.absent("k3", reason)
+        self._add_correction(batch, local)
+        return batch
 
-    def _mismatch(self, seen: Locals) -> Stats:
-        sampled = seen["inputs"].get("sampling_per_token_logps")
-        if sampled is None:
-            self.steps.absent("k3", "TRL has sampler log-probs only from vLLM or a rollout_func.")
-            return Stats()
-        return mismatch_stats(seen["old_per_token_logps"], sampled, seen["mask"])
+    def _add_clipping(self, batch: MicroBatch, local: Locals) -> None:
+        trainer = self.trainer
+        if "is_cispo_clipped" in local:  # It has no floor, and `epsilon_high` is the cap itself.
+            batch.clip = 1.0, max(trainer.epsilon_high - 1, 0.0)
+            batch.clipped = batch.clipped_high = local["is_cispo_clipped"]
+        elif "is_low_clipped" not in local:
+            self.callback.absent("clipfrac", f"the {trainer.loss_type} loss has no clip.")
+        elif trainer.importance_sampling_level == "token":
+            batch.advantages = local["advantages"]
+        else:
+            low, high = local["is_low_clipped"], local["is_high_clipped"]
+            batch.clipped, batch.clipped_low, batch.clipped_high = low | high, low, high
 
-    def _rejection(self, seen: Locals) -> Stats:
-        trainer, mask = self.trainer, seen["mask"]
-        stats, kept = Stats(), seen.get("off_policy_mask")
+    def _add_correction(self, batch: MicroBatch, local: Locals) -> None:
+        trainer = self.trainer
+        batch.kept = local.get("off_policy_mask")
         if trainer.use_vllm and trainer.vllm_importance_sampling_correction:
-            weights = seen.get("vllm_importance_sampling_ratio")
+            weights = local.get("vllm_importance_sampling_ratio")
             if weights is None:  # TRL 1.12 works them out when it samples.
-                weights = seen["inputs"]["importance_sampling_ratio"]
-            stats = _over_tokens(mask, is_weight=weights)
+                weights = local["inputs"]["importance_sampling_ratio"]
+            batch.weights = weights
             if trainer.vllm_importance_sampling_mode.endswith("mask"):
-                kept = (weights != 0) if kept is None else kept * (weights != 0)
-        if kept is None:
-            why = "neither vLLM importance-sampling masks nor off_policy_mask_threshold is in use."
-            self.steps.absent("rejection_fraction", why)
-            return stats
-        return stats + rejection_stats(mask, kept.expand_as(mask))
+                batch.keep_only(weights)
+        if batch.kept is None:
+            self.callback.absent(
+                "rejection_fraction",
+                "neither vLLM importance-sampling masks nor off_policy_mask_threshold is in use.",
+            )
 
 
-class Rloo(_Groups):
+class RlooHooks(_GroupHooks):
     rollout_names = ("output", "old_per_token_logps", "ref_per_token_logps")
     loss_names = ("completion_mask", "per_sequence_loss")
 
-    def read_rollouts(self, seen: Locals) -> None:
+    def read_rollouts(self, local: Locals) -> None:
         # RLOO keeps only each sequence's sum. In the batch, ours follow its shuffles and splits.
         for name in "old_per_token_logps", "ref_per_token_logps":
-            if seen[name] is not None:
-                seen["output"][f"rlvitals_{name}"] = seen[name]
-        super().read_rollouts(seen)
+            if local[name] is not None:
+                local["output"][f"rlvitals_{name}"] = local[name]
+        super().read_rollouts(local)
 
-    def read_loss(self, seen: Locals) -> None:
-        self.steps.absent("k3 or rejection_fraction", "RLOO keeps no sampler log-probs to judge.")
-        mask, inputs = seen["completion_mask"], seen["inputs"]
+    def read_loss(self, local: Locals) -> MicroBatch:
+        reason = "RLOO keeps no sampler log-probs to judge."
+        self.callback.absent("k3 or rejection_fraction", reason)
+        mask, inputs = local["completion_mask"], local["inputs"]
         width = mask.shape[1]  # TRL cuts the padding only from tensors that it knows.
         reference = inputs.get("rlvitals_ref_per_token_logps")
-        stats = policy_stats(
-            seen["per_token_logps"],
-            inputs["rlvitals_old_per_token_logps"][:, :width],
-            mask,
-            clip=(self.trainer.epsilon_low, self.trainer.epsilon_high),
-            entropy=seen["entropies"],
+        low, high = local["is_low_clipped"][:, None], local["is_high_clipped"][:, None]
+        return MicroBatch(
+            mask=mask,
+            logp=local["per_token_logps"],
+            old_logp=inputs["rlvitals_old_per_token_logps"][:, :width],
             ref_logp=None if reference is None else reference[:, :width],
+            entropy=local["entropies"],
+            clip=(self.trainer.epsilon_low, self.trainer.epsilon_high),
+            loss=local["per_sequence_loss"][:, None],
+            clipped=low | high,
+            clipped_low=low,
+            clipped_high=high,
         )
-        low, high = seen["is_low_clipped"][:, None], seen["is_high_clipped"][:, None]
-        stats += _sequence_clipping(mask, low, high)
-        self.steps.log(stats + _over_tokens(mask, policy_loss=seen["per_sequence_loss"][:, None]))
-
-
-def _sequence_clipping(mask: Tensor, low: Tensor, high: Tensor) -> Stats:
-    """A clip on a sequence's ratio binds on all of its tokens."""
-    return _over_tokens(mask, clipfrac=low | high, clipfrac_low=low, clipfrac_high=high)
-
-
-def _over_tokens(mask: Tensor, **values: Tensor) -> Stats:
-    """Pool over tokens, each of which takes its sequence's value from a `[sequences, 1]` tensor."""
-    return measure({name: value.expand_as(mask) for name, value in values.items()}, mask)

@@ -5,126 +5,138 @@ from collections.abc import Callable, MutableMapping
 from types import ModuleType
 from typing import Any
 
-from rlvitals.integrations.seams import Notes, own_scalars
-from rlvitals.integrations.verl.correction import correction_stats
-from rlvitals.integrations.verl.hooks import Call, around, recorder
-from rlvitals.integrations.verl.launch import TICKET, Ticket
+from rlvitals.integrations.micro_batch import MicroBatch
+from rlvitals.integrations.own_log import own_scalars
+from rlvitals.integrations.patching import HookRun, HookWarnings, PatchedCall, must_succeed
+from rlvitals.integrations.verl.correction import read_correction
+from rlvitals.integrations.verl.launch import STEP_INFO, StepInfo
 from rlvitals.integrations.verl.rollouts import (
     ESTIMATORS,
-    Rollouts,
-    estimate,
+    RolloutColumns,
     length_stats,
     reward_stats,
+    set_advantages,
 )
+from rlvitals.integrations.verl.seams import patcher, plugin_warnings
 from rlvitals.reporting.identity import setting
 from rlvitals.reporting.reporter import Reporter
-from rlvitals.stats import Stats
-from rlvitals.tensors.measure import measure
-from rlvitals.tensors.mismatch import mismatch_stats
 
-current: "Driver | None" = None
-"""The process's latest trainer. verl's free functions and its logger don't say whose they are."""
-
-unwatched = Notes("verl")
+current: "VerlDriver | None" = None
+"""Watches the process's latest trainer. verl's functions and logger don't say whose they are."""
 
 
 def hook_trainer(module: ModuleType, trainer: Any) -> None:
-    around(trainer, "__init__", "config", hook=_init)
-    around(trainer, "fit", hook=_fit)
-    around(module, "agg_loss", "loss_mat", "loss_mask", hook=_entropy)
+    patcher.hook(trainer, "__init__", _start, "config", activity="setting up the driver")
+    patcher.hook(trainer, "fit", _close_after_fit)
+    patcher.hook(module, "agg_loss", _keep_entropy, "loss_mat", "loss_mask")
 
 
 def hook_correction(module: ModuleType) -> None:
     name = "compute_rollout_correction_and_rejection_mask"
-    around(module, name, "old_log_prob", "rollout_log_prob", "response_mask", hook=_correct)
+    parameters = "old_log_prob", "rollout_log_prob", "response_mask"
+    patcher.record(module, name, "correction", *parameters)  # For a worker, in bypass mode.
+    patcher.hook(module, name, _keep_correction)
 
 
 def hook_tracking(module: ModuleType) -> None:
-    around(getattr(module, "Tracking", module), "log", "data", "step", hook=_log)
+    patcher.hook(getattr(module, "Tracking", module), "log", _copy_scalars, "data", "step")
 
 
-def of(trainer: Any) -> "Driver | None":
+def watching(trainer: Any) -> "VerlDriver | None":
+    """The driver that watches `trainer`, if there is one."""
     if current and current.trainer is trainer:
         return current
-    unwatched.absent("anything", f"{type(trainer).__name__} skips the set-up of verl's trainers.")
+    if not hasattr(trainer, "_rlvitals_seen"):  # Otherwise the failed set-up has warned already.
+        name = type(trainer).__name__
+        plugin_warnings.absent("anything", f"{name} skips the set-up of verl's trainers.")
     return None
 
 
-def _init(call: Call) -> None:
+def _start(call: PatchedCall) -> HookRun:
     global current
-    call()
-    if current:
-        current.reporter.close()
-    current = Driver(call["self"], call["config"])
+    yield
+    call["self"]._rlvitals_seen = True
+    previous, current = current, None
+    if previous:
+        previous.reporter.close()
+    current = VerlDriver(call["self"], call["config"])
 
 
-def _fit(call: Call) -> Any:
+def _close_after_fit(call: PatchedCall) -> HookRun:
     global current
-    if not (driver := of(call["self"])):
-        return call()
-    try:
-        with driver.reporter:
-            return call()
-    finally:
-        current = None
+    if driver := watching(call["self"]):
+        try:
+            with driver.reporter:
+                yield
+        finally:
+            current = None
 
 
-def _entropy(call: Call) -> Any:
+def _keep_entropy(call: PatchedCall) -> None:
     """The trainers' only use of `agg_loss` is for the entropy of the old policy."""
     if current:
         current.entropy = call
-    return call()
 
 
-def _correct(call: Call) -> Any:
-    result = recorder("correction")(call)
+def _keep_correction(call: PatchedCall) -> HookRun:
+    yield
     if current:
         current.correction = call
-    return result
 
 
-def _log(call: Call) -> Any:
+def _copy_scalars(call: PatchedCall) -> None:
     if current:
         current.log_scalars(call["data"], call["step"])
-    return call()
 
 
-class Driver:
+class VerlDriver:
+    """Watches one trainer.
+
+    Attributes:
+        entropy: The call that averaged the current batch's entropy, if there was one.
+        correction: The call that corrected the current batch, likewise.
+        read_columns: In V1, fetches the current batch's columns.
+    """
+
     def __init__(self, trainer: Any, config: Any) -> None:
-        if str(name := config.algorithm.adv_estimator).startswith("rlvitals") and (
-            name not in ESTIMATORS
-        ):
-            raise ValueError(f"adv_estimator is {name!r}. Choose one of {', '.join(ESTIMATORS)}.")
-        self.trainer = trainer
-        self._config = config
+        self.trainer, self._config = trainer, config
         # The workers keep this one, although bypass mode later rewrites the driver's.
         self._loss_mode = config.actor_rollout_ref.actor.policy_loss.loss_mode
-        names = config.trainer.project_name, config.trainer.experiment_name
-        self._run = setting("RUN") or "/".join(map(str, names))
-        self._attempt = _attempt()
-        self.reporter = Reporter(
-            self._run, role="driver", rank=0, world_size=1, attempt=self._attempt
+        estimator = str(config.algorithm.adv_estimator)
+        self._run = setting("RUN") or (
+            f"{config.trainer.project_name}/{config.trainer.experiment_name}"
         )
-        self.notes = Notes(self._run)
-        self.entropy: Call | None = None
-        self.correction: Call | None = None
-        self.rollouts: Callable[[], Rollouts] | None = None
-        self._trained: int | None = None
+        with must_succeed():
+            if estimator.startswith("rlvitals") and estimator not in ESTIMATORS:
+                choices = ", ".join(ESTIMATORS)
+                raise ValueError(f"adv_estimator is {estimator!r}. Choose one of {choices}.")
+            self._attempt = _attempt()
+            self.reporter = Reporter(
+                self._run, role="driver", rank=0, world_size=1, attempt=self._attempt
+            )
+        self._warnings = HookWarnings(self._run)
+        self.entropy: PatchedCall | None = None
+        self.correction: PatchedCall | None = None
+        self.read_columns: Callable[[], RolloutColumns] | None = None
+        self._trained_step: int | None = None
 
-    def advantages(self, call: Call, read: Callable[[], Rollouts]) -> Any:
-        """Run a call that computes a batch's advantages, and report that batch."""
-        # Where training depends on the flags, failing to read them must stop it.
-        rollouts = read() if call["adv_estimator"] in ESTIMATORS else None
-        with self.notes.harmless("measuring rollouts"):
-            self._report(call["data"].batch, rollouts or read())
+    def on_advantages(self, call: PatchedCall, read_columns: Callable[[], RolloutColumns]) -> None:
+        """Report the batch whose advantages `call` is to compute, and run our own estimators."""
+        columns = None
+        if call["adv_estimator"] in ESTIMATORS:
+            with must_succeed():  # The training depends on these advantages.
+                columns = read_columns()
+                set_advantages(call, columns, self._warnings)
+            call.result, call.skip = call["data"], True
+        with self._warnings.catching("measuring rollouts"):
+            self._report(call["data"].batch, columns or read_columns())
         self.entropy = self.correction = None
-        return estimate(call, rollouts, self.notes) if rollouts else call()
 
-    def update_actor(self, call: Call, extras: MutableMapping[str, Any], ends_step: bool) -> Any:
-        """Run a call that sends a batch to the actor, with a ticket among its `extras`."""
-        with self.notes.harmless("telling the workers the step"):
+    def tell_workers(self, extras: MutableMapping[str, Any], ends_step: bool) -> HookRun:
+        """Put a `StepInfo` among a batch's `extras`, for as long as the actor is updated on it."""
+        with self._warnings.catching("telling the workers the step"):
             step = int(self.trainer.global_steps)
-            extras[TICKET] = Ticket(
+            extras[STEP_INFO] = StepInfo(
                 run=self._run,
                 attempt=self._attempt,
                 step=step,
@@ -132,59 +144,64 @@ class Driver:
                 ends_run=ends_step and step >= self.trainer.total_training_steps,
             )
         try:
-            return call()
+            yield
         finally:
-            extras.pop(TICKET, None)
+            extras.pop(STEP_INFO, None)
 
     def log_scalars(self, logged: Any, step: int) -> None:
-        with self.notes.harmless("copying verl's scalars"):
-            self.reporter.log(step, own_scalars("verl", logged))
-            # After a resume verl validates at the checkpoint's step. Ending that step would
-            # supersede what the earlier launch trained in it.
-            if step == self._trained:
-                self.reporter.end_step(step)
+        self.reporter.log(step, own_scalars("verl", logged))
+        # After a resume verl validates at the checkpoint's step. Ending that step would
+        # supersede what the earlier launch trained in it.
+        if step == self._trained_step:
+            self.reporter.end_step(step)
 
-    def _report(self, batch: Any, rollouts: Rollouts) -> None:
-        step = self._trained = self.trainer.global_steps
-        tokens = self._mismatch(batch) + self._old_entropy()
-        self.reporter.log(step, tokens.label({"data_source": rollouts.sources}))
+    def _report(self, batch: Any, columns: RolloutColumns) -> None:
+        step = self._trained_step = self.trainer.global_steps
+        for tokens in self._mismatch(batch), self._old_entropy():
+            if tokens:
+                tokens.slices = {"data_source": columns.sources}
+                self.reporter.log(step, tokens.stats())
         scores = batch["token_level_scores"]
-        self.reporter.log(step, reward_stats(scores, rollouts, self._config, self.notes))
+        self.reporter.log(step, reward_stats(scores, columns, self._config, self._warnings))
         limit = self._config.actor_rollout_ref.rollout.response_length
-        self.reporter.log(step, length_stats(rollouts, limit))
+        self.reporter.log(step, length_stats(columns, limit))
 
-    def _mismatch(self, batch: Any) -> Stats:
+    def _mismatch(self, batch: Any) -> MicroBatch | None:
         if self.correction:
-            return correction_stats(self.correction)
-        both = "k3 and rejection_fraction"
+            return read_correction(self.correction)
+        both, absent = "k3 and rejection_fraction", self._warnings.absent
         if "rollout_log_probs" not in batch:
-            self.notes.absent(both, "set actor_rollout_ref.rollout.calculate_log_probs=True.")
-        elif not (rule := self._config.algorithm.get("rollout_correction")):
-            self.notes.absent("rejection_fraction", "algorithm.rollout_correction is not set.")
-            logps = batch["old_log_probs"], batch["rollout_log_probs"]
-            return mismatch_stats(*logps, batch["response_mask"])
-        elif not rule.get("bypass_mode"):
-            self.notes.absent(both, "this trainer does not call verl's rollout correction.")
+            absent(both, "set actor_rollout_ref.rollout.calculate_log_probs=True.")
+        elif not (correction := self._config.algorithm.get("rollout_correction")):
+            absent("rejection_fraction", "algorithm.rollout_correction is not set.")
+            return MicroBatch(
+                mask=batch["response_mask"],
+                old_logp=batch["old_log_probs"],
+                rollout_logp=batch["rollout_log_probs"],
+            )
+        elif not correction.get("bypass_mode"):
+            absent(both, "this trainer does not call verl's rollout correction.")
         elif self._loss_mode != "bypass_mode":
-            self.notes.absent(
+            absent(
                 both,
                 "in bypass mode only the loss corrects, and this one doesn't. Read policy_k3 for "
                 "k3, or change training with policy_loss.loss_mode=bypass_mode and "
                 "policy_loss.rollout_correction, under actor_rollout_ref.actor.",
             )
-        return Stats()
+        return None
 
-    def _old_entropy(self) -> Stats:
+    def _old_entropy(self) -> MicroBatch | None:
         actor = self._config.actor_rollout_ref.actor
         if actor.calculate_entropy or actor.entropy_coeff:  # Then the workers report it.
-            return Stats()
+            return None
         if self.entropy:
-            return measure({"entropy": self.entropy["loss_mat"]}, self.entropy["loss_mask"])
-        self.notes.absent("entropy", "set actor_rollout_ref.actor.calculate_entropy=True.")
-        return Stats()
+            return MicroBatch(mask=self.entropy["loss_mask"], entropy=self.entropy["loss_mat"])
+        self._warnings.absent("entropy", "set actor_rollout_ref.actor.calculate_entropy=True.")
+        return None
 
 
 def _attempt() -> int:
+    """The driver picks the launch's attempt, and tells the workers."""
     text = setting("ATTEMPT") or str(int(time.time()))
     if not text.isdecimal():
         raise ValueError(f"RLVITALS_ATTEMPT is {text!r}. Give a whole number, or unset it.")

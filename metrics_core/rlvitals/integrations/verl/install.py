@@ -12,9 +12,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-from rlvitals.integrations.seams import moved
 from rlvitals.integrations.verl import driver, launch, legacy, v1, worker
-from rlvitals.integrations.verl.hooks import TESTED
+from rlvitals.integrations.verl.seams import VERL
 
 _HOOKS: dict[str, Callable[[ModuleType], None]] = {
     "verl.trainer.distillation.losses": worker.hook_distillation,
@@ -35,7 +34,7 @@ def install() -> None:
         if name in sys.modules:
             hook(sys.modules[name])
         elif not _exists(name):
-            raise moved("verl", TESTED, f"the module {name} is not there")
+            raise VERL.unsupported(f"the module {name} is not there")
     launch.hook(importlib.import_module("ray"))
     sys.meta_path.insert(0, _HookOnImport())
 

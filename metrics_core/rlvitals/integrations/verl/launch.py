@@ -1,20 +1,21 @@
-"""What the driver and the workers must share: the settings, and each update's identity."""
+"""What the driver and the workers must share: the environment's settings, and the step."""
 
 import json
 import os
 from types import ModuleType
-from typing import Any, TypedDict
+from typing import TypedDict
 
-from rlvitals.integrations.verl.hooks import Call, around
+from rlvitals.integrations.patching import PatchedCall
+from rlvitals.integrations.verl.seams import patcher
 from rlvitals.reporting.identity import setting
 
-TICKET = "rlvitals"
-"""The key under which a batch carries its `Ticket`."""
+STEP_INFO = "rlvitals"
+"""The key under which a batch carries its `StepInfo`."""
 
 _FORWARDED = ("URL", "TOKEN", "RUN", "ATTEMPT", "ENABLED", "SPOOL_DIR")
 
 
-class Ticket(TypedDict):
+class StepInfo(TypedDict):
     """Sent with each batch for the actor, since workers know neither the run nor the step."""
 
     run: str
@@ -26,16 +27,15 @@ class Ticket(TypedDict):
 
 def hook(ray: ModuleType) -> None:
     # Not verl's own `get_ppo_ray_runtime_env`: verl prints that, and so would print the token.
-    around(ray, "init", "runtime_env", "job_config", hook=_init)
+    patcher.hook(ray, "init", _forward_variables, "runtime_env", "job_config")
 
 
-def _init(call: Call) -> Any:
+def _forward_variables(call: PatchedCall) -> None:
     if call["job_config"] is not None and not call["runtime_env"]:
-        return call()  # A `runtime_env` would replace the one in the job's config.
+        return  # A `runtime_env` would replace the one in the job's config.
     environment = dict(call["runtime_env"] or {})
     environment["env_vars"] = _variables() | (environment.get("env_vars") or {})
     call["runtime_env"] = environment
-    return call()
 
 
 def _variables() -> dict[str, str]:

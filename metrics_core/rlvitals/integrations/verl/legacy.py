@@ -4,38 +4,38 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from rlvitals.integrations.patching import HookRun, PatchedCall
 from rlvitals.integrations.verl import driver
-from rlvitals.integrations.verl.hooks import Call, around
-from rlvitals.integrations.verl.rollouts import FLAG, Rollouts
+from rlvitals.integrations.verl.rollouts import INVALID_KEY, RolloutColumns
+from rlvitals.integrations.verl.seams import patcher
 
 
 def hook(module: ModuleType) -> None:
     trainer = getattr(module, "RayPPOTrainer", module)
-    around(trainer, "_update_actor", "batch", hook=_update_actor)
+    patcher.hook(trainer, "_update_actor", _tell_workers, "batch")
     parameters = "data", "adv_estimator", "norm_adv_by_std_in_grpo"
-    around(module, "compute_advantage", *parameters, hook=_advantages)
+    patcher.hook(module, "compute_advantage", _on_advantages, *parameters)
     driver.hook_trainer(module, trainer)
 
 
-def _update_actor(call: Call) -> Any:
-    watch = driver.of(call["self"])
-    return watch.update_actor(call, call["batch"].meta_info, ends_step=True) if watch else call()
+def _tell_workers(call: PatchedCall) -> HookRun:
+    if watcher := driver.watching(call["self"]):
+        yield from watcher.tell_workers(call["batch"].meta_info, ends_step=True)
 
 
-def _advantages(call: Call) -> Any:
-    watch, legacy = driver.current, sys.modules["verl.trainer.ppo.ray_trainer"].RayPPOTrainer
-    if watch and isinstance(watch.trainer, legacy):  # V1 calls this too, on part of its batch.
-        return watch.advantages(call, lambda: _rollouts(call["data"]))
-    return call()
+def _on_advantages(call: PatchedCall) -> None:
+    watcher, legacy = driver.current, sys.modules["verl.trainer.ppo.ray_trainer"].RayPPOTrainer
+    if watcher and isinstance(watcher.trainer, legacy):  # V1 calls this too, on part of its batch.
+        watcher.on_advantages(call, lambda: _columns(call["data"]))
 
 
-def _rollouts(data: Any) -> Rollouts:
+def _columns(data: Any) -> RolloutColumns:
     columns, missing = data.non_tensor_batch, [None] * len(data)
     width = data.batch["responses"].shape[1]
-    return Rollouts(
+    return RolloutColumns(
         groups=list(columns["uid"]),
         sources=columns.get("data_source", missing),
         lengths=data.batch["attention_mask"][:, -width:].sum(-1).tolist(),
-        flags=columns.get(FLAG, missing),
+        flags=columns.get(INVALID_KEY, missing),
         scored_by=range(len(data)),
     )

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlvitals.integrations.seams import Notes
-from rlvitals.integrations.verl.hooks import Call
+from rlvitals.integrations.patching import HookWarnings, PatchedCall
 from rlvitals.stats import Stats
 from rlvitals.tensors.advantages import group_advantages
 from rlvitals.tensors.measure import measure
 
-FLAG = "invalid"
+INVALID_KEY = "invalid"
 """The key that a reward function or an agent loop sets on a rollout that failed."""
 
 ESTIMATORS = ("rlvitals_grpo", "rlvitals_rloo")
@@ -22,11 +21,11 @@ _VERL_GROUP_BASELINES = ("grpo", "rloo")
 
 
 @dataclass(frozen=True)
-class Rollouts:
+class RolloutColumns:
     """What verl knows of a batch apart from its tensors. Each field has a value per row.
 
     Attributes:
-        flags: Each row's `FLAG`, or None.
+        flags: Each row's `INVALID_KEY`, or None.
         scored_by: The row that stands for this row's rollout, since an agent loop may give
             several. None for padding.
     """
@@ -38,7 +37,7 @@ class Rollouts:
     scored_by: Sequence[int | None]
 
     @property
-    def finals(self) -> list[int]:
+    def final_rows(self) -> list[int]:
         """One row for each rollout."""
         return [row for row, final in enumerate(self.scored_by) if row == final]
 
@@ -48,33 +47,37 @@ class Rollouts:
         return torch.tensor([not flag or flag != flag for flag in flags], dtype=torch.bool)
 
 
-def estimate(call: Call, rollouts: Rollouts, notes: Notes) -> Any:
-    """Take the place of a call of verl's `compute_advantage`, for one of `ESTIMATORS`."""
-    if all(flag is None for flag in rollouts.flags):
-        notes.warn(
+def set_advantages(call: PatchedCall, columns: RolloutColumns, warnings: HookWarnings) -> None:
+    """Do the work of a call of verl's `compute_advantage`, for one of `ESTIMATORS`."""
+    if all(flag is None for flag in columns.flags):
+        warnings.warn(
             "no flag",
-            f"no rollout has the key {FLAG!r}, so only those with a NaN reward are left out. "
-            f'Return {{"score": ..., "{FLAG}": True or False}} from the reward function.',
+            f"no rollout has the key {INVALID_KEY!r}, so only those with a NaN reward are left "
+            f'out. Return {{"score": ..., "{INVALID_KEY}": True or False}} from the reward '
+            "function.",
         )
     name = call["adv_estimator"].removeprefix("rlvitals_")
     if name == "grpo" and not call["norm_adv_by_std_in_grpo"]:
         name = "dr_grpo"
-    batch, finals = call["data"].batch, rollouts.finals
+    batch, final_rows = call["data"].batch, columns.final_rows
     rewards = batch["token_level_rewards"].sum(-1)
-    groups = [rollouts.groups[row] for row in finals]
-    scored = group_advantages(rewards[finals], groups, valid=rollouts.valid(finals), estimator=name)
-    by_final = dict(zip(finals, scored.advantages.tolist(), strict=True))
-    by_row = [0.0 if final is None else by_final[final] for final in rollouts.scored_by]
+    groups = [columns.groups[row] for row in final_rows]
+    scored = group_advantages(
+        rewards[final_rows], groups, valid=columns.valid(final_rows), estimator=name
+    )
+    by_final = dict(zip(final_rows, scored.advantages.tolist(), strict=True))
+    by_row = [0.0 if final is None else by_final[final] for final in columns.scored_by]
     advantages = scored.advantages.new_tensor(by_row)[:, None] * batch["response_mask"]
     batch["advantages"] = batch["returns"] = advantages
-    return call["data"]
 
 
-def reward_stats(scores: Tensor, rollouts: Rollouts, config: Any, notes: Notes) -> Stats:
+def reward_stats(
+    scores: Tensor, columns: RolloutColumns, config: Any, warnings: HookWarnings
+) -> Stats:
     """Measure `scores`, which are per token and from before any KL penalty, once per rollout."""
-    finals = rollouts.finals
-    rewards, valid = scores.sum(-1)[finals], rollouts.valid(finals)
-    groups = [rollouts.groups[row] for row in finals]
+    final_rows = columns.final_rows
+    rewards, valid = scores.sum(-1)[final_rows], columns.valid(final_rows)
+    groups = [columns.groups[row] for row in final_rows]
     # A KL penalty makes equal rewards unequal, and a teacher teaches whatever they are.
     shaped = config.algorithm.use_kl_in_reward or (config.get("distillation") or {}).get("enabled")
     estimator = None if shaped else config.algorithm.adv_estimator
@@ -86,10 +89,12 @@ def reward_stats(scores: Tensor, rollouts: Rollouts, config: Any, notes: Notes) 
         if estimator in _VERL_GROUP_BASELINES:
             shares["zero_advantage_fraction"] = _teaches_nothing(rewards.tolist(), groups)
         else:
-            notes.absent("zero_advantage_fraction", "with these settings, equal rewards may teach.")
+            warnings.absent(
+                "zero_advantage_fraction", "with these settings, equal rewards may teach."
+            )
         stats = measure({"reward": rewards}, valid[:, None])
         stats += measure(shares, torch.ones_like(valid)[:, None])
-    return stats.label({"data_source": [rollouts.sources[row] for row in finals]})
+    return stats.label({"data_source": [columns.sources[row] for row in final_rows]})
 
 
 def _teaches_nothing(rewards: list[float], groups: list[Any]) -> Tensor:
@@ -97,12 +102,15 @@ def _teaches_nothing(rewards: list[float], groups: list[Any]) -> Tensor:
     by_group = defaultdict(list)
     for group, reward in zip(groups, rewards, strict=True):
         by_group[group].append(reward)
-    flat = {g: len(set(peers)) == 1 if peers[1:] else peers == [0] for g, peers in by_group.items()}
-    return torch.tensor([flat[group] for group in groups])
+    idle = {
+        group: len(set(peers)) == 1 if len(peers) > 1 else peers == [0]
+        for group, peers in by_group.items()
+    }
+    return torch.tensor([idle[group] for group in groups])
 
 
-def length_stats(rollouts: Rollouts, limit: int) -> Stats:
-    lengths = torch.tensor(rollouts.lengths)
-    real = torch.tensor([final is not None for final in rollouts.scored_by])
+def length_stats(columns: RolloutColumns, limit: int) -> Stats:
+    lengths = torch.tensor(columns.lengths)
+    real = torch.tensor([final is not None for final in columns.scored_by])
     values = {"response_length": lengths, "truncated_fraction": lengths >= limit}
-    return measure(values, real[:, None]).label({"data_source": rollouts.sources})
+    return measure(values, real[:, None]).label({"data_source": columns.sources})

@@ -4,51 +4,50 @@ import importlib
 from types import ModuleType
 from typing import Any
 
+from rlvitals.integrations.patching import HookRun, PatchedCall
 from rlvitals.integrations.verl import driver
-from rlvitals.integrations.verl.hooks import Call, around
-from rlvitals.integrations.verl.rollouts import FLAG, Rollouts
+from rlvitals.integrations.verl.rollouts import INVALID_KEY, RolloutColumns
+from rlvitals.integrations.verl.seams import patcher
 
 
 def hook(module: ModuleType) -> None:
     trainer = getattr(module, "PPOTrainer", module)
-    around(trainer, "_update_actor", "batch", hook=_update_actor)
-    around(trainer, "_compute_advantage", "batch", hook=_note_batch)
+    patcher.hook(trainer, "_update_actor", _tell_workers, "batch")
+    patcher.hook(trainer, "_compute_advantage", _keep_batch_keys, "batch")
     parameters = "data", "adv_estimator", "norm_adv_by_std_in_grpo"
-    around(module, "compute_advantage_for_multi_trajectories", *parameters, hook=_advantages)
+    patcher.hook(module, "compute_advantage_for_multi_trajectories", _on_advantages, *parameters)
     driver.hook_trainer(module, trainer)
 
 
-def _update_actor(call: Call) -> Any:
+def _tell_workers(call: PatchedCall) -> HookRun:
     trainer = call["self"]
-    if not (watch := driver.of(trainer)):
-        return call()
-    # An asynchronous trainer sends several batches in each step.
-    sent = getattr(trainer, "local_trigger_step", 0) + 1
-    ends_step = sent >= getattr(trainer, "parameter_sync_step", 1)
-    return watch.update_actor(call, call["batch"].extra_info, ends_step)
+    if watcher := driver.watching(trainer):
+        # An asynchronous trainer sends several batches in each step.
+        sent = getattr(trainer, "local_trigger_step", 0) + 1
+        ends_step = sent >= getattr(trainer, "parameter_sync_step", 1)
+        yield from watcher.tell_workers(call["batch"].extra_info, ends_step)
 
 
-def _note_batch(call: Call) -> Any:
-    if watch := driver.of(call["self"]):
-        watch.rollouts = lambda: _rollouts(call["batch"])
-    return call()
+def _keep_batch_keys(call: PatchedCall) -> None:
+    if watcher := driver.watching(call["self"]):
+        watcher.read_columns = lambda: _columns(call["batch"])
 
 
-def _advantages(call: Call) -> Any:
-    watch = driver.current
-    return watch.advantages(call, watch.rollouts) if watch and watch.rollouts else call()
+def _on_advantages(call: PatchedCall) -> None:
+    if (watcher := driver.current) and watcher.read_columns:
+        watcher.on_advantages(call, watcher.read_columns)
 
 
-def _rollouts(batch: Any) -> Rollouts:
+def _columns(batch: Any) -> RolloutColumns:
     """Fetch the few small fields that verl leaves behind. The queue skips those that it lacks."""
-    names = ["uid", "data_source", "extra_fields", FLAG]
+    names = ["uid", "data_source", "extra_fields", INVALID_KEY]
     fields = importlib.import_module("transfer_queue").kv_batch_get(
         keys=batch.keys, partition_id=batch.partition_id, select_fields=names
     )
     groups, sources, extras, flags = (
         fields.get(name).tolist() if name in fields else [None] * len(batch) for name in names
     )
-    return Rollouts(
+    return RolloutColumns(
         groups=groups,
         sources=sources,
         lengths=[tag["response_len"] for tag in batch.tags],
@@ -58,8 +57,9 @@ def _rollouts(batch: Any) -> Rollouts:
 
 
 def _flag(from_reward_model: Any, extra: Any) -> Any:
-    from_reward_function = (extra.get("reward_extra_info") or {}).get(FLAG)
-    given = [from_reward_model, from_reward_function, extra.get(FLAG)]
+    """A rollout is invalid if any of the three sources says so. None if none has the key."""
+    from_reward_function = (extra.get("reward_extra_info") or {}).get(INVALID_KEY)
+    given = [from_reward_model, from_reward_function, extra.get(INVALID_KEY)]
     return max((flag for flag in given if flag is not None and flag == flag), default=None)
 
 

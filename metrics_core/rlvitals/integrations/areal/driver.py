@@ -1,0 +1,82 @@
+"""The part of the AReaL integration that runs beside its `PPOTrainer`."""
+
+import functools
+
+import torch.distributed as dist
+
+from rlvitals.integrations.areal.seams import AREAL, check_seams
+from rlvitals.integrations.areal.worker import WorkerOptions, watch_engine, watched_class
+from rlvitals.integrations.own_log import own_scalars
+from rlvitals.integrations.patching import HookRun, HookWarnings, PatchedCall, Patcher, must_succeed
+from rlvitals.reporting import identity
+from rlvitals.reporting.reporter import Reporter
+
+
+def watch(run: str | None = None, url: str | None = None) -> None:
+    """Watch the `PPOTrainer` that this process makes next, and its workers.
+
+    Args:
+        run: By default `RLVITALS_RUN`, or else the config's `<experiment_name>/<trial_name>`.
+        url: The sidecar, as the workers can reach it. By default `RLVITALS_URL`.
+    """
+    if identity.enabled_by_environment():
+        driver = _driver()
+        driver.run = run or driver.run or identity.setting("RUN")
+        driver.url = url or driver.url or identity.setting("URL")
+
+
+class ArealDriver:
+    """Hooks the actor wherever it runs, and reports AReaL's own scalars as the role `driver`."""
+
+    def __init__(self) -> None:
+        self.run: str | None = None
+        self.url: str | None = None
+        self._reporter: Reporter | None = None
+
+        check_seams()
+        module = AREAL.module("areal.trainer.rl_trainer")
+        trainer, logger = AREAL.require(module, "PPOTrainer"), AREAL.require(module, "StatsLogger")
+        AREAL.require(trainer, "_create_train_engine", "actor_config", caller=trainer.__init__)
+        patcher = Patcher(AREAL, HookWarnings("areal"))
+        patcher.hook(logger, "commit", self._copy_scalars, "global_step", "data")
+        patcher.hook(trainer, "_create_train_engine", self._watch_actor)
+
+    def _watch_actor(self, call: PatchedCall) -> HookRun:
+        yield
+        engine, config = call.result, call["self"].config
+        if call["actor_config"] is not config.actor:  # A reference model or a teacher.
+            return
+        run = self.run or f"{config.experiment_name}/{config.trial_name}"
+        limits = config.gconfig
+        options = WorkerOptions(run, self.url, limits.max_new_tokens, limits.max_tokens)
+        is_controller = hasattr(engine, "train_engine")
+        with must_succeed():
+            if is_controller:
+                engine.train_engine = watched_class(engine.train_engine, options)
+            else:
+                watch_engine(engine, options)
+            if self._reporter:
+                self._reporter.close()
+            reports = is_controller or dist.get_rank() == 0
+            self._reporter = Reporter(
+                run, self.url, role="driver", rank=0, world_size=1, enabled=reports
+            )
+
+    def _copy_scalars(self, call: PatchedCall) -> None:
+        if not self._reporter:
+            return
+        step, data = call["global_step"], call["data"]
+        for logged in [data] if isinstance(data, dict) else data:
+            training = {name: value for name, value in logged.items() if _is_training(name)}
+            self._reporter.log(step, own_scalars("areal", training))
+        self._reporter.end_step(step)
+
+
+@functools.cache
+def _driver() -> ArealDriver:
+    """A process has one, because it patches AReaL's classes."""
+    return ArealDriver()
+
+
+def _is_training(name: str) -> bool:
+    return not name.startswith("eval-rollout/") and not name.endswith("__count")

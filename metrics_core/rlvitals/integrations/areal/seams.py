@@ -1,0 +1,22 @@
+"""The private functions of AReaL's actor that the integration hooks."""
+
+from rlvitals.integrations.seams import Seams
+
+AREAL = Seams("areal", tested="1.0.4")
+ACTOR, FUNCTIONAL = "areal.trainer.ppo.actor", "areal.utils.functional.functional"
+
+_SURROGATE = "logprobs", "old_logprobs", "advantages", "loss_mask"
+_CLIPPING = "proximal_logprobs", "eps_clip", "eps_clip_higher", "importance_sampling_level"
+_REJECTION = "proximal_logprobs", "old_logprobs", "loss_mask", "cu_seqlens", "config"
+
+
+def check_seams() -> None:
+    """Raise if one has moved. Each is checked with its caller, from the outside in."""
+    actor, functional, require = AREAL.module(ACTOR), AREAL.module(FUNCTIONAL), AREAL.require
+    ppo = require(actor, "PPOActor")
+    require(ppo, "_compute_advantages", "data", caller=require(ppo, "compute_advantages"))
+    update = require(ppo, "_ppo_update", caller=require(ppo, "ppo_update"))
+    loss = require(actor, "grpo_loss_fn", "entropy", "input_data", caller=update)
+    surrogate = require(actor, "ppo_actor_loss_fn", *_SURROGATE, *_CLIPPING, caller=loss)
+    require(actor, "sapo_loss_fn", *_SURROGATE, caller=loss)
+    require(functional, "apply_rejection_sampling", *_REJECTION, caller=surrogate)

@@ -1,0 +1,135 @@
+"""Follow one of slime's training processes through each rollout, which is one step."""
+
+from argparse import Namespace
+from importlib import import_module
+from typing import Any
+
+from rlvitals.integrations.offloading import make_reporter
+from rlvitals.integrations.own_log import own_scalars
+from rlvitals.integrations.patching import (
+    HookRun,
+    HookWarnings,
+    PatchedCall,
+    Patcher,
+    recorded,
+    recording,
+)
+from rlvitals.integrations.slime.loss import read_loss
+from rlvitals.integrations.slime.seams import LOGGING, LOSS, METRICS, MODEL, SLIME, check_seams
+from rlvitals.reporting import identity
+from rlvitals.reporting.reporter import Reporter
+from rlvitals.reporting.transport import Transport
+from rlvitals.reporting.values import check_name
+from rlvitals.tensors.measure import measure
+
+_SAMPLE_COLUMNS = {
+    "reward": "local_raw_reward",
+    "response_length": "response_lengths",
+    "truncated_fraction": "truncated",
+}
+
+_worker: "SlimeWorker | None" = None
+
+
+def init(args: Namespace) -> None:
+    """Watch this training process. The run is named by `RLVITALS_RUN`, or else `--wandb-group`."""
+    global _worker
+    if _worker or not identity.enabled_by_environment():
+        return
+    run = identity.setting("RUN") or getattr(args, "wandb_group", None)
+    if not run:
+        raise ValueError(
+            "rlvitals needs a name for this run. Pass --wandb-group, or set RLVITALS_RUN in "
+            "--train-env-vars."
+        )
+    # Every rank checks, so that none is left waiting for one that failed.
+    check_name("run", run)
+    Transport(identity.setting("URL"), identity.setting("TOKEN"))
+    check_seams()
+    mpu = import_module("megatron.core").mpu
+    computes_loss = mpu.is_pipeline_last_stage(ignore_virtual=True)
+    if computes_loss and mpu.get_tensor_model_parallel_rank() == 0:
+        _worker = SlimeWorker(args, run, mpu)
+
+
+class SlimeWorker:
+    """The hooks of one process. `mpu` is Megatron's module that knows the layout of the ranks."""
+
+    def __init__(self, args: Namespace, run: str, mpu: Any) -> None:
+        self._args, self._run, self._mpu = args, run, mpu
+        self._warnings = HookWarnings(run)
+        self._reporter: Reporter | None = None
+        self._step: int | None = None
+        self._slice: dict[str, int] | None = None
+
+        loss, model, metrics, logging = map(import_module, (LOSS, MODEL, METRICS, LOGGING))
+        patcher = Patcher(SLIME, self._warnings)
+        patcher.record(loss, "get_log_probs_and_entropy", "scores")
+        patcher.record(loss, "compute_policy_loss", "surrogate")
+        patcher.record(loss, "compute_cispo_loss", "surrogate")
+        patcher.record(loss, "compute_opsm_mask", "opsm")
+        patcher.record(loss, "vanilla_tis_function", "correction")
+        patcher.hook(loss, "load_function", self._record_custom_correction)
+        patcher.hook(metrics, "log_rollout_data", self._begin_rollout)
+        patcher.hook(model, "train_one_step", self._begin_update)
+        patcher.hook(model, "loss_function", self._measure_loss, activity="measuring a micro-batch")
+        patcher.hook(logging, "log", self._copy_scalars)
+        patcher.hook(metrics, "log_perf_data", self._end_rollout)
+
+    def _record_custom_correction(self, call: PatchedCall) -> HookRun:
+        yield
+        if call["path"] == self._args.custom_tis_function_path:
+            call.result = recorded(call.result, "correction")
+
+    def _begin_rollout(self, call: PatchedCall) -> None:
+        self._step, self._slice = call["rollout_id"], None
+        # Made here because `init` is not told its role, and a critic never gets this far.
+        self._reporter = self._reporter or make_reporter(
+            self._run,
+            url=None,
+            rank=self._mpu.get_data_parallel_rank(with_context_parallel=True),
+            world_size=self._mpu.get_data_parallel_world_size(with_context_parallel=True),
+        )
+        if self._mpu.get_context_parallel_rank() == 0:
+            self._measure_samples(call["rollout_data"])
+
+    def _measure_samples(self, data: dict[str, Any]) -> None:
+        for metric, column in _SAMPLE_COLUMNS.items():
+            if column not in data:
+                self._warnings.absent(metric, f"slime's training data has no {column!r}.")
+                continue
+            with self._warnings.catching(f"measuring {metric}"):
+                self._log(measure({metric: data[column]}))
+
+    def _begin_update(self, call: PatchedCall) -> None:
+        self._slice = {"update": call["step_id"]}
+
+    def _measure_loss(self, call: PatchedCall) -> HookRun:
+        with recording() as calls:
+            yield
+        if call["args"].loss_type == "value_loss":
+            return
+        if not calls["surrogate"]:
+            self._warnings.absent("token metrics", "the loss is not slime's policy loss.")
+        elif self._step is None:
+            self._warnings.absent("token metrics", "slime trained without log_rollout_data.")
+        else:
+            whole_sequences = self._mpu.get_context_parallel_world_size() == 1
+            self._log(read_loss(call, calls, self._warnings, whole_sequences).stats())
+
+    def _copy_scalars(self, call: PatchedCall) -> None:
+        logged = {name: each for name, each in call["metrics"].items() if name != call["step_key"]}
+        self._log(own_scalars("slime", logged))
+
+    def _end_rollout(self, call: PatchedCall) -> HookRun:
+        self._slice = None
+        yield
+        step, self._step = self._step, None
+        if self._reporter and step is not None:
+            self._reporter.end_step(step)
+            if step + 1 == self._args.num_rollout:  # Ray may kill us without an exit hook.
+                self._reporter.close()
+
+    def _log(self, stats: Any) -> None:
+        if self._reporter and self._step is not None:
+            self._reporter.log(self._step, stats, self._slice)
