@@ -179,6 +179,8 @@ class ExpectedOfGroups(Expected):
         for (new, old, reference, entropy, _), weight in zip(
             tokens, self._weights(tokens, advantage), strict=True
         ):
+            if not weight:  # A rejected token is not trained on.
+                continue
             self.add(approxkl=(new - old) ** 2 / 2, entropy=entropy, ref_k3=k3(reference - new))
             ratio = math.exp(new - old)
             if self.rloo:
@@ -212,7 +214,8 @@ class ExpectedOfGroups(Expected):
         for gap in gaps:
             ratio = math.exp(gap if level == "token" else sum(gaps))
             weight = ratio if ratio <= cap else 0 if mode == "mask" else cap
-            self.add(is_weight=weight, rejection_fraction=stale or not weight)
+            self.add(is_weight=weight, zero_weight_fraction=not weight)
+            self.add(rejection_fraction=stale or not weight)
             weights.append(0 if stale else weight)
         return weights
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rlvitals.readings import Readings
 from rlvitals.stats import Stats, nbytes, read
-from rlvitals.tensors.engine.labels import Labels
+from rlvitals.tensors.correction import weight_stats
 from rlvitals.tensors.engine.layouts import Offsets
 from rlvitals.tensors.measure import measure
 from rlvitals.tensors.mismatch import mismatch_stats, rejection_stats
@@ -92,8 +92,7 @@ class MicroBatch:
         if self.kept is not None:
             stats += rejection_stats(self.mask, self._per_token(self.kept), cu_seqlens=offsets)
         if self.weights is not None:
-            is_zero = self.weights == 0
-            stats += self._measure(self.mask, is_weight=self.weights, zero_weight_fraction=is_zero)
+            stats += weight_stats(self._per_token(self.weights), self.mask, cu_seqlens=offsets)
         return stats
 
     def _update_stats(self) -> Stats:
@@ -130,13 +129,12 @@ class _TokenMetricsOnly(NamedTuple):
     """Drops all that is said of sequences, such as their lengths: a shard would pass for one."""
 
     stats: Stats
-    sequences: None = None
 
     @property
     def nbytes(self) -> int:
         return nbytes(self.stats)
 
-    def read(self, labels: Labels | None = None) -> Readings:
+    def read(self) -> Readings:
         summaries = read(self.stats).stats
         names = summaries.keys() - {"seq_rejection_fraction"}
         return Readings({name: replace(summaries[name], by=None) for name in sorted(names)})

@@ -6,21 +6,22 @@ from typing import Any, NamedTuple
 
 from rlvitals.readings import Readings
 from rlvitals.reporting.reporter import Reporter
-from rlvitals.reporting.values import plain, snapshot
+from rlvitals.reporting.values import snapshot, to_python
 from rlvitals.stats import Stats, nbytes, read
-from rlvitals.tensors.engine.labels import Labels
 
 
 def make_reporter(run: str, url: str | None, rank: int, world_size: int) -> Reporter:
-    """slime and AReaL both set this variable when they offload with torch_memory_saver."""
-    kind = _Offloading if os.environ.get("TMS_INIT_ENABLE") == "1" else Reporter
+    """Make a reporter that is safe whether or not this process offloads."""
+    # slime and AReaL both set this variable when they offload with torch_memory_saver.
+    kind = OffloadingReporter if os.environ.get("TMS_INIT_ENABLE") == "1" else Reporter
     return kind(run, url, rank=rank, world_size=world_size)
 
 
-class _Offloading(Reporter):
-    """Reads a step's tensors in `end_step`, when the trainer has just waited for the device itself.
+class OffloadingReporter(Reporter):
+    """Holds logs until `end_step`, `flush` or `close`, and reads their tensors on that thread.
 
-    The background thread might read them after they are unmapped, which would end the training.
+    The background thread might read them after they are unmapped, which would end the training. At
+    the end of a step, the trainer has just waited for the device itself.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -33,21 +34,47 @@ class _Offloading(Reporter):
         self._held.append((step, stats if isinstance(stats, Stats) else snapshot(stats), slice))
 
     def end_step(self, step: int) -> None:
+        self._send_held()
+        super().end_step(step)
+
+    def flush(self, timeout: float | None = 10.0) -> bool:
+        self._send_held()
+        return super().flush(timeout)
+
+    def close(self) -> None:
+        self._send_held()
+        super().close()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._send_held()
+        super().__exit__(kind, error, traceback)
+
+    def _send_held(self) -> None:
         held, self._held = self._held, []
-        try:
-            for at, stats, labels in held:
-                if isinstance(stats, Stats):
-                    super().log(at, Stats(_OnHost(read(stats), nbytes(stats))), labels)
-                else:
-                    super().log(at, plain(stats), labels)
-        finally:
-            super().end_step(step)
+        for step, stats, labels in held:
+            try:
+                super().log(step, self._on_host(stats), labels)
+            except Exception as error:
+                self._warnings.lose("held log", f"dropped a log that can't be read: {error!r}")
+
+    def _on_host(self, stats: Stats | dict[str, Any]) -> Stats | dict[str, Any]:
+        """Read from the device. An unreadable value of a dict costs only itself."""
+        if isinstance(stats, Stats):
+            return Stats(_HostMeasurement(read(stats), nbytes(stats)))
+        values = {}
+        for name, value in stats.items():
+            try:
+                values[name] = to_python(value)
+            except Exception as error:
+                self._warnings.lose("held value", f"dropped {name!r}: {error}", str(name))
+        return values
 
 
-class _OnHost(NamedTuple):
+class _HostMeasurement(NamedTuple):
+    """Statistics that have been read already."""
+
     readings: Readings
     nbytes: int
-    sequences: None = None
 
-    def read(self, labels: Labels | None = None) -> Readings:
+    def read(self) -> Readings:
         return self.readings

@@ -80,7 +80,7 @@ def expected(step, rejecting=True):
         "entropy": t.entropy[kept],
         "k3": rho - 1 - rho.log(),
         "rejection_fraction": ~kept if rejecting else None,
-        "is_weight": rho[kept] if rejecting else None,
+        "is_weight": rho if rejecting else None,
         "reward": [s.reward for s in t.samples],
         "response_length": [int(s.mask.sum()) for s in t.samples],
         "truncated_fraction": [s.truncated for s in t.samples],
@@ -194,6 +194,19 @@ def test_gspo_clips_whole_sequences(launch, sidecar, run):
     ratio = t.each(lambda s: (s.logp - s.old)[s.mask == 1].mean()).exp()
     clipped = torch.where(t.advantages > 0, ratio > 1.001, ratio < 0.999)
     assert_pooled(sidecar, run, 0, {"clipfrac": clipped, "clipfrac_high": None})
+
+
+@pytest.mark.parametrize("level", ["token", "sequence"])
+def test_the_effective_sample_size_is_from_before_rejection(launch, sidecar, run, level):
+    rejection = config.RejectionSamplingConfig(level=level, upper=1.02, lower=0.98)
+    launch(rejection_sampling=rejection, steps=[0])
+    t = tokens(0)
+    sequence_gap = t.each(lambda s: (s.old - s.sampled)[s.mask == 1].mean())
+    weights = (t.old - t.sampled if level == "token" else sequence_gap).exp()
+    share = weights.mean() ** 2 / (weights**2).mean()
+    assert 0 < sidecar.points(run, "rejection_fraction")[0]["mean"] < 1
+    assert_pooled(sidecar, run, 0, {"is_weight": weights})
+    assert sidecar.points(run, "effective_sample_size")[0]["mean"] == pytest.approx(share, 1e-5)
 
 
 def test_m2po_is_rejection(launch, sidecar, run):

@@ -3,6 +3,7 @@
 import logging
 import logging.handlers
 import math
+import sys
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -159,6 +160,13 @@ def test_opsm_is_rejection(launch, sidecar, run):
     assert_pooled(sidecar, run, 0, tokens.expected(~dropped))
 
 
+def test_weights_are_measured_before_rejection(launch, sidecar, run):
+    launch(use_tis=True, use_opsm=True, opsm_delta=0.0)
+    tokens = Tokens(0)
+    assert sidecar.points(run, "rejection_fraction")[0]["mean"] > 0
+    assert_pooled(sidecar, run, 0, {"is_weight": tokens.rho.clamp(0.8, 1.3)[tokens.mask]})
+
+
 def test_gspo_clips_whole_sequences(launch, sidecar, run):
     launch({"cp": 2}, advantage_estimator="gspo", eps_clip=0.001, eps_clip_high=0.001)
     tokens = Tokens(0)
@@ -197,6 +205,21 @@ def test_a_fault_of_ours_only_warns(launch):
     trained, warnings = launch(sabotage=sabotage, **REJECT)
     assert trained == launch(inits=0, **REJECT)[0]
     assert sum("failed while measuring a micro-batch" in text for text in warnings) == 1
+
+
+def test_a_renamed_flag_gives_one_warning(launch):
+    def rename():
+        """slime itself can still read the flag, as it could under a new name."""
+        job.Args.custom_tis_function_path = property(renamed)
+
+    def renamed(args):
+        if sys._getframe(1).f_globals["__name__"].startswith("rlvitals"):
+            raise LookupError("custom_tis_function_path")
+        return REJECT["custom_tis_function_path"]
+
+    trained, warnings = launch(sabotage=rename, **REJECT)
+    assert trained == launch(inits=0, **REJECT)[0]
+    assert sum("custom_tis_function_path" in text for text in warnings) == 1
 
 
 @pytest.mark.parametrize("name", ["compute_policy_loss", "policy_loss_function"])

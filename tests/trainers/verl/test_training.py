@@ -303,6 +303,20 @@ def test_a_fault_in_the_plugin_only_warns(loop, run, monkeypatch, caplog):
     assert len(warnings(caplog, "failed while measuring")) == loop.RANKS + 1
 
 
+def test_a_renamed_attribute_gives_one_warning(loop, run, monkeypatch, caplog):
+    def renamed(worker):
+        """verl itself can still read it, as it could under a new name."""
+        if sys._getframe(1).f_globals["__name__"].startswith("rlvitals"):
+            raise AttributeError("loss_fn")
+        return worker.new_name
+
+    healthy = loop.train("v1", run)
+    loss_fn = property(renamed, lambda worker, loss: setattr(worker, "new_name", loss))
+    monkeypatch.setattr(loop.TrainingWorker, "loss_fn", loss_fn, raising=False)
+    assert loop.train("v1", run + "-renamed")[0].gradients == healthy[0].gradients
+    assert ["loss_fn" in each.getMessage() for each in warnings(caplog, "rlvitals (run")] == [True]
+
+
 def test_loading_twice_counts_once(loop, sidecar, run, monkeypatch):
     from rlvitals.integrations.verl import install
 
