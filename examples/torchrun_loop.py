@@ -16,7 +16,7 @@ import rlvitals as rv
 
 VOCABULARY, WIDTH, PROMPTS, GROUP = 8, 12, 8, 4
 UPDATES, MICRO_BATCHES = 2, 2
-RULE = rv.Correction(rv.Weights("token", upper=2.0), [rv.Reject("seq_mean_k3", upper=0.005)])
+CORRECTION = rv.Correction(rv.Weights("token", upper=2.0), [rv.Reject("seq_mean_k3", upper=0.005)])
 
 
 def score(logits, tokens):
@@ -39,15 +39,17 @@ def collect(table):
 
     old_logp, _ = score(table[tokens[:, :-1]], tokens)
     rollout_logp, _ = score(sampler[tokens[:, :-1]], tokens)
-    fixed = rv.correct(old_logp, rollout_logp, mask, RULE)
+    corrected = rv.correct(old_logp, rollout_logp, mask, CORRECTION)
     scored = rv.group_advantages(rewards, torch.arange(len(tokens)) // GROUP)
-    stats = fixed.stats + scored.stats + rv.measure({"response_length": lengths})
-    return (tokens, old_logp, fixed.mask, fixed.weights, scored.advantages[:, None]), stats
+    stats = corrected.stats + scored.stats + rv.measure({"response_length": lengths})
+    batch = tokens, old_logp, corrected.mask, corrected.weights, scored.advantages[:, None]
+    return batch, stats
 
 
 def update(model, optimizer, batch):
     """One optimizer step on the mean over all ranks' kept tokens, however they are split."""
-    step_weight = rv.loss_weight(batch[2])
+    _, _, all_kept, _, _ = batch
+    step_weight = rv.loss_weight(all_kept)
     dist.all_reduce(step_weight)  # For the gradient. Reporting needs no collective.
     scale = dist.get_world_size() / step_weight.clamp(min=1)
 
@@ -81,8 +83,8 @@ def main():
         for step in range(options.steps):
             batch, stats = collect(model.module.weight)
             reporter.log(step, stats)
-            for k in range(UPDATES):
-                reporter.log(step, update(model, optimizer, batch), slice={"update": k})
+            for number in range(UPDATES):
+                reporter.log(step, update(model, optimizer, batch), slice={"update": number})
             if dist.get_rank() == 0:  # Every rank has the same value, so one reports it.
                 reporter.log(step, {"lr": optimizer.param_groups[0]["lr"]})
             reporter.end_step(step)

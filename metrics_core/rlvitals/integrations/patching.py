@@ -94,14 +94,10 @@ class HookWarnings(WarnOnce):
             raise
         except Exception as error:
             # One renamed attribute may break several hooks in the same way.
-            if (
-                activity not in self._first_errors
-                and repr(error) not in self._first_errors.values()
-            ):
-                self._first_errors[activity] = repr(error)
-                self.warn(
-                    activity, f"failed while {activity}, so metrics may be missing: {error!r}"
-                )
+            text = repr(error)
+            if activity not in self._first_errors and text not in self._first_errors.values():
+                self._first_errors[activity] = text
+                self.warn(activity, f"failed while {activity}, so metrics may be missing: {text}")
 
     def absent(self, metrics: str, reason: str) -> None:
         """Explain what the trainer can't supply."""
@@ -154,6 +150,8 @@ def hooked(function: Function, hook: Hook, warnings: HookWarnings, activity: str
         with warnings.catching(activity):
             try:
                 run.throw(error)
+            except StopIteration:  # The hook swallowed it. The wrapper raises it all the same.
+                pass
             except BaseException as raised:
                 if raised is not error:
                     raise
