@@ -26,18 +26,21 @@ class Seams:
         except ModuleNotFoundError as error:
             raise self.unsupported(f"{name} can't be imported ({error})") from error
 
-    def require(self, owner: Any, name: str, *parameters: str, caller: Any = None) -> Any:
+    def require(
+        self, owner: Any, name: str, *parameters: str, caller: tuple[Any, str] | None = None
+    ) -> Any:
         """Return `owner.name` if it is still a function with these parameters.
 
         Args:
-            caller: A function that must still call it. A hook on a dead function would see nothing.
+            caller: The owner and name of a function that must still call it, since a hook on a
+                function that nothing calls would see nothing.
         """
         found = getattr(owner, name, None)
         if not callable(found) or set(parameters) - set(inspect.signature(found).parameters):
             where = getattr(owner, "__name__", type(owner).__name__)
             raise self.unsupported(f"{where}.{name}({', '.join(parameters)}) is not there")
-        if caller and not _mentions(caller, name):
-            raise self.unsupported(f"{caller.__qualname__} does not call {name}")
+        if caller and not _mentions(self.require(*caller), name):
+            raise self.unsupported(f"{caller[1]} does not call {name}")
         return found
 
     def unsupported(self, reason: str) -> RuntimeError:

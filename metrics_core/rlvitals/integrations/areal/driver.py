@@ -36,7 +36,7 @@ class ArealDriver:
         check_seams()
         module = AREAL.module("areal.trainer.rl_trainer")
         trainer, logger = AREAL.require(module, "PPOTrainer"), AREAL.require(module, "StatsLogger")
-        AREAL.require(trainer, "_create_train_engine", "actor_config", caller=trainer.__init__)
+        AREAL.require(trainer, "_create_train_engine", "actor_config", caller=(trainer, "__init__"))
         patcher = Patcher(AREAL, HookWarnings("areal"))
         patcher.hook(logger, "commit", self._copy_scalars, "global_step", "data")
         patcher.hook(trainer, "_create_train_engine", self._watch_actor)

@@ -13,10 +13,11 @@ _REJECTION = "proximal_logprobs", "old_logprobs", "loss_mask", "cu_seqlens", "co
 def check_seams() -> None:
     """Raise if one has moved. Each is checked with its caller, from the outside in."""
     actor, functional, require = AREAL.module(ACTOR), AREAL.module(FUNCTIONAL), AREAL.require
-    ppo = require(actor, "PPOActor")
-    require(ppo, "_compute_advantages", "data", caller=require(ppo, "compute_advantages"))
-    update = require(ppo, "_ppo_update", caller=require(ppo, "ppo_update"))
-    loss = require(actor, "grpo_loss_fn", "entropy", "input_data", caller=update)
-    surrogate = require(actor, "ppo_actor_loss_fn", *_SURROGATE, *_CLIPPING, caller=loss)
+    ppo, loss = require(actor, "PPOActor"), (actor, "grpo_loss_fn")
+    require(ppo, "_compute_advantages", "data", caller=(ppo, "compute_advantages"))
+    require(ppo, "_ppo_update", caller=(ppo, "ppo_update"))
+    require(actor, "grpo_loss_fn", "entropy", "input_data", caller=(ppo, "_ppo_update"))
+    require(actor, "ppo_actor_loss_fn", *_SURROGATE, *_CLIPPING, caller=loss)
     require(actor, "sapo_loss_fn", *_SURROGATE, caller=loss)
+    surrogate = actor, "ppo_actor_loss_fn"
     require(functional, "apply_rejection_sampling", *_REJECTION, caller=surrogate)

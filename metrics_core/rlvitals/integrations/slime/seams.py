@@ -12,9 +12,9 @@ def check_seams() -> None:
     """Raise if one has moved, or if slime's loop no longer calls it."""
     model, loss, metrics = map(SLIME.module, (MODEL, LOSS, METRICS))
     require = SLIME.require
-    update = require(model, "train_one_step", "step_id", caller=require(model, "train"))
-    require(model, "loss_function", "args", "batch", caller=update)
-    policy_loss = require(loss, "policy_loss_function")
+    require(model, "train_one_step", "step_id", caller=(model, "train"))
+    require(model, "loss_function", "args", "batch", caller=(model, "train_one_step"))
+    policy_loss = loss, "policy_loss_function"
     require(loss, "get_log_probs_and_entropy", caller=policy_loss)
     require(loss, "compute_policy_loss", "advantages", "eps_clip_high", caller=policy_loss)
     require(loss, "compute_cispo_loss", "advantages", "eps_clip_high", caller=policy_loss)
