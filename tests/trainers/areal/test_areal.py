@@ -203,7 +203,7 @@ def test_the_effective_sample_size_is_from_before_rejection(launch, sidecar, run
     t = tokens(0)
     sequence_gap = t.each(lambda s: (s.old - s.sampled)[s.mask == 1].mean())
     weights = (t.old - t.sampled if level == "token" else sequence_gap).exp()
-    share = weights.mean() ** 2 / (weights**2).mean()
+    share = (weights.mean() ** 2 / (weights**2).mean()).item()
     assert 0 < sidecar.points(run, "rejection_fraction")[0]["mean"] < 1
     assert_pooled(sidecar, run, 0, {"is_weight": weights})
     assert sidecar.points(run, "effective_sample_size")[0]["mean"] == pytest.approx(share, 1e-5)
