@@ -65,7 +65,8 @@ def test_a_moved_seam_stops_the_launch(loop, tmp_path, what):
         tracking.write_text(tracking.read_text().replace("def log(", "def write("))
         cause = "Tracking.log(data, step) is not there"
     command = [sys.executable, "-c", "import verl.utils.tracking"]
-    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    paths = filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")])
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 1
     assert f"rlvitals can't watch verl 0.9.1: {cause}" in result.stderr
