@@ -120,9 +120,6 @@ def to_python(value: Any) -> Any:
     return value.item() if hasattr(value, "item") else value
 
 
-plain = to_python
-
-
 def whole_number(what: str, value: Any) -> int:
     """Accept 7, 7.0 and their NumPy and tensor forms."""
     value = to_python(value)
