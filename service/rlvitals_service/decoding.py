@@ -1,41 +1,31 @@
 """Turning the bytes of a user's file into text."""
 
+import io
 import math
 import re
+from typing import BinaryIO
 
 import charset_normalizer
 
 # Left to choose among all the encodings that it knows, the library misreads short files.
 # Latin-1 stands in for Windows-1252 where a file holds one of the five bytes that it leaves out.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252", "latin_1"]
-# A UTF-16 surrogate pair or a UTF-8 sequence that ends the file, whether whole or not.
+_BLOCK_BYTES = 4096
+_AROUND_FIRST_NON_ASCII = re.compile(rb"[\0-\x7f]*.{0,8}[\0-\x7f]*", re.DOTALL)
+# A UTF-16 surrogate pair or a UTF-8 sequence that ends the sample, whether whole or not.
 _LAST_CHARACTER = re.compile(rb"([\xd8-\xdb].{0,3}|[\xc2-\xf4][\x80-\xbf]{0,2})\Z", re.DOTALL)
-_CONTROL_CHARACTERS = bytes(set(range(32)) - set(b"\t\n\r"))
+_NUL_PENALTY = 8  # UTF-16 read byte by byte can look like ASCII, but for its NULs.
 
 
-class DecodingError(ValueError):
-    """The encoding is unknown, or is not the file's. The caller adds the cure."""
+def decode(data: bytes) -> str:
+    """The text without its byte-order mark. Bytes that are not valid in it become U+FFFD."""
+    return data.decode(detect_encoding(io.BytesIO(data)), "replace").removeprefix("\ufeff")
 
 
-def decode(data: bytes, encoding: str | None = None) -> str:
-    """The text without its byte-order mark. A last character that was cut off becomes U+FFFD."""
-    encoding = encoding or detect_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if error.end < len(error.object):
-            line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
-            raise DecodingError(f"line {line} is not valid {encoding}.") from None
-        text = data.decode(encoding, "replace")
-    except (LookupError, ValueError):
-        raise DecodingError(f"{encoding!r} is not a known text encoding.") from None
-    return text.removeprefix("\ufeff")
-
-
-def detect_encoding(data: bytes) -> str:
+def detect_encoding(file: BinaryIO) -> str:
     """Python's name for the encoding: UTF-8, UTF-16 or Windows-1252."""
     matches = charset_normalizer.from_bytes(
-        _whole_characters(data),
+        _sample(file),
         cp_isolation=_ENCODINGS,
         threshold=math.inf,  # Colour codes and progress bars would count as signs of binary data.
         preemptive_behaviour=False,
@@ -46,8 +36,16 @@ def detect_encoding(data: bytes) -> str:
     return max(readings, key=_ascii_share).encoding
 
 
-def _whole_characters(data: bytes) -> bytes:
-    """The library rules out UTF-8 or UTF-16 for a file that was cut inside its last character."""
+def _sample(file: BinaryIO) -> bytes:
+    """The first few bytes that are not ASCII, with the ASCII around them.
+
+    One invalid byte makes the library rule out an encoding. Given a whole log, it would take UTF-8
+    for Windows-1252 wherever a killed job had left half a character.
+    """
+    before, block = b"", file.read(_BLOCK_BYTES)
+    while block.isascii() and (following := file.read(_BLOCK_BYTES)):
+        before, block = block, following
+    data: bytes = _AROUND_FIRST_NON_ASCII.findall(before + block + file.read(_BLOCK_BYTES))[0]
     whole = data[:-4] + _LAST_CHARACTER.sub(b"", data[-4:])
     # An even length suits UTF-16. Ending in a NUL also keeps the library from stopping at a
     # reading that looks like flawless Chinese, as a short file does when taken for UTF-16.
@@ -59,6 +57,6 @@ def _ascii_share(reading: charset_normalizer.CharsetMatch) -> tuple[float, int]:
 
     Its own `best()` ranks them as prose, and takes `step,µs` in Windows-1252 for UTF-16.
     """
-    text = str(reading).rstrip("\0")
-    count = len(text.encode("ascii", "ignore").translate(None, _CONTROL_CHARACTERS))
+    text = re.sub(r"\0{2,}|\0\Z", "", str(reading))  # Our padding, or a hole that a crash left.
+    count = len(text.encode("ascii", "ignore")) - _NUL_PENALTY * text.count("\0")
     return count / (len(text) or 1), -_ENCODINGS.index(reading.encoding)

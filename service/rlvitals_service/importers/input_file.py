@@ -6,12 +6,14 @@ import logging
 import re
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import BinaryIO, cast
 
-from rlvitals_service.decoding import DecodingError, decode, detect_encoding
+from rlvitals_service.decoding import detect_encoding
 from rlvitals_service.errors import SetupError
 
 _HEAD_LINES = 100
@@ -24,21 +26,35 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class InputFile:
-    """A file or folder to import. Its text is read once, when a format first asks for it."""
+    """A file or folder to import."""
 
     path: Path
     encoding: str | None = None
+    _warned_of_invalid_bytes: bool = field(default=False, init=False)
+
+    def numbered_lines(self) -> Iterator[tuple[int, str]]:
+        """Streams the lines, without colour codes or Markdown fences. The last may lack its end."""
+        encoding = self.encoding or self._detected_encoding
+        try:
+            with self._open() as file, io.TextIOWrapper(file, encoding, "replace") as text:
+                for number, line in enumerate(text, 1):
+                    if "\ufffd" in line:
+                        self._warn_of_invalid_bytes(number, encoding)
+                    # Files joined with `cat` have a byte-order mark at the start of each part.
+                    line = _TERMINAL_CODES.sub("", line).lstrip("\ufeff")
+                    yield number, "\n" if line.startswith("```") else line
+        except (LookupError, ValueError) as error:
+            is_known = isinstance(error, UnicodeError)
+            problem = error if is_known else f"{encoding!r} is not a known text encoding"
+            raise SetupError(
+                f"Can't read {self.path}: {problem}. Give the file's encoding with --encoding, "
+                "such as utf-8, gbk or shift_jis."
+            ) from None
 
     @cached_property
     def lines(self) -> list[str]:
-        """Without colour codes or Markdown fences. Only the last line may lack its line end."""
-        text = _TERMINAL_CODES.sub("", self._text())
-        # Files that were joined with `cat` have a byte-order mark at the start of each part.
-        lines = (line.lstrip("\ufeff") for line in io.StringIO(text, newline=None))
-        return ["\n" if line.startswith("```") else line for line in lines]
-
-    def numbered_lines(self) -> Iterator[tuple[int, str]]:
-        return enumerate(self.lines, 1)
+        """All of the lines in memory, for a format that can't be read one line at a time."""
+        return [line for _, line in self.numbered_lines()]
 
     def head(self) -> list[tuple[int, str]]:
         """The first numbered lines that are not empty, where a header or JSON has to start."""
@@ -57,32 +73,45 @@ class InputFile:
         folders = (folder.name for folder in self.path.resolve().parents)
         return next(name for name in folders if not re.fullmatch(r"checkpoint-\d+", name)) or stem
 
-    def _text(self) -> str:
-        data = self.path.read_bytes()
-        if data.startswith(_GZIP_MAGIC):
-            try:
-                data = gzip.decompress(data)
-            except (EOFError, zlib.error) as error:
-                raise SetupError(
-                    f"{self.path} is a damaged gzip file ({error}). Copy it again."
-                ) from None
-        if data.startswith(_WORKBOOK_MAGIC):
-            raise SetupError(f"{self.path} is a workbook or an archive. Save the table as CSV.")
-        encoding = self.encoding or detect_encoding(data)
+    @contextmanager
+    def _open(self) -> Iterator[BinaryIO]:
+        with self.path.open("rb") as file:
+            opener = gzip.open if file.read(2) == _GZIP_MAGIC else open
+        try:
+            with opener(self.path, "rb") as content:
+                if content.read(4) in _WORKBOOK_MAGIC:
+                    raise SetupError(
+                        f"{self.path} is a workbook or an archive. Save the table as CSV."
+                    )
+                content.seek(0)
+                yield cast(BinaryIO, content)
+        except (EOFError, zlib.error) as error:
+            raise SetupError(
+                f"{self.path} is a damaged gzip file ({error}). Copy it again."
+            ) from None
+
+    @cached_property
+    def _detected_encoding(self) -> str:
+        with self._open() as file:
+            encoding = detect_encoding(file)
         # Any bytes pass for Windows-1252, so this may well be another country's encoding.
-        if not self.encoding and not encoding.startswith("utf"):
+        if not encoding.startswith("utf"):
             logger.warning(
                 "%s is not valid UTF-8, so it was read as Windows-1252. If names look wrong, "
                 "give its encoding with --encoding.",
                 self.path,
             )
-        try:
-            return decode(data, encoding)
-        except DecodingError as error:
-            raise SetupError(
-                f"Can't read {self.path}: {error} Give the file's encoding with --encoding, "
-                "such as utf-8, gbk or shift_jis."
-            ) from None
+        return encoding
+
+    def _warn_of_invalid_bytes(self, line_number: int, encoding: str) -> None:
+        if not self._warned_of_invalid_bytes:
+            self._warned_of_invalid_bytes = True
+            logger.warning(
+                "%s is not valid %s. Invalid bytes were read as U+FFFD. If names look wrong, give "
+                "the file's encoding with --encoding.",
+                self.at(line_number),
+                encoding.replace("_", "-"),
+            )
 
 
 def error_at(where: str, problem: str) -> SetupError:

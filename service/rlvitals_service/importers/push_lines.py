@@ -15,7 +15,7 @@ _PUSH = re.compile(r'\s*\{.*"records"\s*:\s*\[')
 
 def matches(file: InputFile) -> bool:
     start = json_text.first_line(file)
-    return bool(start and _PUSH.match(file.lines[start - 1]))
+    return bool(start and _PUSH.match(dict(file.head())[start]))
 
 
 def read(file: InputFile) -> Iterator[LocatedPush]:

@@ -27,7 +27,7 @@ _BOOLEANS = {"true": 1.0, "false": 0.0}
 def matches(file: InputFile) -> bool:
     return any(
         (start := _STEP.search(line)) and _PAIR.match(line, start.end())
-        for line in file.lines
+        for _, line in file.numbered_lines()
         if " - " in line
     )
 

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import tracemalloc
 
 import pytest
 from typer.testing import CliRunner
@@ -46,6 +47,13 @@ def test_short_files_are_not_misread(encoding):
     assert [decode(text.encode(encoding)) for text in texts] == texts
 
 
+@pytest.mark.parametrize("encoding", UNICODE)
+@pytest.mark.parametrize("start", ["# ", "x" * 2047, "step,награда\n", "step,a\n" + "\0" * 500])
+def test_the_start_of_a_file_does_not_mislead(encoding, start):
+    text = start + "请检查采样器的温度和权重同步是否正常。" * 5 + "\n1,2\n"
+    assert decode(text.encode(encoding)) == text
+
+
 @pytest.mark.parametrize("text", ["", "\n", "\r\n"])
 def test_an_empty_file_stays_empty(text):
     assert decode(text.encode()) == text
@@ -66,9 +74,32 @@ def test_a_log_cut_inside_a_character(read, encoding, compress):
         assert read(compress(data[:-missing])) == {(1, "verl/奖励"): 2}
 
 
-def test_a_log_that_went_on_after_a_cut_character(read):
-    data = "step:1 - a:2\n 5%|▏▏".encode()[:-1] + b"\nstep:2 - a:3\n"
-    assert read(data) == {(1, "verl/a"): 2, (2, "verl/a"): 3}
+@pytest.mark.parametrize("damage", ["▏▏".encode()[:-1], b"\xe9", b"\xff\n"])
+def test_a_log_that_went_on_after_a_cut_character(read, caplog, damage):
+    data = "step:1 - 奖励:2\n 5%|".encode() + damage + "\nstep:2 - 奖励:3\n".encode()
+    assert read(data) == {(1, "verl/奖励"): 2, (2, "verl/奖励"): 3}
+    assert caplog.text.count("line 2 is not valid utf-8") == 1
+
+
+def test_a_log_damaged_where_it_first_leaves_ascii_is_read_as_utf_8_on_request(read):
+    data = "step:1 - a:2\n 5%|▏▏".encode()[:-1] + "\nstep:2 - 奖励:3\n".encode()
+    assert sorted(read(data).values()) == [2, 3]
+    assert read(data, "utf-8") == {(1, "verl/a"): 2, (2, "verl/奖励"): 3}
+
+
+@pytest.mark.parametrize(
+    "line", ["step:1 - a:2", '{"run": "r", "records": [{"step": 1, "stats": {"a": 2}}]}']
+)
+def test_logs_and_exports_are_streamed(tmp_path, line):
+    path = tmp_path / "large"
+    path.write_text(f"{line}\n" + f"# {'x' * 1000}\n" * 5000)
+    list(formats.read(path))  # Fills the library's caches.
+    tracemalloc.start()
+    try:
+        assert list(formats.read(path))
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 5
+    finally:
+        tracemalloc.stop()
 
 
 def test_gbk_is_read_when_it_is_named_and_pointed_out_otherwise(tmp_path, caplog):
@@ -87,8 +118,8 @@ def test_gbk_is_read_when_it_is_named_and_pointed_out_otherwise(tmp_path, caplog
     [
         ("gkb", "'gkb' is not a known text encoding. Give the file's encoding with --encoding"),
         ("hex", "'hex' is not a known text encoding"),
-        ("utf-8", "line 2 is not valid utf-8. Give the file's encoding with --encoding"),
-        ("utf-16", "check that it is saved as utf-16, as --encoding says"),
+        ("utf-16-le", "check that it is saved as utf-16-le, as --encoding says"),
+        ("utf-16", "Give the file's encoding with --encoding"),
     ],
 )
 def test_an_unknown_or_wrong_encoding_is_named(read, encoding, message):
