@@ -46,12 +46,22 @@ def drain(store, courier):
 def test_slack_gets_text_as_text_a_second_apart(store):
     with Inbox() as inbox:
         courier = courier_for(store, "slack", inbox.url)
-        notify(store, courier, run="<!channel>", message="a & <b|c>")
+        notify(store, courier, run="<!channel>\n*a*", message="`b` & _c_\n<d|e>")
         notify(store, courier, 2)
         drain(store, courier)
-    assert inbox.bodies[0]["text"] == (
-        "*Warning: mask on &lt;!channel&gt; (trainer)*\na &amp; &lt;b|c&gt;\n"
-        "<http://v/?run=%3C%21channel%3E&amp;alert=1|Open the run>"
+    body, run = inbox.bodies[0], "%3C%21channel%3E%0A%2Aa%2A"
+    bold = {"bold": True}
+    [block] = body["blocks"]
+    assert block["type"] == "rich_text"
+    assert block["elements"][0]["elements"] == [
+        {"type": "text", "text": "Warning: mask on <!channel> *a* (trainer)", "style": bold},
+        {"type": "text", "text": "\n`b` & _c_ <d|e>\n"},
+        {"type": "link", "url": f"http://v/?run={run}&alert=1", "text": "Open the run"},
+    ]
+    assert body["mrkdwn"] is False
+    assert body["text"] == (
+        "Warning: mask on &lt;!channel&gt; *a* (trainer)\n`b` &amp; _c_ &lt;d|e&gt;\n"
+        f"http://v/?run={run}&amp;alert=1"
     )
     assert inbox.posts[1].at - inbox.posts[0].at >= 1
 
