@@ -14,6 +14,7 @@ from dashboards import panels, queries
 from dashboards.panels import Panel
 from dashboards.queries import sidecar_rate, sidecar_series
 from rlvitals.catalog import HEADLINE, METRICS, Metric
+from rlvitals_service.store.tallies import MAX_SLICES_PER_LABEL, OTHER_SLICES, SLICED_METRICS
 
 FOLDER = Path(__file__).parent
 
@@ -51,6 +52,7 @@ def one_run() -> Dashboard:
         panels.label_variable("metric", custom, many=False).label("Own metric").multi(True)
     )
     rows = {"Now": _status(), "Headline": [each.span(12) for each in _charts(_HEADLINE)]}
+    rows["By slice"] = _slices(SLICED_METRICS)
     for group in dict.fromkeys(metric.group for metric in METRICS.values()):
         rows[group] = _charts(each for each in _group(group) if each.name not in HEADLINE)
     rows["Progress"] = [_progress(_ROLE).span(12), _nonfinite().span(12)]
@@ -67,6 +69,7 @@ def mismatch() -> Dashboard:
         board,
         {
             "The whole run, pooled": [_overall(metric) for metric in totals],
+            "By slice": [each.span(12) for each in _slices([rate.name, k3.name])],
             rate.group: [_criteria().span(24), *_charts(_group(rate.group))],
             k3.group: [*_charts(_group(k3.group)), _nonfinite()],
         },
@@ -136,7 +139,8 @@ def sidecar() -> Dashboard:
 def _run_board(name: str, title: str, about: str) -> Dashboard:
     board = panels.empty_dashboard(name, title, about).link(panels.live_page("run"))
     board.with_variable(panels.label_variable("run", queries.EVERY_STREAM, many=False))
-    board.with_variable(_roles()).annotation(panels.alert_annotations())
+    board.with_variable(_roles()).with_variable(_slice_labels())
+    board.annotation(panels.alert_annotations())
     return board.annotation(
         panels.notification_annotations("run:${run:percentencode}").enable(True)
     )
@@ -147,12 +151,34 @@ def _roles() -> panels.Variable:
     return panels.label_variable("role", series, many=True).all_value(".*")
 
 
+def _slice_labels() -> panels.Variable:
+    series = f'{{__name__=~"rlvitals_slice_.+_count_total", {queries.STREAMS}}}'
+    return panels.label_variable("label", series, many=True).label("Slice by").all_value(".*")
+
+
 def _group(name: str) -> list[Metric]:
     return [metric for metric in METRICS.values() if metric.group == name]
 
 
 def _charts(metrics: Iterable[Metric], legend: str = _ROLE) -> list[Panel]:
     return [panels.metric_chart(metric, legend) for metric in metrics]
+
+
+def _slices(names: Iterable[str]) -> list[Panel]:
+    how = (
+        "A line for each value of the labels chosen under Slice by. Past "
+        f"{MAX_SLICES_PER_LABEL} values of a label, the rest are pooled as {OTHER_SLICES}."
+    )
+    return [
+        panels.run_chart(
+            f"{metric.name} by slice",
+            f"{metric.meaning} {how}",
+            panels.unit_of(metric),
+            queries.by_slice(metric),
+            "{{label}}={{slice}} ({{role}})",
+        )
+        for metric in (METRICS[name] for name in names)
+    ]
 
 
 def _status() -> list[Panel]:

@@ -5,6 +5,7 @@ small step the weight of a large one.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from rlvitals.catalog import Metric
 
@@ -31,6 +32,12 @@ def increase(counter: str, by: str = STREAM, selector: str = STREAMS) -> str:
 def pooled(metric: Metric, by: str = STREAM, selector: str = STREAMS) -> str:
     """The mean over the steps that closed just before each point."""
     return _mean(metric, lambda counter: increase(counter, by, selector))
+
+
+def by_slice(metric: Metric) -> str:
+    """`pooled` for each slice of the chosen label."""
+    selector = STREAMS + ", label=~`${label:regex}`"
+    return pooled(replace(metric, name=f"slice_{metric.name}"), f"{STREAM}, label, slice", selector)
 
 
 def overall(metric: Metric) -> str:

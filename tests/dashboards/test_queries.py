@@ -26,8 +26,9 @@ class Viewer:
     def fill(self, text, *runs, interval="1s"):
         names = [re.sub(r"[\\^$*+?.()|[\]{}/]", r"\\\g<0>", run) for run in runs]
         values = {"run": f"({'|'.join(names)})", "role": ".*", "metric": "grad_norm"}
+        values |= {"label": ".*", "instance": ".*"}
         text = re.sub(r"\$__(rate_interval|range)", "30m", text).replace("$__interval", interval)
-        return re.sub(r"\$\{(\w+):regex\}", lambda m: (values | {"instance": ".*"})[m[1]], text)
+        return re.sub(r"\$\{(\w+):regex\}", lambda m: values[m[1]], text)
 
     def get(self, path, **fields):
         return self.prometheus.get(f"/api/v1/{path}", **fields)["data"]
@@ -124,6 +125,29 @@ def test_steps_and_runs_pool_by_their_counts(watched):
     assert viewer.value("run", "timeseries", "k1", ODD) == pytest.approx(-995 / 1000)
     assert viewer.value("runs", "stat", "clipfrac", ODD) == pytest.approx(5 / 1000)
     assert viewer.value("runs", "stat", "clipfrac", ODD, "other") == pytest.approx(11 / 1100)
+
+
+def test_one_bad_environment_shows_in_the_slice_panels(watched, run):
+    sidecar, viewer, _ = watched
+    for step, count in enumerate((20, 10, 30)):
+        parts = {"math": {"sum": 1, "count": 1000}, ODD: {"sum": 4, "count": count}}
+        records = [
+            {"step": step, "slice": {"env": env}, "stats": {"k3": s, "reward": s | {"sum": -2}}}
+            for env, s in parts.items()
+        ]
+        sidecar.push(run, *records, {"step": step, "last": True, "stats": {}})
+        viewer.prometheus.scrape()
+
+    def lines(title):
+        [panel] = [each for each in boards()["run"]["panels"] if each["title"] == title]
+        found = viewer.prometheus.query(viewer.fill(panel["targets"][0]["expr"], run))
+        return {(labels["label"], labels["slice"]): value for labels, value in found}
+
+    # `increase` misses the first step. Averaging the other two would give 0.27.
+    assert lines("k3 by slice") == pytest.approx({("env", "math"): 0.001, ("env", ODD): 0.2})
+    assert lines("reward by slice")["env", "math"] == pytest.approx(-0.002)
+    total = viewer.prometheus.value(f'sum(rlvitals_k3_count_total{{run="{run}"}})')
+    assert total == 3060
 
 
 def test_an_alert_is_marked_for_as_long_as_it_fires(watched, run):

@@ -9,22 +9,9 @@ from rlvitals.catalog import with_derived
 from rlvitals.summary import Summary
 from rlvitals_service.store import schema
 from rlvitals_service.store.database import Transaction, Upsert, matching
+from rlvitals_service.store.tallies import SliceTotals, Tally
 
-# A larger sum is counted as non-finite, because a few would make a counter infinite for good.
-_LARGEST_SUM = 1e290
-
-
-class Tally(msgspec.Struct, array_like=True, gc=False):
-    """One metric's sums over all closed steps, superseded ones too.
-
-    They become Prometheus counters, which must never fall. So the positive and the negative sums
-    are kept apart, both as magnitudes. Fields are stored by position: add new ones at the end.
-    """
-
-    count: float = 0.0
-    nonfinite: float = 0.0
-    positive: float = 0.0
-    negative: float = 0.0
+_STRAY_GAP = 1000
 
 
 class Totals(msgspec.Struct):
@@ -32,31 +19,31 @@ class Totals(msgspec.Struct):
 
     Attributes:
         latest: For each metric, the highest closed step that counts and has it, and its mean there.
-        step: The highest closed step that counts.
+        step: The highest closed step that counts, unless it proved to be a stray.
+        previous_step: The one before it, if that is known.
     """
 
     tallies: dict[str, Tally] = {}
     latest: dict[str, tuple[int, float | None]] = {}
     step: int | None = None
+    previous_step: int | None = None
+    slices: SliceTotals = msgspec.field(default_factory=SliceTotals)
 
     def add(self, stats: Mapping[str, Summary]) -> None:
         """Add records to the running sums. Each record must be added only once."""
         for name, summary in stats.items():
             if (tally := self.tallies.get(name)) is None:
                 tally = self.tallies[name] = Tally()
-            tally.nonfinite += summary.nonfinite
-            if not abs(summary.sum) < _LARGEST_SUM:
-                tally.nonfinite += summary.count
-                continue
-            tally.count += summary.count
-            if summary.sum >= 0:
-                tally.positive += summary.sum
-            else:
-                tally.negative -= summary.sum
+            tally.add(summary)
+        self.slices.add(stats)
 
     def set_latest(self, step: int, stats: Mapping[str, Summary]) -> None:
         """Take a counted step's means, except for metrics that have one from a later step."""
-        self.step = max(step, self.step or 0)
+        previous = -1 if self.previous_step is None else self.previous_step
+        if self.step is not None and previous < step < self.step - _STRAY_GAP:
+            self.withdraw(self.step, self.step)  # The run goes on far below it: it was a stray.
+        if self.step is None or step > self.step:
+            self.previous_step, self.step = self.step, step
         means = {name: (step, summary.mean) for name, summary in with_derived(stats).items()}
         if step < self.step:
             means |= {name: (at, mean) for name, (at, mean) in self.latest.items() if at > step}

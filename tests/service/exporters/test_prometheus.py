@@ -1,10 +1,13 @@
+import msgspec
 import pytest
 from prometheus_client import exposition
 from prometheus_client.openmetrics import exposition as openmetrics
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from rlvitals import catalog
+from rlvitals.summary import Summary
 from rlvitals_service.exporters.prometheus.runs import RunCollector
+from rlvitals_service.store.totals import Totals
 from tests.support.needs import eventually
 from tests.support.prometheus import Prometheus, lint, samples
 
@@ -59,6 +62,56 @@ def test_negative_sum_of_an_unsigned_metric_has_its_own_counter(store):
     found = trainer(store)
     assert found["rlvitals_k3"] == -2
     assert (found["rlvitals_k3_sum_total"], found["rlvitals_k3_negative_sum_total"]) == (5, 2)
+
+
+def counters(store):
+    found = samples(scrape(store), run="r", role="trainer", metric="x")
+    parts = ("positive_sum", "negative_sum", "count", "outsized")
+    return [found.get(f"rlvitals_custom_{part}_total") for part in parts]
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([3e19, 1.5, 1.5], [3, 0, 2, 1]),
+        ([1.5, -3e19, -1.5, 1.5], [3, 1.5, 3, 1]),
+        ([1.5, 3e19, "NaN", 1.5], [3, 0, 2, 1]),
+        ([3e19, 3e19, 3e19], [9e19, 0, 3, None]),  # Such as a count of FLOPs.
+        ([1.5, 3e19, 3e19, 1.5, 1.5], [3, 0, 2, None]),  # The counters restart.
+        ([1e-20, 1e9, 1e-20, 0], [1e9, 0, 4, None]),
+    ],
+)
+def test_a_huge_value_does_not_freeze_the_counters(store, values, expected):
+    for step, value in enumerate(values):
+        store.step(step, {"x": value})
+    assert counters(store) == expected
+
+
+def test_a_counter_that_was_stored_frozen_moves_again():
+    stored = {"tallies": {"x": [101.0, 2.0, 3e19, 0.0]}, "latest": {"x": [100, 1.5]}, "step": 100}
+    totals = msgspec.msgpack.decode(msgspec.msgpack.encode(stored), type=Totals)
+    totals.add({"x": Summary(1, 1.5)})
+    tally = totals.tallies["x"]
+    assert (tally.positive, tally.count, tally.nonfinite) == (1.5, 1, 2)
+
+
+@pytest.mark.parametrize("before", [0, 1, 3])
+def test_the_gauges_follow_the_run_after_a_stray_step(store, before):
+    for step in range(before):
+        store.step(step, {"k3": 0.02})
+    store.step(1_000_000, {"k3": 0.5})
+    for step in range(before, before + 3):
+        store.step(step, {"k3": 0.77})
+    found = trainer(store)
+    assert (found["rlvitals_step"], found["rlvitals_k3"]) == (before + 2, 0.77)
+
+
+@pytest.mark.parametrize("steps", [(0, 5000, 0), (5000, 5001, 0, 1, 2), (1, 3, 2)])
+def test_late_records_of_earlier_steps_leave_the_gauges_alone(store, steps):
+    for step in steps:
+        store.step(step, {"k3": step})
+    found = trainer(store)
+    assert found["rlvitals_step"] == found["rlvitals_k3"] == max(steps)
 
 
 def test_derived_metric_has_only_a_gauge(store):
@@ -169,6 +222,18 @@ def test_a_rollback_takes_the_gauges_back_to_the_last_step_that_still_counts(new
     assert gauges() == [2, 2, 20]
     sidecar.step("r", 3, {"k3": 9}, attempt=2, rank=1, world_size=2)
     assert gauges() == [3, 8, 20]
+
+
+def test_increase_recovers_from_a_huge_value(new_sidecar, tmp_path):
+    sidecar = new_sidecar().start()
+    with Prometheus(tmp_path, sidecar.port) as prometheus:
+        sidecar.step("r", 0, {"x": 3e19})
+        prometheus.scrape()
+        assert prometheus.value("rlvitals_custom") == 3e19
+        sidecar.push("r", *({"step": n, "last": True, "stats": {"x": 1.5}} for n in range(1, 101)))
+        prometheus.scrape()
+        mean = "increase({0}_positive_sum_total[5m]) / increase({0}_count_total[5m])"
+        assert prometheus.value(mean.format("rlvitals_custom")) == pytest.approx(1.5)
 
 
 def test_promql_over_the_counters_gives_the_pooled_value(new_sidecar, tmp_path):

@@ -1,7 +1,7 @@
 """The runs' Prometheus series, read from each stream's running totals at scrape time."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, Sample
 from prometheus_client.registry import Collector
@@ -9,7 +9,8 @@ from prometheus_client.registry import Collector
 from rlvitals import catalog
 from rlvitals_service.store import streams, totals
 from rlvitals_service.store.database import Database
-from rlvitals_service.store.totals import Tally, Totals
+from rlvitals_service.store.tallies import OTHER_SLICES, SLICED_METRICS, SliceTotals, Tally
+from rlvitals_service.store.totals import Totals
 
 Labels = dict[str, str]
 
@@ -52,7 +53,11 @@ class RunCollector(Collector):
             metric.name: _MetricFamilies(metric)
             for metric in (*catalog.METRICS.values(), _CRITERION, _CUSTOM)
         }
+        # Slices have families of their own, or a sum over a metric's series would count twice.
+        sliced = {name: _MetricFamilies(catalog.METRICS[name], "slice_") for name in SLICED_METRICS}
         for labels, role_totals in self._live_totals():
+            for name, slice_labels, tally in _slice_tallies(role_totals.slices):
+                sliced[name].add_sums(labels | slice_labels, tally)
             if role_totals.step is not None:
                 _add(steps, labels, role_totals.step)
             _add(
@@ -75,7 +80,7 @@ class RunCollector(Collector):
         candidates = [
             steps,
             nonfinite,
-            *(family for each in families.values() for family in each.all),
+            *(family for each in (*families.values(), *sliced.values()) for family in each.all),
         ]
         return [family for family in candidates if family.samples]
 
@@ -95,9 +100,9 @@ class _MetricFamilies:
     A counter must never fall, so the steps whose sum is negative are added up in a separate one.
     """
 
-    def __init__(self, metric: catalog.Metric) -> None:
+    def __init__(self, metric: catalog.Metric, prefix: str = "") -> None:
         self._metric = metric
-        name, over = f"rlvitals_{metric.name}", metric.over
+        name, over = f"rlvitals_{prefix}{metric.name}", metric.over
 
         def counter(suffix: str, text: str) -> Metric:
             return CounterMetricFamily(f"{name}_{suffix}", f"{name}: {text}, in all closed steps.")
@@ -110,18 +115,35 @@ class _MetricFamilies:
         self._negative = counter("negative_sum", "the size of the sums that were below zero")
         self._count = counter("count", f"the number of {over} with a finite value")
         self._nonfinite = counter("nonfinite", f"the number of {over} that were NaN or infinite")
-        self.all = (self.mean, self._positive, self._negative, self._count, self._nonfinite)
+        self._outsized = counter("outsized", f"the number of {over} left out as a huge spike")
+        sums = (self._positive, self._negative, self._count)
+        self.all = (self.mean, *sums, self._nonfinite, self._outsized)
 
     def add_tally(self, labels: Labels, tally: Tally) -> None:
         if self._metric.source:
             return  # Sums of a derived metric would pool to a wrong number.
+        self.add_sums(labels, tally)
+        # These are left out while zero, or they would be a large part of the scrape.
+        if tally.nonfinite:
+            _add(self._nonfinite, labels, tally.nonfinite, "_total")
+        if tally.outsized:
+            _add(self._outsized, labels, tally.outsized, "_total")
+
+    def add_sums(self, labels: Labels, tally: Tally) -> None:
         _add(self._positive, labels, tally.positive, "_total")
         # A sender's own estimate of an unsigned metric can still be negative.
         if self._metric.signed or tally.negative:
             _add(self._negative, labels, tally.negative, "_total")
         _add(self._count, labels, tally.count, "_total")
-        if tally.nonfinite:  # Left out while zero, or these would be a quarter of the scrape.
-            _add(self._nonfinite, labels, tally.nonfinite, "_total")
+
+
+def _slice_tallies(slices: SliceTotals) -> Iterator[tuple[str, Labels, Tally]]:
+    """Each tally of each slice, with its metric and the labels that name the slice."""
+    for label, of_label in slices.labels.items():
+        by_value = {value: each.metrics for value, each in of_label.slices.items()}
+        for value, tallies in (by_value | {OTHER_SLICES: of_label.other}).items():
+            for metric, tally in tallies.items():
+                yield metric, {"label": label, "slice": value}, tally
 
 
 def _family_and_labels(name: str, labels: Labels) -> tuple[str, Labels]:
