@@ -41,6 +41,10 @@ class DeliveryError(Exception):
         return error if isinstance(error, cls) else cls(f"failed with {type(error).__name__}.")
 
 
+class RunDeliveryError(DeliveryError):
+    """A failure that may concern only the message's run, so other runs' messages need not wait."""
+
+
 class WandbAlert(NamedTuple):
     """The arguments of W&B's `run.alert`, and the run. `level` is INFO, WARN or ERROR."""
 
