@@ -1,5 +1,5 @@
 """Parsing and checking a push, as pure functions.
 
 `parse` turns bytes into a `wire.Push`, and `check` turns that into the `CheckedPush` that the store
-takes. Both raise `wire.PushError`. Limits that depend on what a run already holds are the store's.
+takes. Both raise `wire.PushError`. `excess` drops what passes the limits on a run.
 """

@@ -3,15 +3,11 @@
 All of this happens before the push waits for the database, so that it lengthens no commit.
 """
 
-import zlib
-from collections import defaultdict
-from collections.abc import Sequence
-
 import msgspec
 
 from rlvitals import wire
 from rlvitals.readings import Readings
-from rlvitals_service.intake import codec, limits
+from rlvitals_service.intake import codec, excess, limits
 
 _OVERHEAD_BYTES = 256  # Roughly what the objects around a record, or around a push, take in memory.
 
@@ -24,18 +20,16 @@ class CheckedPush(msgspec.Struct):
         readings: The values of each record.
         encoded: The same values, as the database stores them.
         metrics: The names of all its metrics.
-        sliced_metrics: The names of those that have a slice.
-        labels: The names of its slice labels.
-        slice_hashes: A hash of each slice (a label with a value), by the first step of its window.
+        is_sliced: Whether any of them has a slice.
+        main_metrics: The metrics that a limit must not cost it. See `excess`.
     """
 
     push: wire.Push
     readings: list[Readings]
     encoded: list[bytes]
     metrics: set[str]
-    sliced_metrics: set[str]
-    labels: set[str]
-    slice_hashes: dict[int, set[int]]
+    is_sliced: bool
+    main_metrics: frozenset[str] = excess.BUILT_IN_METRICS
 
     @property
     def size(self) -> int:
@@ -58,7 +52,8 @@ def check_push(push: wire.Push) -> CheckedPush:
     readings = [_take_readings(push, index) for index in range(len(push.records))]
     metrics = {name for each in readings for name in each.stats}
     encoded = [codec.encode(each) for each in readings]
-    return CheckedPush(push, readings, encoded, metrics, *_find_slices(push.records, readings))
+    is_sliced = any(summary.by for each in readings for summary in each.stats.values())
+    return CheckedPush(push, readings, encoded, metrics, is_sliced)
 
 
 def _take_readings(push: wire.Push, index: int) -> Readings:
@@ -74,23 +69,3 @@ def _take_readings(push: wire.Push, index: int) -> Readings:
         raise wire.PushError(f"records[{index}].{error.field}", error.problem) from None
     record.stats = {}  # The readings hold them now, and this is half of a waiting push's memory.
     return readings
-
-
-def _find_slices(
-    records: Sequence[wire.Record], readings: Sequence[Readings]
-) -> tuple[set[str], set[str], dict[int, set[int]]]:
-    """The `sliced_metrics`, `labels` and `slice_hashes` of a `CheckedPush`."""
-    metrics: set[str] = set()
-    label_values: defaultdict[tuple[int, str], set[str]] = defaultdict(set)
-    for record, each in zip(records, readings, strict=True):
-        window = record.step - record.step % limits.SLICE_WINDOW
-        for name, summary in each.stats.items():
-            if summary.by:
-                metrics.add(name)
-                for label, by_value in summary.by.items():
-                    label_values[window, label].update(by_value)
-    hashes: dict[int, set[int]] = {}
-    for (window, label), values in label_values.items():
-        slices = [f"{label}={value}".encode() for value in values]
-        hashes.setdefault(window, set()).update(map(zlib.crc32, slices))
-    return metrics, {label for _, label in label_values}, hashes

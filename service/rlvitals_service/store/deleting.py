@@ -3,17 +3,24 @@
 Removing millions of rows in one transaction would hold up every other run's pushes.
 """
 
+from collections.abc import Collection
+
 import sqlalchemy as sa
 
+from rlvitals_service.intake.check import CheckedPush
 from rlvitals_service.store import schema, streams
 from rlvitals_service.store.database import Database, Transaction, matching
+from rlvitals_service.store.log import Follower
 
 _ROWS_PER_TURN = 2000
+_DELETED_SENDERS = Follower("deleted")  # Holds when each sender of a deleted run had started.
+_STARTED = "started"
 
 _tables = schema.metadata.tables.values()
 _DELETE_BY_RUN = [
     sa.delete(table).where(matching(table, "run")) for table in _tables if "run" in table.c
 ]
+_STARTS = sa.select(schema.senders.c.started).where(matching(schema.senders, "stream"))
 _QUEUE_STREAM = sa.insert(schema.deleted)
 _NEXT_QUEUED = sa.select(schema.deleted.c.id).limit(1)
 _DEQUEUE_STREAM = sa.delete(schema.deleted).where(matching(schema.deleted, "id"))
@@ -29,9 +36,29 @@ _DELETE_SOME_BY_STREAM = [_delete_some(table) for table in _tables if "stream" i
 
 def delete(tx: Transaction, run: str) -> None:
     """Make a run vanish, and leave the rows of its streams for `purge`."""
-    tx.run_many(_QUEUE_STREAM, [{"id": stream.id} for stream in streams.of_run(tx, run)])
+    ids = [stream.id for stream in streams.of_run(tx, run)]
+    starts = _deleted_starts(tx, run)
+    starts.update(started for each in ids for (started,) in tx.rows(_STARTS, stream=each))
+    tx.run_many(_QUEUE_STREAM, [{"id": each} for each in ids])
     for statement in _DELETE_BY_RUN:
         tx.run(statement, run=run)
+    _DELETED_SENDERS.save(tx, run, _STARTED, starts)
+
+
+def stays_deleted(tx: Transaction, run: str, role: str, pushes: Collection[CheckedPush]) -> bool:
+    """Whether these pushes are only the heartbeats and closes of a deleted run's senders.
+
+    Those would bring it back empty. A push with values does start a new run, so that none is lost.
+    """
+    if any(checked.metrics for checked in pushes):
+        return False
+    starts = _deleted_starts(tx, run)
+    were_deleted = all((checked.push.started or 0.0) in starts for checked in pushes)
+    return were_deleted and streams.find(tx, run, role) is None
+
+
+def _deleted_starts(tx: Transaction, run: str) -> set[float]:
+    return _DELETED_SENDERS.load(tx, run, _STARTED, set[float]) or set()
 
 
 def purge(database: Database) -> bool:

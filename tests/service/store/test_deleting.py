@@ -18,4 +18,5 @@ def test_purging_removes_every_row_of_that_run_only(watched, store):
     assert {alert.run for alert in watched.alerts()} == {"r"}
     while deleting.purge(store.database):
         pass
-    assert rows() == before
+    # All that is left says which senders must not bring the run back.
+    assert rows() == before | {"follower_state": before["follower_state"] + 1}
