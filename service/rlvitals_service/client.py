@@ -46,15 +46,21 @@ class Client:
         """Like `call`, but give the reply as a binary file."""
         parameters = urlencode({name: value for name, value in query.items() if value is not None})
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        reply = None
         try:
             reply = self._transport.request(method, f"{path}?{parameters}", data, self._timeout)
             if reply.status != 200:
                 raise RefusedError(reply.status, self._decode(reply))
             yield reply
         except urllib3.exceptions.HTTPError as error:
+            if reply is None:
+                raise SetupError(
+                    f"Can't reach the sidecar at {self.url} ({error.__cause__ or error}). "
+                    + self._transport.cure(error, "give --url")
+                ) from None
             raise SetupError(
-                f"Can't reach the sidecar at {self.url} ({error.__cause__ or error}). "
-                + self._transport.cure(error, "give --url")
+                "The sidecar's reply broke off. The run may have been deleted meanwhile, or the "
+                "connection was lost. Try again, and see the sidecar's log."
             ) from None
 
     def _decode(self, reply: urllib3.BaseHTTPResponse) -> Any:

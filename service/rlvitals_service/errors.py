@@ -7,3 +7,15 @@ class SetupError(Exception):
 
 class UnavailableError(Exception):
     """The sidecar can't take this now, and the same request may work later."""
+
+
+class StorageError(UnavailableError):
+    """The database has a fault that lasts until someone acts."""
+
+
+class DiskFullError(StorageError):
+    """The database can't grow."""
+
+
+class DamagedDatabaseError(StorageError):
+    """The database holds bytes that the sidecar did not write."""

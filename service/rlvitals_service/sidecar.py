@@ -11,8 +11,9 @@ from rlvitals_service.errors import UnavailableError
 from rlvitals_service.exporters.wandb.exporter import WandbExporter
 from rlvitals_service.notify import outbox, receivers
 from rlvitals_service.settings import Settings
-from rlvitals_service.store import blocks, compaction, deleting, lease, timeouts
+from rlvitals_service.store import blocks, compaction, lease, timeouts
 from rlvitals_service.store.database import Database
+from rlvitals_service.store.space import DiskSpace
 from rlvitals_service.store.writer import Writer
 from rlvitals_service.worker import Status, Throttle, Worker
 
@@ -26,7 +27,8 @@ class Sidecar:
         self.settings = settings
         url = settings.database_url and settings.database_url.get_secret_value()
         self.database = Database(settings.data_dir, url or None)
-        self.writer = Writer(self.database)
+        self.writer = Writer(self.database, settings.alerts.watched_metrics())
+        self.space = DiskSpace(self.database)
         self.watch = ListeningClock()
         self.lease = lease.Lease(self.database)
         self.waiting_reads: set[object] = set()
@@ -56,7 +58,7 @@ class Sidecar:
             background("packing", lambda: blocks.pack(self.database), interval=0.5),
             Worker("lease", self.lease.renew, lease.RENEW_SECONDS),
             background("compaction", compact, interval=1.0),
-            background("purging", lambda: deleting.purge(self.database), interval=1.0),
+            background("purging", self.space.turn, interval=1.0),
             self.alerter.worker,
             Worker("liveness", check_liveness, min(5, settings.step_timeout / 4)),
         ]
@@ -86,6 +88,7 @@ class Sidecar:
         worker.stop(self.workers, lease.RENEW_SECONDS)
         with suppress(UnavailableError):
             self.lease.release()
+        self.space.close()
         self.database.close()
 
     def _as_leader(

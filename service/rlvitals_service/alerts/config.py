@@ -73,6 +73,11 @@ class AlertConfig(Section):
         """The enabled rules. Of the overrides that match, later ones win."""
         return self._build([each for each in self.overrides if fnmatchcase(run, each.runs)])
 
+    def watched_metrics(self) -> set[str]:
+        """The metrics that the user's own rules name, for any run."""
+        layers = (self.rules, *(each.rules for each in self.overrides))
+        return {config.metric for layer in layers for config in layer.values() if config.metric}
+
     def _unused_for_steps(self) -> list[str]:
         """The rules that are given `for_steps`, and have a limit for no run."""
         layers = (self.rules, *(each.rules for each in self.overrides))

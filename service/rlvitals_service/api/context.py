@@ -33,8 +33,12 @@ def streams_of(tx: Transaction, run: str) -> list[streams.Stream]:
     """A run's streams, or a 404 if there is no such run."""
     if found := streams.of_run(tx, run):
         return found
+    raise no_such_run(run)
+
+
+def no_such_run(run: str) -> RequestError:
     cure = "`rlvitals runs` and /v1/runs list them."
-    raise RequestError(404, "run", f"there is no run named {run!r}. {cure}")
+    return RequestError(404, "run", f"there is no run named {run!r}. {cure}")
 
 
 @dataclass

@@ -21,7 +21,7 @@ router = APIRouter()
 
 
 class Health(msgspec.Struct):
-    """`failing` means that pushes can't be stored, and `degraded` that another part is in trouble.
+    """`failing`: the database is down, full or damaged. `degraded`: another part is in trouble.
 
     `checks` gives "ok", or the error, for each part.
     """
@@ -31,10 +31,11 @@ class Health(msgspec.Struct):
     checks: dict[str, str]
 
 
+@router.head("/healthz", include_in_schema=False)
 @router.get("/healthz", responses={200: json_content(Health), 503: json_content(Health)})
 def health(sidecar: Current, request: Request) -> Response:
     """503 if the database is unusable. A failing export shows here, but still gives 200."""
-    errors = {"database": sidecar.writer.error}
+    errors = {"database": sidecar.database.damage or sidecar.writer.error}
     try:
         with sidecar.database.read() as tx:
             log.head(tx)

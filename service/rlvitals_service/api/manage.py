@@ -1,21 +1,36 @@
 """The routes that take a whole run out: exporting and deleting."""
 
+import logging
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Literal
 from urllib.parse import quote
 
 import msgspec
 from fastapi import APIRouter, Response
 from fastapi.responses import StreamingResponse
+from starlette.types import Send
 
-from rlvitals_service.api.context import Current, Name, OptionalName, Steps, streams_of
+from rlvitals_service.api.context import Current, Name, OptionalName, Steps, no_such_run, streams_of
 from rlvitals_service.api.replies import RequestError, reply, returns
+from rlvitals_service.errors import UnavailableError
 from rlvitals_service.exporters import files
-from rlvitals_service.store import deleting
+from rlvitals_service.store import streams
 
 _MEDIA_TYPES = {"csv": "text/csv", "jsonl": "application/x-ndjson"}
 
 router = APIRouter()
+logger = logging.getLogger(__name__)
+
+
+class _Download(StreamingResponse):
+    """Its status is long sent when a page fails, so it breaks off without the end of its body."""
+
+    async def stream_response(self, send: Send) -> None:
+        try:
+            await super().stream_response(send)
+        except (RequestError, UnavailableError) as error:
+            logger.warning("An export broke off: %s", error)
 
 
 class Deleted(msgspec.Struct):
@@ -41,21 +56,27 @@ def export(
         raise RequestError(404, "role", f"{run!r} has no role {role!r}. Leave it out to get all.")
 
     def pages() -> Iterator[bytes]:
-        if format == "csv":
-            yield files.csv_header()
         write = files.csv_rows if format == "csv" else files.pushes
         for stream in chosen:
-            yield from write(sidecar.database, stream, steps.of(stream.id))
+            for page in write(sidecar.database, stream, steps.of(stream.id)):
+                # A deleted run loses its rows bit by bit, so a page is whole only if the run is
+                # still there after it was read.
+                with sidecar.database.read() as tx:
+                    if streams.get(tx, stream.id) is None:
+                        raise RequestError(404, "run", f"{run!r} was deleted during its export.")
+                yield page
 
+    rest = pages()
+    # The first page is read before the reply begins, so that a failure there gets its own status.
+    start = [files.csv_header() if format == "csv" else b"", *islice(rest, 1)]
     name = quote(f"{run}.{format}", safe="")
     headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{name}"}
-    return StreamingResponse(pages(), headers=headers, media_type=_MEDIA_TYPES[format])
+    return _Download(chain(start, rest), headers=headers, media_type=_MEDIA_TYPES[format])
 
 
 @router.delete("/v1/runs", responses=returns(Deleted))
 def delete_run(sidecar: Current, run: Name) -> Response:
-    """Delete a run and its alerts for good. A later push starts a new run of that name."""
-    with sidecar.database.write() as tx:
-        streams_of(tx, run)
-        deleting.delete(tx, run)
+    """Delete a run and its alerts for good. A later push of values starts it afresh."""
+    if not sidecar.space.delete(run):
+        raise no_such_run(run)
     return reply(Deleted(run))

@@ -2,6 +2,7 @@
 
 import time
 from typing import Annotated
+from urllib.parse import urlencode
 
 import msgspec
 from fastapi import APIRouter, Query, Response
@@ -10,7 +11,7 @@ from rlvitals import catalog
 from rlvitals.corrections.criteria import CRITERIA
 from rlvitals_service.api.context import Current, Name, OptionalName, Selected, streams_of
 from rlvitals_service.api.replies import reply, returns
-from rlvitals_service.store import detail, points, runs, streams
+from rlvitals_service.store import detail, metric_names, points, runs, streams
 
 router = APIRouter()
 
@@ -19,11 +20,15 @@ class RunList(msgspec.Struct):
     runs: list[runs.Run]
 
 
-class SeriesList(msgspec.Struct):
-    """`pooled` is false if the metric came as someone else's averages, without counts."""
+class SeriesList(msgspec.Struct, omit_defaults=True):
+    """`pooled` is false if the metric came as someone else's averages, without counts.
+
+    If the role lacks the metric and another role has it, `hint` says which.
+    """
 
     series: list[points.Series]
     pooled: bool
+    hint: str | None = None
 
 
 class Described(msgspec.Struct):
@@ -78,8 +83,18 @@ def read_series(
     with sidecar.database.read() as tx:
         window = steps.window(tx)
         stream = streams.get(tx, window.stream)
-        pooled = stream is None or metric not in stream.contents.unpooled
-        return reply(SeriesList(points.read(tx, window, metric, by, limit), pooled))
+        pooled = stream is None or metric not in metric_names.unpooled(stream)
+        found = points.read(tx, window, metric, by, limit)
+        hint = None if found else _role_hint(streams_of(tx, steps.run), steps.role, metric)
+        return reply(SeriesList(found, pooled, hint))
+
+
+def _role_hint(of_run: list[streams.Stream], role: str, metric: str) -> str | None:
+    roles = [each.role for each in of_run if metric in metric_names.readable(each)]
+    if not roles or role in roles:
+        return None
+    choices = " or ".join(urlencode({"role": each}) for each in roles)
+    return f"The role {role!r} has no metric {metric!r}, but another does. Ask with {choices}."
 
 
 @router.get("/v1/detail", responses=returns(detail.Detail))

@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from rlvitals import wire
-from rlvitals_service.errors import UnavailableError
+from rlvitals_service.errors import StorageError, UnavailableError
 from rlvitals_service.intake.parse import MalformedPushError, PushTooLargeError
 
 _REFERENCE = "#/components/schemas/{name}"
@@ -46,7 +46,8 @@ def reply(body: Any, status: int = 200, headers: Any = None) -> Response:
 def refusal(error: RequestError | wire.PushError | UnavailableError) -> Response:
     """The reply to a request that failed. This is where the lower layers' errors get a status."""
     if isinstance(error, UnavailableError):
-        return reply(Problem(f"{error} Try again shortly."), 503, _RETRY_AFTER)
+        problem = str(error) if isinstance(error, StorageError) else f"{error} Try again shortly."
+        return reply(Problem(problem), 503, _RETRY_AFTER)
     if isinstance(error, wire.PushError):
         return reply(Problem(str(error), error.field), _PUSH_ERROR_STATUSES.get(type(error), 422))
     headers = _CHALLENGE if error.status == 401 else None

@@ -15,9 +15,15 @@ def backup(
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
     config: Config = None,
+    salvage: Annotated[
+        bool,
+        typer.Option(
+            "--salvage", help="Leave out the damaged parts of a stopped sidecar's SQLite database."
+        ),
+    ] = False,
 ) -> None:
     """Take a consistent copy of the database, while the sidecar goes on serving."""
-    runs = _copy(config, data_dir, database_url, folder.expanduser(), None)
+    runs = _copy(config, data_dir, database_url, folder.expanduser(), None, salvage)
     print(f"Backed up {runs} to {folder}.")
 
 
@@ -39,21 +45,30 @@ def _copy(
     database_url: str | None,
     folder: Path | None,
     target_url: str | None,
+    salvaging: bool = False,
 ) -> str:
     """Copy the database to a folder or to a URL, and return how many runs it has, in words."""
     from rlvitals_service import settings
-    from rlvitals_service.store import copying, streams
+    from rlvitals_service.store import copying, salvage, streams
     from rlvitals_service.store.database import Database
 
     given = settings.load(config, data_dir=data_dir, database_url=database_url)
     url = given.database_url.get_secret_value() if given.database_url and folder else None
-    # A migration takes the folder's lock, or pushes acknowledged meanwhile would be left behind.
+    if salvaging and url and not url.startswith("sqlite"):
+        raise SetupError("--salvage is for SQLite. Restore PostgreSQL from a backup.")
+    # These two take the folder's lock, or pushes acknowledged meanwhile would be left behind.
     with (
-        closing(Database(given.data_dir, url, "own" if target_url else "read")) as source,
+        closing(
+            Database(given.data_dir, url, "own" if target_url or salvaging else "read")
+        ) as source,
         closing(Database(folder or given.data_dir, target_url)) as target,
     ):
         try:
-            copying.copy(source, target)
+            if salvaging:
+                for loss in salvage.salvage(source, target):
+                    print(f"Left out {loss}.")
+            else:
+                copying.copy(source, target)
         except UnavailableError as error:
             raise SetupError(f"Nothing was copied. {error}") from None
         with target.read() as tx:

@@ -62,16 +62,21 @@ def _send(
     # Every run is compared before any is sent, so that a refusal stores nothing.
     missing = [comparing.missing(run, upload.stored(client, run.name)) for run in runs]
     added = {run.name: 0 for run in runs}
+    warned: set[str] = set()
     total, sent = sum(map(len, missing)), 0
     for run, entries in zip(runs, missing, strict=True):
         for push in upload.batches(run, entries):
             try:
-                added[run.name] += upload.send(client, push)
+                answer = upload.send(client, push)
             except SetupError as error:
                 raise SetupError(
                     f"{error} {sent:,} of {total:,} records were sent. Repeat the command "
                     "to send the rest."
                 ) from None
+            added[run.name] += answer.accepted
+            for warning in sorted(set(answer.warnings) - warned):
+                warned.add(warning)
+                progress.console.print(f"Warning: {warning}", markup=False, soft_wrap=True)
             before, sent = sent, sent + len(push.records)
             progress.update(task, description="Sending", total=total, completed=sent)
             # Without a terminal for the bar, print a line after each tenth but the last.

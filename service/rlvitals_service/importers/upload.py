@@ -45,14 +45,14 @@ def batches(run: ImportedRun, entries: list[SourcedRecord]) -> Iterator[wire.Pus
             size = count = 0
 
 
-def send(client: Client, push: wire.Push) -> int:
-    """Push, waiting while the sidecar is busy. Return how many records were new to it."""
+def send(client: Client, push: wire.Push) -> wire.Reply:
+    """Push, waiting while the sidecar is busy."""
     body = msgspec.json.encode(push)
     deadline = monotonic() + _GIVE_UP_SECONDS
     backoff = Backoff(first=2, longest=30)  # A busy sidecar asks for 2 seconds.
     while True:
         try:
-            return int(client.call("POST", "/v1/push", body)["accepted"])
+            return msgspec.convert(client.call("POST", "/v1/push", body), wire.Reply)
         except RefusedError as error:
             if error.status != 503 or monotonic() > deadline:
                 raise

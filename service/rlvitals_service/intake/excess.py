@@ -140,7 +140,7 @@ def _make_room(window: WindowUse, is_main: bool, label: str, wanted: LabelUse) -
 
 
 def _keep_slices(summary: Summary, label: str, kept: Collection[int]) -> Summary:
-    """Move the observations of a label's other slices to `UNLABELLED`, so that they still add up."""
+    """Move the observations of a label's other slices to `UNLABELLED`, so that all add up."""
     by = dict(summary.by or {})
     parts = by.pop(label)
     named = {value: part for value, part in parts.items() if value and _hash(value) in kept}

@@ -12,7 +12,8 @@ The terms used here:
 A push takes this path, and all but the first module work inside one transaction:
 
     writer      batches the pushes that arrive together
-    ingest      finds the sender in the `roster`, asks `admission`, and drops repeated records
+    ingest      finds the sender in the `roster`, and drops repeated records
+    admission   drops the names and slices that pass a limit
     closing     closes, amends and supersedes steps, then updates the `log` and the `totals`
 
 Background workers do the rest, each in short transactions:
@@ -20,7 +21,7 @@ Background workers do the rest, each in short transactions:
     timeouts    closes the steps that some rank never finished
     blocks      caches closed steps as columns, so that a long series takes few reads
     compaction  merges an old step's records into one, to save disk
-    deleting    removes the rows of a deleted run
+    deleting    removes the rows of a deleted run, and `space` gives their disk space back
 
 Readers use `runs`, `series`, `points` and `detail`, or follow the `log`.
 """

@@ -16,16 +16,21 @@ _PAGE_ROWS = 500
 def copy(source: Database, target: Database) -> None:
     """Copy everything or nothing into an empty `target`."""
     with source.read() as reading, target.write() as writing:
-        if writing.counter("id"):
-            raise SetupError("The target already holds rlvitals data. Give an empty one.")
-        if writing.counter(LEASE_COUNTER):
-            raise SetupError("A sidecar is using the target. Stop it first.")
-        writing.run(sa.delete(schema.counters))
+        clear_target(writing)
         for table in schema.metadata.tables.values():
             insert = sa.insert(table)
             for rows in _pages(reading, table):
                 writing.run_many(insert, rows)
         writing.set_counter(LEASE_COUNTER, 0)  # The source's leader does not lead the copy.
+
+
+def clear_target(writing: Transaction) -> None:
+    """Make a new database ready for a copy, and refuse one that is in use."""
+    if writing.counter("id"):
+        raise SetupError("The target already holds rlvitals data. Give an empty one.")
+    if writing.counter(LEASE_COUNTER):
+        raise SetupError("A sidecar is using the target. Stop it first.")
+    writing.run(sa.delete(schema.counters))
 
 
 def _pages(tx: Transaction, table: sa.Table) -> Iterator[list[dict[str, Any]]]:

@@ -13,10 +13,12 @@ import sqlalchemy as sa
 from sqlalchemy import bindparam
 from sqlalchemy.dialects import postgresql, sqlite
 
-from rlvitals_service.errors import SetupError, UnavailableError
-from rlvitals_service.store import migrations, schema
+from rlvitals_service.errors import DiskFullError, SetupError, UnavailableError
+from rlvitals_service.store import faults, migrations, schema
 
 SQLITE_FILE = "rlvitals.db"
+_BUSY_MILLISECONDS = 30_000
+_PAGES_PER_SHRINK = 256
 _ADVISORY_LOCK_ID = 0x726C7669  # PostgreSQL's advisory locks are named by a number.
 
 
@@ -119,6 +121,11 @@ class Database:
     - `create`: make the database or migrate it, and keep other sidecars off a SQLite file.
     - `own`: the same, but a SQLite file must exist already.
     - `read`: take no lock and change nothing, for use beside a running sidecar.
+
+    Attributes:
+        file: The SQLite file, if that is what it is.
+        full: Why it can't grow, from when a write fails until `space.DiskSpace` finds room again.
+        damage: The first damage that a transaction came across. It lasts until it is reopened.
     """
 
     def __init__(
@@ -133,6 +140,9 @@ class Database:
         address = _address(data_dir, url)
         self.is_sqlite = address.get_backend_name() == "sqlite"
         path = Path(address.database or "")
+        self.file = path if self.is_sqlite else None
+        self.full: str | None = None
+        self.damage: str | None = None
         try:
             if self.is_sqlite and mode != "create" and not path.exists():
                 raise SetupError(f"There is no database at {path}. Check --data-dir.")
@@ -149,9 +159,12 @@ class Database:
                 connection.exec_driver_sql("COMMIT")
         except (OSError, sa.exc.DBAPIError) as error:
             cause = getattr(error, "orig", error)
+            cure = "Check --data-dir or --database-url."
+            if fault := faults.diagnose(cause, self.is_sqlite):
+                is_full = isinstance(fault, DiskFullError)
+                cure = "Free some space on its disk." if is_full else "Restore it from a backup."
             raise SetupError(
-                f"Can't open the database {address.set(query={})}: {cause}. "
-                "Check --data-dir or --database-url."
+                f"Can't open the database {address.set(query={})}: {cause}. {cure}"
             ) from error
 
     @contextmanager
@@ -170,6 +183,37 @@ class Database:
         with self._write_lock, self._transaction(self._begin_write()) as tx:
             yield tx
 
+    def can_shrink(self) -> bool:
+        """Whether SQLite has unused pages to give back. A file from an older release never does."""
+        if not self.is_sqlite:
+            return False
+        with self._connection() as connection:
+            query = "SELECT auto_vacuum AND freelist_count > ? FROM pragma_auto_vacuum, "
+            query += "pragma_freelist_count"
+            return bool(connection.execute(query, [_PAGES_PER_SHRINK]).fetchall()[0][0])
+
+    def shrink(self) -> bool:
+        """Give some unused pages back to the file system. Return whether there were any."""
+        if not self.can_shrink():
+            return False
+        with self._write_lock, self._connection() as connection:
+            # `execute` would stop after the first page.
+            connection.executescript(f"PRAGMA incremental_vacuum({_PAGES_PER_SHRINK})")
+        if not self.can_shrink():
+            self.checkpoint()
+        return True
+
+    def checkpoint(self) -> None:
+        """Empty SQLite's write-ahead log into its file, as far as the open snapshots allow."""
+        if not self.is_sqlite:
+            return
+        with self._write_lock, self._connection() as connection:
+            connection.execute("PRAGMA busy_timeout=100")  # Pushes must not wait for a backup.
+            try:
+                connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+            finally:
+                connection.execute(f"PRAGMA busy_timeout={_BUSY_MILLISECONDS}")
+
     def close(self) -> None:
         self.engine.dispose()
         if self._file_lock:
@@ -182,17 +226,23 @@ class Database:
 
     @contextmanager
     def _transaction(self, begin: list[str]) -> Iterator[Transaction]:
-        """Commit if the block succeeds. Errors that a retry may cure become `UnavailableError`."""
+        """Commit if the block succeeds."""
+        with self._connection() as connection:
+            for sql in begin:
+                connection.execute(sql)
+            tx = Transaction(connection, self._compile)
+            yield tx
+            tx.commit()
+
+    @contextmanager
+    def _connection(self) -> Iterator[Any]:
+        """The driver's connection. Errors that are not bugs become `UnavailableError`."""
         driver = self.engine.dialect.loaded_dbapi
         try:
             pooled = self.engine.raw_connection()
             connection: Any = pooled.driver_connection
             try:
-                for sql in begin:
-                    connection.execute(sql)
-                tx = Transaction(connection, self._compile)
-                yield tx
-                tx.commit()
+                yield connection
             except BaseException:
                 try:
                     connection.rollback()
@@ -202,13 +252,17 @@ class Database:
                 raise
             finally:
                 pooled.close()
-        except (
-            driver.OperationalError,
-            driver.InterfaceError,
-            driver.InternalError,
-            sa.exc.TimeoutError,
-        ) as error:
-            raise UnavailableError(f"The database is unavailable: {error}") from error
+        except Exception as error:
+            if fault := faults.diagnose(error, self.is_sqlite):
+                if isinstance(fault, DiskFullError):
+                    self.full = str(fault)
+                else:
+                    self.damage = self.damage or str(fault)
+                raise fault from error
+            passing = (driver.OperationalError, driver.InterfaceError, driver.InternalError)
+            if isinstance(error, (*passing, sa.exc.TimeoutError)):
+                raise UnavailableError(f"The database is unavailable: {error}") from error
+            raise
 
     def _compile(self, statement: Statement) -> tuple[str, Any]:
         """The statement's SQL, and the values of the constants in it."""
@@ -250,14 +304,19 @@ def _engine(address: sa.URL) -> sa.Engine:
     options: dict[str, Any] = {"isolation_level": "AUTOCOMMIT", "pool_reset_on_return": None}
     if address.get_backend_name() == "sqlite":
         # Reuse the most recent connection (LIFO), whose cache still holds the newest pages.
-        options |= {"pool_use_lifo": True, "paramstyle": "named", "connect_args": {"timeout": 30}}
+        options |= {"pool_use_lifo": True, "paramstyle": "named"}
+        options |= {"connect_args": {"timeout": _BUSY_MILLISECONDS / 1000}}
         setup = [
-            "PRAGMA page_size=8192",  # Records fit with little waste. Only a new file takes it up.
             "PRAGMA journal_mode=WAL",  # Readers and the writer don't block each other.
             "PRAGMA synchronous=FULL",  # A commit survives a power cut...
             "PRAGMA fullfsync=ON",  # ...on macOS too.
             "PRAGMA journal_size_limit=67108864",  # The WAL file shrinks to 64 MiB after a burst.
             "PRAGMA wal_autocheckpoint=4000",  # Pages that change often are copied back less often.
+            "PRAGMA secure_delete=FAST",  # Zeroing freed pages would need as much room as they had.
+        ]
+        for_new_file = [
+            "PRAGMA page_size=8192",  # Records fit with little waste.
+            "PRAGMA auto_vacuum=INCREMENTAL",  # The file can shrink when a run is deleted.
         ]
     else:
         # Without probes, a server whose machine vanished would hold a writer for many minutes.
@@ -265,6 +324,7 @@ def _engine(address: sa.URL) -> sa.Engine:
         options |= {"connect_args": {"connect_timeout": 5, "tcp_user_timeout": 15_000, **probes}}
         # A frozen sidecar must not keep the write lock from the others.
         setup = ["SET synchronous_commit=on", "SET idle_in_transaction_session_timeout='60s'"]
+        for_new_file = []
     try:
         engine = sa.create_engine(address, **options)
     except ImportError as error:
@@ -274,7 +334,8 @@ def _engine(address: sa.URL) -> sa.Engine:
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, _record: object) -> None:
-        for sql in setup:
+        is_new = for_new_file and connection.execute("PRAGMA page_count").fetchall() == [(0,)]
+        for sql in for_new_file + setup if is_new else setup:
             connection.execute(sql)
 
     return engine

@@ -6,6 +6,7 @@ Removing millions of rows in one transaction would hold up every other run's pus
 from collections.abc import Collection
 
 import sqlalchemy as sa
+from sqlalchemy import bindparam
 
 from rlvitals_service.intake.check import CheckedPush
 from rlvitals_service.store import schema, streams
@@ -27,7 +28,7 @@ _DEQUEUE_STREAM = sa.delete(schema.deleted).where(matching(schema.deleted, "id")
 
 
 def _delete_some(table: sa.Table) -> sa.Delete:
-    some = sa.select(*table.primary_key).where(matching(table, "stream")).limit(_ROWS_PER_TURN)
+    some = sa.select(*table.primary_key).where(matching(table, "stream")).limit(bindparam("rows"))
     return sa.delete(table).where(sa.tuple_(*table.primary_key).in_(some))
 
 
@@ -61,12 +62,17 @@ def _deleted_starts(tx: Transaction, run: str) -> set[float]:
     return _DELETED_SENDERS.load(tx, run, _STARTED, set[float]) or set()
 
 
-def purge(database: Database) -> bool:
+def is_purging(database: Database) -> bool:
+    with database.read() as tx:
+        return tx.value(_NEXT_QUEUED) is not None
+
+
+def purge(database: Database, rows: int = _ROWS_PER_TURN) -> bool:
     """Remove some rows of a deleted run. Return whether there was one."""
     with database.read() as tx:
         if (stream := tx.value(_NEXT_QUEUED)) is None:
             return False
     with database.write() as tx:
-        if not sum(tx.run(statement, stream=stream) for statement in _DELETE_SOME_BY_STREAM):
+        if not sum(tx.run(each, stream=stream, rows=rows) for each in _DELETE_SOME_BY_STREAM):
             tx.run(_DEQUEUE_STREAM, id=stream)
     return True

@@ -4,11 +4,12 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent import futures
 
 from rlvitals import wire
-from rlvitals_service.errors import UnavailableError
+from rlvitals_service.errors import DamagedDatabaseError, DiskFullError, UnavailableError
+from rlvitals_service.intake import excess
 from rlvitals_service.intake.check import CheckedPush
 from rlvitals_service.store.database import Database
 from rlvitals_service.store.ingest import ingest
@@ -24,21 +25,30 @@ logger = logging.getLogger(__name__)
 
 
 class Writer:
-    """Queues pushes on the event loop, and commits them in batches on a thread of its own."""
+    """Queues pushes on the event loop, and commits them in batches on a thread of its own.
 
-    def __init__(self, database: Database) -> None:
+    Args:
+        watched_metrics: Those of the user's own alert rules, which no limit may drop.
+    """
+
+    def __init__(self, database: Database, watched_metrics: Iterable[str] = ()) -> None:
         self._database = database
+        self._main_metrics = excess.BUILT_IN_METRICS.union(watched_metrics)
         self._waiting: deque[tuple[CheckedPush, asyncio.Future[wire.Reply]]] = deque()
         self._thread = futures.ThreadPoolExecutor(1, "writer")
         self._committed_at = float("-inf")
         self._last_batch_size = 0
         self._task: asyncio.Task[None] | None = None
-        self.error: str | None = None
-        """Why the latest commit failed, if it did."""
+        self._outage: str | None = None  # Why the latest commit could not reach the database.
         # The sidecar's own metrics. Only the event loop changes them, so they need no lock.
         self.waiting_bytes = 0
         self.pushes = self.records = self.refusals = self.commits = 0
         self.commit_seconds = 0.0
+
+    @property
+    def error(self) -> str | None:
+        """Why no push can be stored at present, if that is so."""
+        return self._database.full or self._outage
 
     @property
     def is_busy(self) -> bool:
@@ -50,6 +60,7 @@ class Writer:
         if self.waiting_bytes > MAX_WAITING_BYTES:
             self.refusals += 1
             raise UnavailableError("Pushes are arriving faster than they can be stored.")
+        checked.main_metrics = self._main_metrics
         reply: asyncio.Future[wire.Reply] = asyncio.get_running_loop().create_future()
         self._waiting.append((checked, reply))
         self.waiting_bytes += checked.size
@@ -59,10 +70,10 @@ class Writer:
 
     def probe(self) -> None:
         """After a failed commit, find out whether writing works again. No push may come to tell."""
-        if self.error is not None:
+        if self._outage is not None:
             with self._database.write() as tx:
                 tx.new_id()
-            self.error = None
+            self._outage = None
 
     async def _drain(self) -> None:
         """Commit batch after batch until no push is waiting."""
@@ -107,18 +118,20 @@ class Writer:
         self.commit_seconds += seconds
 
     def _commit(self, batch: Sequence[CheckedPush]) -> Sequence[wire.Reply | Exception]:
+        if full := self._database.full:  # Whatever room is left is for deleting a run.
+            return [DiskFullError(full) for _ in batch]
         try:
             with self._database.write() as tx:
                 outcomes = ingest(tx, batch, time.time())
-        except UnavailableError as error:
-            if self.error is None:
-                logger.error("Refusing pushes, which reporters keep and send again. %s", error)
-            self.error = str(error)
-            return [UnavailableError(self.error) for _ in batch]
         except Exception as error:
+            if isinstance(error, UnavailableError) and not isinstance(error, DamagedDatabaseError):
+                if self._outage is None:
+                    logger.error("Refusing pushes, which reporters keep and send again. %s", error)
+                self._outage = None if isinstance(error, DiskFullError) else str(error)
+                return [type(error)(str(error)) for _ in batch]
             if len(batch) == 1:
                 return [error]
             # One push must not fail the others that happened to share its commit.
             return [outcome for push in batch for outcome in self._commit([push])]
-        self.error = None
+        self._outage = None
         return outcomes
