@@ -57,10 +57,9 @@ def _copy(
     if salvaging and url and not url.startswith("sqlite"):
         raise SetupError("--salvage is for SQLite. Restore PostgreSQL from a backup.")
     # These two take the folder's lock, or pushes acknowledged meanwhile would be left behind.
+    locks = bool(target_url or salvaging)
     with (
-        closing(
-            Database(given.data_dir, url, "own" if target_url or salvaging else "read")
-        ) as source,
+        closing(Database(given.data_dir, url, "own" if locks else "read")) as source,
         closing(Database(folder or given.data_dir, target_url)) as target,
     ):
         try:

@@ -183,25 +183,18 @@ class Database:
         with self._write_lock, self._transaction(self._begin_write()) as tx:
             yield tx
 
-    def can_shrink(self) -> bool:
-        """Whether SQLite has unused pages to give back. A file from an older release never does."""
+    def shrink(self) -> bool:
+        """Give some of SQLite's unused pages back to the file system. Return whether it could.
+
+        A file that was created without `auto_vacuum` can't shrink. New rows reuse its pages.
+        """
         if not self.is_sqlite:
             return False
-        with self._connection() as connection:
-            query = "SELECT auto_vacuum AND freelist_count > ? FROM pragma_auto_vacuum, "
-            query += "pragma_freelist_count"
-            return bool(connection.execute(query, [_PAGES_PER_SHRINK]).fetchall()[0][0])
-
-    def shrink(self) -> bool:
-        """Give some unused pages back to the file system. Return whether there were any."""
-        if not self.can_shrink():
-            return False
         with self._write_lock, self._connection() as connection:
+            pages_before = connection.execute("PRAGMA page_count").fetchall()
             # `execute` would stop after the first page.
             connection.executescript(f"PRAGMA incremental_vacuum({_PAGES_PER_SHRINK})")
-        if not self.can_shrink():
-            self.checkpoint()
-        return True
+            return bool(connection.execute("PRAGMA page_count").fetchall() != pages_before)
 
     def checkpoint(self) -> None:
         """Empty SQLite's write-ahead log into its file, as far as the open snapshots allow."""

@@ -13,7 +13,7 @@ from rlvitals_service.store import schema, streams
 from rlvitals_service.store.database import Database, Transaction, matching
 from rlvitals_service.store.log import Follower
 
-_ROWS_PER_TURN = 2000
+ROWS_PER_TURN = 2000
 _DELETED_SENDERS = Follower("deleted")  # Holds when each sender of a deleted run had started.
 _STARTED = "started"
 
@@ -67,7 +67,7 @@ def is_purging(database: Database) -> bool:
         return tx.value(_NEXT_QUEUED) is not None
 
 
-def purge(database: Database, rows: int = _ROWS_PER_TURN) -> bool:
+def purge(database: Database, rows: int = ROWS_PER_TURN) -> bool:
     """Remove some rows of a deleted run. Return whether there was one."""
     with database.read() as tx:
         if (stream := tx.value(_NEXT_QUEUED)) is None:

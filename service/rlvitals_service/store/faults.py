@@ -35,11 +35,8 @@ def diagnose(error: BaseException, is_sqlite: bool) -> StorageError | None:
         )
     # Neither database notices damage inside a stored value, which then fails to decode.
     is_undecodable = isinstance(error, zlib.error | msgspec.DecodeError)
-    if (
-        is_undecodable
-        or sqlite_text.startswith(_SQLITE_DAMAGED)
-        or postgres_code in _POSTGRES_DAMAGED
-    ):
+    is_reported = sqlite_text.startswith(_SQLITE_DAMAGED) or postgres_code in _POSTGRES_DAMAGED
+    if is_undecodable or is_reported:
         cure = _SALVAGE if is_sqlite else "Restore it from a backup."
         return DamagedDatabaseError(f"The database is damaged ({text}). {cure}")
     return None

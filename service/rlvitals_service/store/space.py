@@ -32,6 +32,7 @@ class DiskSpace:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._lock = threading.Lock()
+        self._is_freeing = False
         self._reserve = None
         if database.file:
             # It has no name, so it is freed however the process ends.
@@ -50,14 +51,12 @@ class DiskSpace:
 
     def turn(self) -> bool:
         """Free some space, and return whether there is more to free."""
-        database = self._database
-        with self._lock, suppress(DiskFullError):  # `database.full` reports it.
-            if not database.full:
-                return deleting.purge(database) or database.shrink()
-            if deleting.is_purging(database) or database.can_shrink():
-                self._lend_reserve()
-                return deleting.purge(database, _ROWS_PER_TURN_WHEN_FULL) or database.shrink()
-            self._check_for_room()
+        with self._lock, suppress(DiskFullError):  # `Database.full` reports it.
+            if self._is_freeing or deleting.is_purging(self._database):
+                self._is_freeing = self._free_some()
+                return True
+            if self._database.full:
+                self._check_for_room()
         return False
 
     def close(self) -> None:
@@ -69,6 +68,17 @@ class DiskSpace:
             if found := streams.of_run(tx, run):
                 deleting.delete(tx, run)
         return bool(found)
+
+    def _free_some(self) -> bool:
+        database, rows = self._database, deleting.ROWS_PER_TURN
+        if database.full:
+            self._lend_reserve()
+            rows = _ROWS_PER_TURN_WHEN_FULL
+        if deleting.purge(database, rows) or database.shrink():
+            return True
+        with suppress(DiskFullError):
+            database.checkpoint()  # Only now does the file get shorter.
+        return False
 
     def _check_for_room(self) -> None:
         """A small write may fit where no push does, so this one is as large as a batch of them."""

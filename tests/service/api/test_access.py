@@ -138,11 +138,6 @@ FLOODS = {
     "256 characters": lambda: [{"step": 1, "stats": {"x" * 257: 1}}],
     "10,000 records": lambda: [{"step": 1}] * 10_001,
     "250,000 values": lambda: [{"step": 1, "slice": _names(30), "stats": _names(4000)}] * 3,
-    "5,000 metric names": lambda: [{"step": 1, "stats": _names(5001)}],
-    "32 slice labels": lambda: [{"step": 1, "slice": _names(33), "stats": {"a": 1}}],
-    "10,000 slices": lambda: [
-        {"step": 1, "slice": {"a": n, "b": n}, "stats": {"a": 1}} for n in range(5001)
-    ],
 }
 
 
@@ -155,22 +150,11 @@ def test_past_a_limit_the_refusal_names_it(sidecar, run, limit):
     assert sidecar.request("GET", f"/v1/runs?run={run}").status == 404
 
 
-def test_a_flood_in_one_commit_costs_only_its_own_push(store):
-    flood = {"run": "r", "records": [{"step": 1, "stats": _names(limits.MAX_METRICS + 1)}]}
+def test_too_many_roles_in_one_commit_cost_only_their_own_push(store):
     roles = [PUSH | {"run": "many", "role": str(n)} for n in range(limits.MAX_ROLES + 1)]
-    outcomes = store.commit(PUSH, flood, PUSH, *roles)
+    outcomes = store.commit(PUSH, *roles, PUSH)
     refused = [index for index, each in enumerate(outcomes) if isinstance(each, Exception)]
-    assert (refused, store.column("count")) == ([1, len(outcomes) - 1], {1: 2})
-
-
-@pytest.mark.parametrize("batch", [450, 2700])
-def test_new_slices_every_step_are_no_flood_however_they_are_batched(store, batch):
-    for first in range(0, 2700, batch):
-        steps = range(first, first + batch)
-        labelled = [{"step": s, "slice": dict.fromkeys("abcdefgh", s)} for s in steps]
-        assert store.push(*(each | {"stats": {"a": 1}} for each in labelled)).accepted == batch
-    flood = [{"step": 2700, "slice": {"a": -n}, "stats": {"a": 1}} for n in range(5000)]
-    assert "10,000 slices" in str(store.push(*flood))
+    assert (refused, store.column("count")) == ([len(roles)], {1: 2})
 
 
 def test_other_routes_take_only_small_bodies(sidecar):

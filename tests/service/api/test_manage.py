@@ -1,11 +1,19 @@
 """Events, export and delete, over real HTTP."""
 
+import asyncio
 import csv
 import io
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from rlvitals_service import settings
+from rlvitals_service.api import manage
+from rlvitals_service.api.context import StepRange
+from rlvitals_service.intake.parse import parse_push
+from rlvitals_service.sidecar import Sidecar
+from rlvitals_service.store.ingest import ingest
 from tests.support.needs import eventually
 
 
@@ -73,3 +81,38 @@ def test_a_deleted_run_is_gone_and_its_name_is_free(sidecar, run):
     assert run not in sidecar.get("/metrics") + json.dumps(sidecar.get("/v1/alerts"))
     sidecar.push(run, record | {"stats": {"a": 2}}, started=1)
     assert [(p["mean"], p["nonfinite"]) for p in sidecar.points(run, "a")] == [(2, 0)]
+
+
+def test_a_deleted_runs_reporter_brings_it_back_only_with_values(sidecar, run):
+    def exists():
+        return sidecar.request("GET", f"/v1/runs?run={run}").status == 200
+
+    sidecar.step(run, 1, {"a": 1}, started=1)
+    sidecar.request("DELETE", f"/v1/runs?run={run}")
+    sidecar.push(run, started=1)
+    sidecar.push(run, {"step": 2, "last": True}, started=1, closed=True)
+    assert not exists()
+    sidecar.push(run, started=2)
+    assert exists()
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl"])
+def test_deleting_a_run_during_its_export_fails_the_download(tmp_path, kind):
+    sidecar = Sidecar(settings.load(None, data_dir=tmp_path))
+    records = [{"step": s, "last": True, "stats": dict.fromkeys("abcde", s)} for s in range(2500)]
+    with sidecar.database.write() as tx:
+        ingest(tx, [parse_push(json.dumps({"run": "r", "records": records}).encode())], 0)
+    sent = []
+
+    async def send(message):
+        sent.append(message)
+        if message.get("body"):
+            sidecar.space.delete("r")
+
+    download = manage.export(sidecar, "r", StepRange(), format=kind)
+    with ThreadPoolExecutor(1) as thread:  # Playwright may be running a loop on this one.
+        thread.submit(asyncio.run, download.stream_response(send)).result()
+    sidecar.space.close()
+    sidecar.database.close()
+    # Without a last part, the server closes the connection and clients report an incomplete read.
+    assert sent[0]["status"] == 200 and sent[-1]["more_body"]

@@ -40,3 +40,21 @@ def test_openapi_defines_every_type_that_it_uses(sidecar):
     document = sidecar.get("/openapi.json")
     used = set(re.findall(r"#/components/schemas/(\w+)", str(document)))
     assert {"Push", "Point", "Alert"} <= used <= set(document["components"]["schemas"])
+
+
+def test_a_trainers_own_average_is_not_pooled(sidecar, run):
+    sidecar.step(run, 1, {"trl/kl": 0.1, "k3": 0.1})
+    pooled = [sidecar.get("/v1/series", run=run, metric=m)["pooled"] for m in ("trl/kl", "k3")]
+    assert pooled == [False, True]
+    assert sidecar.get("/v1/runs", run=run)["runs"][0]["roles"][0]["unpooled"] == ["trl/kl"]
+
+
+def test_an_empty_series_names_the_role_that_has_the_metric(sidecar, run):
+    sidecar.step(run, 1, {"k3": 0.1}, role="driver")
+    assert "role=driver" in sidecar.get("/v1/series", run=run, metric="k3")["hint"]
+    assert "hint" not in sidecar.get("/v1/series", run=run, metric="other")
+    assert "hint" not in sidecar.get("/v1/series", run=run, metric="k3", role="driver", to=0)
+
+
+def test_health_answers_head(sidecar):
+    assert sidecar.request("HEAD", "/healthz").status == 200
