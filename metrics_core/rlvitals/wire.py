@@ -21,6 +21,7 @@ DEFAULT_PORT = 9747
 MAX_BODY_BYTES = 8 * 2**20
 MAX_RECORDS = 10_000
 MAX_NAME_LENGTH = 256
+MAX_ERROR_LENGTH = 1000
 MAX_WORLD_SIZE = 65_536
 MAX_INTEGER = 2**53
 """Every integer up to here is exact in a float64, so in JSON readers and the store's columns."""
@@ -98,6 +99,15 @@ class Push(msgspec.Struct, omit_defaults=True):
         closed: The sender has ended cleanly.
         unpooled: Metrics whose values are someone else's averages, which came without counts.
         imported: These records are history, so their alerts notify nobody.
+        gapless: The sender counts `seq` from 0 without gaps, so a missing number is a lost record.
+        next_seq: Every lower `seq` has been sent or lost. It shows a gap that no record follows.
+        error: The sender has ended on this exception: its type and first line.
+        default_attempt: Whether nobody chose `attempt`, so that the sidecar may order this launch
+            by its start. If the push does not say, 0 and a time near `started` are defaults.
+        rollbacks: How often this process had rolled back or begun again before this sender.
+        sent_at: The sender's clock now. Only the process that made the records can give it.
+        clock_offset: In an export, the seconds that were added to this sender's times.
+        gaps: In an export, the first and last step of each stretch where this sender lost records.
     """
 
     run: Name
@@ -110,6 +120,14 @@ class Push(msgspec.Struct, omit_defaults=True):
     closed: bool = False
     unpooled: list[Name] = []
     imported: bool = False
+    gapless: bool = False
+    next_seq: Natural | None = None
+    error: Annotated[str, Meta(min_length=1, max_length=MAX_ERROR_LENGTH)] | None = None
+    default_attempt: bool | None = None
+    rollbacks: Natural = 0
+    sent_at: UnixTime | None = None
+    clock_offset: Annotated[float, Meta(ge=-1e11, le=1e11)] | None = None
+    gaps: Annotated[list[tuple[Natural, Natural]], Meta(max_length=MAX_RECORDS)] = []
 
 
 class Reply(msgspec.Struct, omit_defaults=True):
@@ -118,12 +136,16 @@ class Reply(msgspec.Struct, omit_defaults=True):
     Attributes:
         superseded: Accepted records that don't count, because their step is another launch's.
         heartbeat_seconds: In answer to a heartbeat, how often the sidecar wants one.
+        database: Identifies the database. If it changes, what was acknowledged before is elsewhere.
+        warnings: Sentences for the sender to show its user, each once.
     """
 
     accepted: int
     duplicates: int
     superseded: int = 0
     heartbeat_seconds: float | None = None
+    database: str | None = None
+    warnings: list[str] = []
 
 
 def label_text(value: Any) -> str:

@@ -47,6 +47,7 @@ class Sender(msgspec.Struct, gc=False):
         heard_at: When its latest push was stored, by the sidecar's clock.
         heartbeats: Whether it has sent a heartbeat. If so, its silence means trouble.
         closed: Whether it has said that it will send no more.
+        error: The exception on which it ended, if it did. It is then not `closed`.
     """
 
     attempt: int
@@ -59,6 +60,7 @@ class Sender(msgspec.Struct, gc=False):
     heard_at: float = 0.0
     heartbeats: bool = False
     closed: bool = False
+    error: str | None = None
 
     @property
     def finished_through(self) -> int:

@@ -30,6 +30,10 @@ def ingest(tx: Transaction, batch: Sequence[CheckedPush], now: float) -> list[Ou
             outcomes |= dict.fromkeys(pushes, refusal)
         else:
             outcomes |= _ingest_stream(tx, stream, pushes, now)
+    database = f"{tx.counter('database'):x}"
+    for outcome in outcomes.values():
+        if isinstance(outcome, wire.Reply):
+            outcome.database = database
     return [outcomes[index] for index in range(len(batch))]
 
 
@@ -108,11 +112,13 @@ def _accept(
     stream.contents.unpooled |= checked.metrics.intersection(push.unpooled)
     stream.contents.imported = push.imported
     sender.heard_at = now
-    is_heartbeat = not (push.records or push.closed)
+    is_heartbeat = not (push.records or push.closed or push.error)
     sender.heartbeats = bool(sender.heartbeats) or is_heartbeat
     # Without `started`, records after the closing push can only be from a new process.
     relaunched = push.started is None and bool(records)
     sender.closed = push.closed or (bool(sender.closed) and not relaunched)
+    sender.error = push.error or (None if relaunched else sender.error)
+    sender.closed = sender.closed and sender.error is None
     roster.mark_changed(entry)
     update.add(push.attempt, records, finished_before, sender.finished_through)
     return records

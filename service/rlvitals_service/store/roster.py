@@ -80,6 +80,9 @@ class Roster:
         rows = [
             msgspec.structs.asdict(entry.sender)
             | {"stream": self._stream_id, "seen": _encode_seen(entry.seen)}
+            | dict.fromkeys(("given_attempt", "clock_offset", "resume_step", "prior_step"))
+            | dict.fromkeys(("superseded_from", "gaps", "history"))
+            | {"rollbacks": 0, "active_at": 0.0, "strayed": False}
             for entry in self._changed.values()
         ]
         self._tx.run_many(_SAVE, rows)
