@@ -18,6 +18,8 @@ from rlvitals_service.store.writer import Writer
 from rlvitals_service.worker import Status, Throttle, Worker
 
 _FINISH_SECONDS = 20.0
+_CATCH_UP_SECONDS = 1.0
+_LISTENED_UNTIL = "listened_until"  # A counter, in whole Unix seconds. See `ListeningClock`.
 
 
 class Sidecar:
@@ -29,7 +31,8 @@ class Sidecar:
         self.database = Database(settings.data_dir, url or None)
         self.writer = Writer(self.database, settings.alerts.watched_metrics())
         self.space = DiskSpace(self.database)
-        self.watch = ListeningClock()
+        with self.database.read() as tx:
+            self.watch = ListeningClock(tx.counter(_LISTENED_UNTIL) or None)
         self.lease = lease.Lease(self.database)
         self.waiting_reads: set[object] = set()
         throttle = partial(Throttle, lambda: self.writer.is_busy or bool(self.waiting_reads))
@@ -51,7 +54,9 @@ class Sidecar:
             self.database, settings.alerts, settings.step_timeout, self.watch, enqueue, throttle()
         )
         compact = partial(compaction.compact, self.database, settings.keep_rank_steps)
-        check_liveness = self._as_leader(self.alerter.check_liveness)
+        liveness_interval = min(5, settings.step_timeout / 4)
+        self.liveness = Worker("liveness", self._as_leader(self._check_liveness), liveness_interval)
+        """Wake it when a sender ends on an exception, so that the alert comes at once."""
         background = partial(Worker, throttle=throttle())
         self.workers = [
             Worker("timeouts", self._expire, interval=0.2),
@@ -60,7 +65,8 @@ class Sidecar:
             background("compaction", compact, interval=1.0),
             background("purging", self.space.turn, interval=1.0),
             self.alerter.worker,
-            Worker("liveness", check_liveness, min(5, settings.step_timeout / 4)),
+            self.liveness,
+            Worker("clock", self._save_clock, max(1, liveness_interval)),
         ]
         self.statuses: dict[str, Status] = {}
         """What `/healthz` and `/metrics` show of the background work."""
@@ -91,10 +97,26 @@ class Sidecar:
         self.space.close()
         self.database.close()
 
+    def silent_before(self) -> float:
+        """A sender last heard before this is silent. The sidecar's own absence doesn't count."""
+        timeout = self.settings.step_timeout
+        return self.watch.listened_until(timeout) - timeout
+
     def _as_leader(
         self, work: Callable[[], object], otherwise: Callable[[], object] = bool
     ) -> Callable[[], bool]:
         return lambda: bool((work if self.lease.is_held else otherwise)())
+
+    def _check_liveness(self) -> None:
+        self.alerter.catch_up(_CATCH_UP_SECONDS)  # A run with steps to be judged is passed over.
+        self.alerter.check_liveness()
+
+    def _save_clock(self) -> bool:
+        """Let the next sidecar tell who was silent already from who found nobody listening."""
+        until = self.watch.listened_until(self.settings.step_timeout)
+        with self.database.write() as tx:
+            tx.set_counter(_LISTENED_UNTIL, int(until))
+        return False
 
     def _expire(self) -> bool:
         self.watch.tick(listening=self.writer.error is None)

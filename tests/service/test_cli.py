@@ -117,3 +117,12 @@ def test_doctor_says_what_to_do(sidecar, tmp_path):
     assert (
         "RLVITALS_SPOOL_DIR" in sidecar.command("doctor", "--spool-dir", tmp_path / "file/x").stdout
     )
+
+
+def test_runs_and_show_quote_an_exception_and_a_name_as_plain_text(sidecar, run):
+    sidecar.step(run, 0, {"a\x1b[2Jb": 1}, started=1)
+    sidecar.push(run, started=1, error="KeyError: [red]x\x1b[2J")
+    for words in (["runs"], ["show", run, "--follow"]):
+        shown = sidecar.command(*words).stdout
+        assert ("raised KeyError: [red]x [2J" in shown, "\x1b" in shown) == (True, False)
+    assert "It has a [2Jb." in sidecar.command("show", run, "-m", "typo").stderr

@@ -15,10 +15,11 @@ class Watched:
         self.rng = random.Random(0)
         self.start()
 
-    def start(self):
+    def start(self, clock=None):
+        self.clock = clock or ListeningClock()
         enqueue = lambda tx, notification: self.notifications.append(notification)  # noqa: E731
         config, timeout = self.settings.alerts, self.settings.step_timeout
-        self.alerter = Alerter(self.store.database, config, timeout, ListeningClock(), enqueue)
+        self.alerter = Alerter(self.store.database, config, timeout, self.clock, enqueue)
 
     def steps(self, count, stats, ranks=1, **fields):
         """Push steps. `stats` is called with the rank, for each rank and step."""

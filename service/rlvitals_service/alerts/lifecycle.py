@@ -89,6 +89,12 @@ class Lifecycle:
             alert.state, alert.resolved_at, alert.resolution = "resolved", now, update.resolution
             alert.resolved_step = step if update.resolution == "recovered" else None
 
+    def reword(self, alert: Alert, better: Alert) -> None:
+        """Give a firing alert a better explanation. It is not notified again."""
+        if (alert.message, alert.suspects) != (better.message, better.suspects):
+            self.changed[alert.id] = alert
+            alert.message, alert.suspects = better.message, better.suspects
+
     def acknowledge(self, stored: Alert) -> None:
         self._edit(stored).acknowledged = True
 

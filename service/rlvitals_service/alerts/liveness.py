@@ -10,6 +10,7 @@ from rlvitals_service.steps import Sender
 
 _DURATIONS_KEPT = 200
 _SILENT_STEPS = 2
+_PACE_KNOWN_AFTER = 3  # Steps.
 
 
 class Pace(msgspec.Struct):
@@ -48,12 +49,14 @@ class Pace(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Heartbeats:
-    """What the liveness rules judge, for a role with at least one `watched` sender.
+    """What the liveness rules judge, for one role.
 
     Attributes:
         senders: The latest process of each rank of the latest launch.
         timeout: The setting `step_timeout`. No liveness rule fires sooner.
         steps_regularly: False for a role that may idle for any time, such as evaluation.
+        raised: The senders that ended on an exception, earliest first.
+        run_error: The exception that ended the run, in any of its roles.
     """
 
     senders: Sequence[Sender]
@@ -61,6 +64,8 @@ class Heartbeats:
     now: float
     timeout: float
     steps_regularly: bool
+    raised: Sequence[Sender] = ()
+    run_error: str | None = None
 
     @property
     def watched(self) -> list[Sender]:
@@ -71,6 +76,12 @@ class Heartbeats:
     def heard_at(self) -> float:
         """When any open sender was last heard."""
         return max(sender.heard_at for sender in self.senders if not sender.closed)
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether the launch's pace is unknown. Steps of the launch before may still be closing."""
+        unmeasured = self.pace.measured_at is None or len(self.pace.durations) < _PACE_KNOWN_AFTER
+        return unmeasured or all(sender.finished_through < 0 for sender in self.senders)
 
     @property
     def step_seconds(self) -> float:

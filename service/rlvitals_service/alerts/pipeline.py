@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,7 +16,7 @@ from rlvitals_service.alerts.rules.base import AlertUpdate, Explanation, Rule, S
 from rlvitals_service.alerts.snapshot import SnapshotReader
 from rlvitals_service.alerts.state import PooledStep, RoleState
 from rlvitals_service.steps import EVAL_ROLE
-from rlvitals_service.store import runs, streams
+from rlvitals_service.store import endings, runs, streams
 from rlvitals_service.store.database import Transaction
 from rlvitals_service.store.log import Change, Kind
 
@@ -50,18 +51,33 @@ class AlertPipeline:
         self.lifecycle.settle(change.at)
 
     def check_liveness(
-        self, tx: Transaction, stream: streams.Stream, now: float, timeout: float
+        self, tx: Transaction, stream: streams.Stream, now: float, timeout: float, listened: bool
     ) -> bool:
-        """Run the liveness rules on one role. Return whether there is anything to store."""
+        """Run the liveness rules on one role. Return whether there is anything to store.
+
+        Args:
+            listened: False just after the sidecar's own absence. Only an exception is news then.
+        """
         pace = self.state.roles.setdefault(stream.role, RoleState()).pace
         senders = runs.current_senders(tx, stream)
+        raised = endings.raised(senders)
+        if not (listened or raised):
+            return False
         relaunched = pace.see_launch(senders, now)
-        found = liveness.check(Heartbeats(senders, pace, now, timeout, stream.role != EVAL_ROLE))
+        beats = Heartbeats(senders, pace, now, timeout, stream.role != EVAL_ROLE, raised)
+        if found := liveness.check(beats):
+            # Only now is it worth reading the other roles, one of which may hold the cause.
+            run_error = runs.ending(tx, streams.of_run(tx, stream.run), now - timeout).error
+            found = liveness.check(replace(beats, run_error=run_error))
         firing = self.state.incidents.firing(stream.role)
         for name, explanation in found.items():
-            if name not in firing and self._applies(name, stream.role):
+            if self._applies(name, stream.role):
                 where = (stream.run, stream.role, senders[0].attempt, pace.step)
-                self.lifecycle.raise_alert(_new_alert(self._rules[name], explanation, *where, now))
+                alert = _new_alert(self._rules[name], explanation, *where, now)
+                if name not in firing:
+                    self.lifecycle.raise_alert(alert)
+                elif raised:  # It may have come after the alert, or from more ranks since.
+                    self.lifecycle.reword(firing[name], alert)
         for alert in filter(is_liveness, firing.values()):
             if not self._applies(alert.rule, stream.role):
                 self.lifecycle.update(alert, AlertUpdate("disabled"), now, pace.step)
@@ -109,9 +125,11 @@ class AlertPipeline:
     def _undo(self, change: Change, role: RoleState) -> None:
         """A rollback undoes its step and all later ones, and a replacement only its own."""
         is_rollback = change.kind is Kind.ROLLBACK
-        if is_rollback:
-            for track in role.tracks.values():
+        for track in role.tracks.values():
+            if is_rollback:
                 track.roll_back(change.step)
+            elif change.role != EVAL_ROLE:  # A repeated evaluation takes the old one's place.
+                track.forget(change.step)
         for alert in self.state.incidents.firing(change.role).values():
             if alert.step == change.step or (is_rollback and alert.step > change.step):
                 self.lifecycle.update(alert, AlertUpdate("rollback"), change.at, change.step)

@@ -107,8 +107,6 @@ class Alerter:
 
     def check_liveness(self) -> None:
         """Run the liveness rules. A healthy stream needs no write."""
-        if self._clock.listened_for(self._step_timeout) is None:
-            return
         with self._database.read() as tx:
             recent = streams.heard_since(tx, time.time() - _LIVENESS_SECONDS)
         for stream in recent:
@@ -161,7 +159,9 @@ class Alerter:
                 return None
             draft = self._draft(tx, stream.run)
             draft.stream_ids.add(stream_id)
-            changed = draft.pipeline.check_liveness(tx, stream, time.time(), self._step_timeout)
+            timeout = self._step_timeout
+            listened = self._clock.can_judge_silence(timeout)
+            changed = draft.pipeline.check_liveness(tx, stream, time.time(), timeout, listened)
         return draft if changed else None
 
     def _draft(self, tx: Transaction, run: str) -> _Draft:

@@ -1,6 +1,5 @@
 """The routes that read runs and their metrics."""
 
-import time
 from typing import Annotated
 from urllib.parse import urlencode
 
@@ -64,7 +63,7 @@ def list_runs(sidecar: Current, run: OptionalName = None) -> Response:
     """Every run, or one, with its roles and their metrics. The latest to be heard comes first."""
     with sidecar.database.read() as tx:
         found = streams.heard_since(tx) if run is None else streams_of(tx, run)
-        return reply(RunList(runs.describe(tx, found, time.time() - sidecar.settings.step_timeout)))
+        return reply(RunList(runs.describe(tx, found, sidecar.silent_before())))
 
 
 @router.get("/v1/series", responses=returns(SeriesList))

@@ -49,7 +49,13 @@ def runs(as_json: AsJson = False, url: Url = None, token: Token = None) -> None:
             Text(f"{firing[run['run']]} firing", "red") if firing[run["run"]] else "",
             f"{duration(max(1, time.time() - run['heard_at']))} ago",
         )
-    return Console().print(table)
+    console = Console()
+    console.print(table)
+    for run in found:
+        if run.get("error"):
+            line = f"{run['run']} raised {run['error']}"
+            console.print(Text(plain(line), "red"), soft_wrap=True)
+    return None
 
 
 def ranks(run: dict[str, Any]) -> str:

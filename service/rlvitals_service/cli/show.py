@@ -66,7 +66,7 @@ def _follow(client: Client, run: str, wanted: list[str] | None) -> Iterator[Json
     """Each summary that differs from the one before. Polling goes on while the sidecar restarts."""
     summary = _summarise(client, run, wanted)
     yield summary
-    while summary["state"] != "finished":
+    while not _has_ended(summary):
         time.sleep(_POLL_SECONDS)
         try:
             latest = _summarise(client, run, wanted)
@@ -78,12 +78,19 @@ def _follow(client: Client, run: str, wanted: list[str] | None) -> Iterator[Json
             yield (summary := latest)
 
 
+def _has_ended(summary: Json) -> bool:
+    """A run that is silent without an exception may only have lost its network."""
+    raised = summary["state"] == "silent" and summary["exception"] is not None
+    return raised or summary["state"] == "finished"
+
+
 def _summarise(client: Client, run: str, wanted: list[str] | None) -> Json:
     [found] = client.get("/v1/runs", run=run)["runs"]
     present = [(name, role["role"]) for role in found["roles"] for name in role["metrics"]]
     names = [name for name, _ in present]
     if unknown := [name for name in wanted or () if name not in names]:
-        raise SetupError(f"{run!r} has no metric {unknown[0]!r}. It has {', '.join(names[:40])}.")
+        known = plain(", ".join(names[:40])) or "none yet"
+        raise SetupError(f"{run!r} has no metric {unknown[0]!r}. It has {known}.")
     order = wanted or [name for name in _MAIN_METRICS if name in names] or names[:_MAX_METRICS]
     chosen = sorted((pair for pair in present if pair[0] in order), key=lambda p: order.index(p[0]))
     unpooled = {(name, role["role"]) for role in found["roles"] for name in role["unpooled"]}
@@ -91,6 +98,7 @@ def _summarise(client: Client, run: str, wanted: list[str] | None) -> Json:
     return {
         "run": run,
         "state": found["state"],
+        "exception": found.get("error"),  # Here `error` says why `--follow` is out of date.
         "step": found["step"],
         "ranks": ranks(found),
         "metrics": [row | {"pooled": pair not in unpooled} for pair, row in rows if row],
@@ -123,8 +131,12 @@ def _render(summary: Json) -> RenderableType:
     alerts = describe_alerts(resolved[-_MAX_RESOLVED_ALERTS:] + firing) or [
         Text("No alerts.", "dim")
     ]
-    error = [Text(f"Out of date: {plain(summary['error'])}", "red")] if "error" in summary else []
-    return Group(title, *error, "", _table(summary["metrics"]), "", *alerts)
+    problems = [
+        Text(plain(f"{label} {summary[key]}"), "red")
+        for key, label in (("exception", "It raised"), ("error", "Out of date:"))
+        if summary.get(key)
+    ]
+    return Group(title, *problems, "", _table(summary["metrics"]), "", *alerts)
 
 
 def _table(rows: list[Json]) -> RenderableType:

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from rlvitals.text import plain
 from rlvitals_service.cli.options import (
     AsJson,
     FirstStep,
@@ -46,7 +47,7 @@ def whatif(
     if rate is not None:
         notes.insert(0, f"between {found['low']:.6g} and {found['high']:.6g}")
     remarks = f" ({'; '.join(notes)})" if notes else ""
-    print(f"{answer['criterion']} at {found['estimate']:.6g}{remarks} would have rejected:")
+    print(f"{plain(answer['criterion'])} at {found['estimate']:.6g}{remarks} would have rejected:")
     for unit in ("tokens", "sequences"):
         share = answer[unit]
         print(f"  {share['estimate']:7.2%} of {unit} ({share['low']:.2%} to {share['high']:.2%})")

@@ -1,18 +1,16 @@
 """Describing runs: how far each role has got, and whether it is running, silent or finished."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
-from typing import Literal
 
 import msgspec
 import sqlalchemy as sa
 
 from rlvitals import catalog
 from rlvitals_service.steps import ALL_SENDERS, EVAL_ROLE, Sender, counted_senders
-from rlvitals_service.store import schema, streams
+from rlvitals_service.store import endings, schema, streams
 from rlvitals_service.store.database import Transaction, matching
-
-Activity = Literal["running", "silent", "finished"]
+from rlvitals_service.store.endings import Activity, Ending
 
 _steps = schema.steps
 _LATEST_STEP = (
@@ -27,9 +25,10 @@ class Role(msgspec.Struct):
     """One role of a run.
 
     Attributes:
-        ranks: How many were heard from within the step timeout.
+        ranks: How many were heard from within the step timeout, and have not ended.
         resumed_at: The steps from which later attempts took over.
         unpooled: The metrics that came as averages without counts.
+        error: The type and first line of the first exception that one of its ranks ended on.
     """
 
     role: str
@@ -42,10 +41,16 @@ class Role(msgspec.Struct):
     labels: list[str]
     resumed_at: list[int]
     unpooled: list[str]
+    error: str | None = None
 
 
 class Run(msgspec.Struct):
-    """A run. `step` is the trainer's, if it has that role. Times are Unix times."""
+    """A run. Times are Unix times.
+
+    Attributes:
+        step: The trainer's, if it has that role.
+        error: The type and first line of the first exception that its latest launch raised.
+    """
 
     run: str
     state: Activity
@@ -53,12 +58,18 @@ class Run(msgspec.Struct):
     created_at: float
     heard_at: float
     roles: list[Role]
+    error: str | None = None
 
 
 def current_senders(tx: Transaction, stream: streams.Stream) -> list[Sender]:
     """The latest process of each rank of the latest launch."""
     senders = streams.senders(tx, stream.id, max(stream.contents.resumes))
     return counted_senders(senders, ALL_SENDERS)
+
+
+def ending(tx: Transaction, run_streams: Sequence[streams.Stream], silent_before: float) -> Ending:
+    """The state and error of one run, given all of its streams. It reads only their senders."""
+    return endings.of_run(_senders_by_role(tx, run_streams, silent_before), silent_before)
 
 
 def describe(tx: Transaction, found: Sequence[streams.Stream], silent_before: float) -> list[Run]:
@@ -70,36 +81,49 @@ def describe(tx: Transaction, found: Sequence[streams.Stream], silent_before: fl
     """
     runs = []
     for name, group in groupby(found, key=lambda stream: stream.run):
-        members = sorted(group, key=lambda stream: stream.role != "trainer")
-        roles = [_describe_role(tx, stream, silent_before) for stream in members]
-        running = any(role.state == "running" for role in roles)
+        members = _main_role_first(group)
+        senders = _senders_by_role(tx, members, silent_before)
+        roles = [_describe_role(tx, each, senders[each.role], silent_before) for each in members]
+        state, error = endings.of_run(senders, silent_before)
         runs.append(
             Run(
                 name,
-                "running" if running else roles[0].state,
+                state,
                 roles[0].step,
                 min(stream.created_at for stream in members),
                 max(stream.heard_at for stream in members),
                 roles,
+                error,
             )
         )
     return sorted(runs, key=lambda run: -run.heard_at)
 
 
-def _describe_role(tx: Transaction, stream: streams.Stream, silent_before: float) -> Role:
-    senders = current_senders(tx, stream)
-    alive = [sender for sender in senders if not sender.closed and sender.heard_at >= silent_before]
-    finished = all(sender.closed for sender in senders)
+def _main_role_first(run_streams: Iterable[streams.Stream]) -> list[streams.Stream]:
+    return sorted(run_streams, key=lambda each: (each.role != "trainer", each.role == EVAL_ROLE))
+
+
+def _senders_by_role(
+    tx: Transaction, run_streams: Iterable[streams.Stream], silent_before: float
+) -> dict[str, list[Sender]]:
+    return {each.role: current_senders(tx, each) for each in _main_role_first(run_streams)}
+
+
+def _describe_role(
+    tx: Transaction, stream: streams.Stream, senders: Sequence[Sender], silent_before: float
+) -> Role:
+    state, error = endings.of_role(senders, silent_before)
     metrics, resumes = stream.contents.metrics, sorted(stream.contents.resumes.items())
     return Role(
         stream.role,
-        "running" if alive else "finished" if finished else "silent",
+        state,
         tx.value(_LATEST_STEP, stream=stream.id),
         senders[0].attempt,
-        len(alive),
+        len(endings.alive(senders, silent_before)),
         senders[0].world_size,
         sorted(metrics | {each.name for each in catalog.DERIVED if each.source in metrics}),
         sorted(stream.contents.labels),
         [] if stream.role == EVAL_ROLE else [step for _, step in resumes[1:] if step is not None],
         sorted(stream.contents.unpooled),
+        error,
     )

@@ -6,7 +6,6 @@ import pytest
 
 from rlvitals_service.alerts.liveness import Heartbeats, Pace
 from rlvitals_service.alerts.rules.liveness import check
-from rlvitals_service.clock import ListeningClock
 from rlvitals_service.steps import Sender
 from rlvitals_service.store.log import Follower
 
@@ -16,7 +15,7 @@ def found(heard, now, step_seconds=10, world_size=None, regular=True, **fields):
     pace = Pace()
     for step in range(10):
         pace.step_closed(step, *[(step - 9) * step_seconds] * 2)
-    fields = {"heartbeats": True} | fields
+    fields = {"heartbeats": True, "high_step": 9, "last_step": 9} | fields
     size = world_size or len(heard)
     senders = [Sender(0, n, n, size, 1.0, heard_at=at, **fields) for n, at in enumerate(heard)]
     failing = check(Heartbeats(senders, pace, now, 120, regular))
@@ -60,7 +59,6 @@ def test_the_state_of_a_run_that_is_behind_is_not_decoded(watched, store, monkey
     store.now = time.time()
     watched.around(1, loss=1)
     loads = []
-    monkeypatch.setattr(ListeningClock, "listened_for", lambda _self, seconds: seconds)
     monkeypatch.setattr(Follower, "load", lambda _self, _tx, run, *_: loads.append(run))
     watched.alerter.check_liveness()
     assert loads == []

@@ -70,6 +70,13 @@ class Track(msgspec.Struct):
         if self.anchor and self.anchor.step >= step:
             self.anchor = None
 
+    def forget(self, step: int) -> None:
+        """Forget one step, such as a stray one that would make every real step look old."""
+        self.baseline = [point for point in self.baseline if point.step != step]
+        self.while_firing = [point for point in self.while_firing if point.step != step]
+        if self.anchor and self.anchor.step == step:
+            self.anchor = None
+
     def add_healthy(self, detector: Detector, point: Observation) -> None:
         self.baseline.append(point)
         del self.baseline[:-BASELINE_STEPS]

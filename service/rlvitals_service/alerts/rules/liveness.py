@@ -8,10 +8,10 @@ from rlvitals_service.alerts.liveness import Heartbeats
 from rlvitals_service.alerts.phrases import duration, listing
 from rlvitals_service.alerts.rules.base import Explanation, Rule
 
-_PACE_KNOWN_AFTER = 3  # Steps.
 _STALLED_STEPS, _STALLED_LONGEST_STEPS = 5, 2
 _START_UP_TIMEOUTS = 30  # For loading, compiling and a first evaluation.
 _NAMED_RANKS = 8
+_READ_THE_TRACEBACK = "Its traceback is in the job's log."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,11 +22,29 @@ class LivenessRule(Rule):
 
 
 def _silent(beats: Heartbeats) -> Explanation | None:
+    if beats.raised:
+        return _exception(beats)
     if (seconds := beats.now - beats.heard_at) <= beats.allowed_silence:
         return None
     summary = f"No push or heartbeat for {_lasting(seconds, beats)}, and the run did not close."
     advice = "Check whether the job was killed or preempted, or lost its network."
+    if beats.run_error:
+        summary += f' Another of its roles ended on an exception: "{beats.run_error}".'
+        advice = _READ_THE_TRACEBACK
     return _explanation(beats, "heartbeat", seconds, summary, advice)
+
+
+def _exception(beats: Heartbeats) -> Explanation:
+    """Quotes the first exception. The others tend to come from a collective that it broke."""
+    first = beats.raised[0]
+    who = "The run" if first.world_size == 1 else f"Rank {first.rank}"
+    step = first.finished_through
+    when = "before finishing a step" if step < 0 else f"after step {step}"
+    summary = f'{who} ended on an exception {when}: "{first.error}".'
+    alike = [sender.rank for sender in beats.raised if sender.error == first.error]
+    suspects = alike if len(alike) < first.world_size else []
+    seconds = max(0.0, beats.now - first.heard_at)
+    return _explanation(beats, "heartbeat", seconds, summary, _READ_THE_TRACEBACK, suspects)
 
 
 def _missing_rank(beats: Heartbeats) -> Explanation | None:
@@ -56,7 +74,7 @@ def _stalled(beats: Heartbeats) -> Explanation | None:
     allowed = max(
         beats.timeout, _STALLED_STEPS * beats.step_seconds, _STALLED_LONGEST_STEPS * longest
     )
-    if pace.measured_at is None or len(pace.durations) < _PACE_KNOWN_AFTER:
+    if beats.is_starting:
         allowed = max(allowed, _START_UP_TIMEOUTS * beats.timeout)
         since = max(since, pace.launched_at)
     if (seconds := beats.heard_at - since) <= allowed:
@@ -79,7 +97,7 @@ NAMES = frozenset(rule.name for rule in RULES)
 
 def check(beats: Heartbeats) -> dict[str, Explanation]:
     """The worst thing that is wrong now, under its rule's name. Empty if all is well."""
-    for rule in RULES if beats.watched else ():
+    for rule in RULES if beats.watched or beats.raised else ():
         if explanation := rule.check(beats):
             return {rule.name: explanation}
     return {}

@@ -13,6 +13,12 @@ export const firing = (run) =>
     .filter((alert) => alert.state === "firing")
     .sort((a, b) => severityOrder(a) - severityOrder(b) || a.id - b.id);
 
+/** A run with an error is still running if its other ranks or roles went on. */
+const hasFailed = (run) => run.state === "silent" && run.error != null;
+
+/** The state of a run or a role, and whether it has raised an exception. */
+export const stateOf = ({ state, error }) => (error == null ? state : `${state} after an exception`);
+
 /** `{tone, word, reason}`: a class in the style sheet, the verdict, and a sentence on why. */
 export function verdict(run) {
   const say = (tone, word, reason) => ({ tone, word, reason });
@@ -20,6 +26,7 @@ export function verdict(run) {
   if (data.problems.has("alerts") || data.problems.has("runs")) {
     return say("idle", "Unknown", "What is shown may be out of date.");
   }
+  if (hasFailed(run)) return say("critical", "Failed", `It raised ${run.error}`);
   const serious = firing(run).filter((alert) => alert.severity !== "info");
   if (serious.length) {
     const word = serious[0].severity === "critical" ? "Critical" : "Warning";

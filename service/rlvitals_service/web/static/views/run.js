@@ -5,7 +5,7 @@ import { get } from "../api.js";
 import { act, data, HEADLINE, roleWith } from "../data.js";
 import { arrange, fill, getOrCreate, h } from "../dom.js";
 import { ago, integer } from "../format.js";
-import { ranks, verdict } from "../health.js";
+import { ranks, stateOf, verdict } from "../health.js";
 import { lineColor } from "../theme.js";
 import { alertList } from "./alerts.js";
 import { menu, toolbar } from "./controls.js";
@@ -27,10 +27,10 @@ function banner() {
     fill(words, h("strong", word), h("div", h("h1", key, run.run), h("p", reason, " ", remove)));
     fill(
       facts,
-      fact("State", run.state),
+      fact("State", stateOf(run)),
       fact("Step", integer(run.step)),
       fact("Ranks", ranks(main)),
-      others.map((role) => fact(role.role, `step ${integer(role.step)}, ${role.state}`)),
+      others.map((role) => fact(role.role, `step ${integer(role.step)}, ${stateOf(role)}`)),
       fact("Heard", ago(run.heard_at)),
     );
   }

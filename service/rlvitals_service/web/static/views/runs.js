@@ -7,7 +7,7 @@ import { sparkline } from "../charts/sparkline.js";
 import { data, HEADLINE, roleWith, runNamed } from "../data.js";
 import { arrange, fill, getOrCreate, h } from "../dom.js";
 import { ago, formatOf, integer, plural, titleOf } from "../format.js";
-import { firing, pill, ranks, verdict } from "../health.js";
+import { firing, pill, ranks, stateOf, verdict } from "../health.js";
 import { whenVisible } from "../tasks.js";
 import { searchBox } from "./controls.js";
 
@@ -65,10 +65,15 @@ function row(name, onChoose) {
     fill(
       about,
       h("a.name", { href: freshLink({ run: name }) }, name),
-      h("small", `${run.state} · heard ${ago(run.heard_at)}`),
+      h("small", `${stateOf(run)} · heard ${ago(run.heard_at)}`),
     );
     const href = alert && freshLink({ run: name, alert: alert.id });
-    fill(why, alert && [h("a", { href, "data-key": alert.id }, alert.message), more]);
+    const isQuoted = run.error == null || alert?.message.includes(run.error);
+    fill(
+      why,
+      !isQuoted && h("div", `It raised ${run.error}`),
+      alert && [h("a", { href, "data-key": alert.id }, alert.message), more],
+    );
     fill(step, integer(run.step));
     fill(reporting, ranks(run.roles[0]));
     const previous = metrics;
