@@ -114,8 +114,9 @@ class Sidecar:
     def _save_clock(self) -> bool:
         """Let the next sidecar tell who was silent already from who found nobody listening."""
         until = self.watch.listened_until(self.settings.step_timeout)
-        with self.database.write() as tx:
-            tx.set_counter(_LISTENED_UNTIL, int(until))
+        if not self.database.full:  # What room there is belongs to a deletion.
+            with self.database.write() as tx:
+                tx.set_counter(_LISTENED_UNTIL, int(until))
         return False
 
     def _expire(self) -> bool:
