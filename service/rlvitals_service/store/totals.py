@@ -11,22 +11,18 @@ from rlvitals_service.store import schema
 from rlvitals_service.store.database import Transaction, Upsert, matching
 from rlvitals_service.store.tallies import SliceTotals, Tally
 
-_STRAY_GAP = 1000
-
 
 class Totals(msgspec.Struct):
     """What a scrape shows of one stream.
 
     Attributes:
         latest: For each metric, the highest closed step that counts and has it, and its mean there.
-        step: The highest closed step that counts, unless it proved to be a stray.
-        previous_step: The one before it, if that is known.
+        step: The highest closed step that counts.
     """
 
     tallies: dict[str, Tally] = {}
     latest: dict[str, tuple[int, float | None]] = {}
     step: int | None = None
-    previous_step: int | None = None
     slices: SliceTotals = msgspec.field(default_factory=SliceTotals)
 
     def add(self, stats: Mapping[str, Summary]) -> None:
@@ -39,11 +35,7 @@ class Totals(msgspec.Struct):
 
     def set_latest(self, step: int, stats: Mapping[str, Summary]) -> None:
         """Take a counted step's means, except for metrics that have one from a later step."""
-        previous = -1 if self.previous_step is None else self.previous_step
-        if self.step is not None and previous < step < self.step - _STRAY_GAP:
-            self.withdraw(self.step, self.step)  # The run goes on far below it: it was a stray.
-        if self.step is None or step > self.step:
-            self.previous_step, self.step = self.step, step
+        self.step = max(step, self.step or 0)
         means = {name: (step, summary.mean) for name, summary in with_derived(stats).items()}
         if step < self.step:
             means |= {name: (at, mean) for name, (at, mean) in self.latest.items() if at > step}
