@@ -6,9 +6,8 @@ from itertools import groupby
 import msgspec
 import sqlalchemy as sa
 
-from rlvitals import catalog
 from rlvitals_service.steps import ALL_SENDERS, EVAL_ROLE, Sender, counted_senders
-from rlvitals_service.store import endings, schema, streams
+from rlvitals_service.store import endings, metric_names, schema, streams
 from rlvitals_service.store.database import Transaction, matching
 from rlvitals_service.store.endings import Activity, Ending
 
@@ -113,7 +112,7 @@ def _describe_role(
     tx: Transaction, stream: streams.Stream, senders: Sequence[Sender], silent_before: float
 ) -> Role:
     state, error = endings.of_role(senders, silent_before)
-    metrics, resumes = stream.contents.metrics, sorted(stream.contents.resumes.items())
+    resumes = sorted(stream.contents.resumes.items())
     return Role(
         stream.role,
         state,
@@ -121,9 +120,9 @@ def _describe_role(
         senders[0].attempt,
         len(endings.alive(senders, silent_before)),
         senders[0].world_size,
-        sorted(metrics | {each.name for each in catalog.DERIVED if each.source in metrics}),
+        sorted(metric_names.readable(stream)),
         sorted(stream.contents.labels),
         [] if stream.role == EVAL_ROLE else [step for _, step in resumes[1:] if step is not None],
-        sorted(stream.contents.unpooled),
+        sorted(metric_names.unpooled(stream)),
         error,
     )
