@@ -20,7 +20,7 @@ class CheckedPush(msgspec.Struct):
         readings: The values of each record.
         encoded: The same values, as the database stores them.
         metrics: The names of all its metrics.
-        is_sliced: Whether any of them has a slice.
+        labels: The names of its slice labels.
         main_metrics: The metrics that a limit must not cost it. See `excess`.
     """
 
@@ -28,7 +28,7 @@ class CheckedPush(msgspec.Struct):
     readings: list[Readings]
     encoded: list[bytes]
     metrics: set[str]
-    is_sliced: bool
+    labels: set[str]
     main_metrics: frozenset[str] = excess.BUILT_IN_METRICS
 
     @property
@@ -52,8 +52,8 @@ def check_push(push: wire.Push) -> CheckedPush:
     readings = [_take_readings(push, index) for index in range(len(push.records))]
     metrics = {name for each in readings for name in each.stats}
     encoded = [codec.encode(each) for each in readings]
-    is_sliced = any(summary.by for each in readings for summary in each.stats.values())
-    return CheckedPush(push, readings, encoded, metrics, is_sliced)
+    labels = {label for each in readings for stat in each.stats.values() for label in stat.by or ()}
+    return CheckedPush(push, readings, encoded, metrics, labels)
 
 
 def _take_readings(push: wire.Push, index: int) -> Readings:

@@ -27,7 +27,7 @@ class Admission:
     def admit(self, checked: CheckedPush) -> tuple[CheckedPush, list[str]]:
         """The push without whatever passes a limit, and a warning for each such limit."""
         contents, main = self._stream.contents, checked.main_metrics
-        if not checked.is_sliced and checked.metrics <= contents.metrics:
+        if not checked.labels and checked.metrics <= contents.metrics:
             return checked, []
         problems: set[str] = set()
         # Copies, because the push is tried again if its commit fails.
@@ -35,7 +35,7 @@ class Admission:
         for index, record in enumerate(checked.push.records):
             sent = readings[index].stats
             stats = excess.fit_metrics(sent, contents.metrics, main, problems)
-            if checked.is_sliced:
+            if checked.labels:
                 window = self._window(record.step)
                 stats = excess.fit_slices(stats, contents.labels, window, main, problems)
             if stats is not sent:
