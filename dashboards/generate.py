@@ -38,7 +38,7 @@ def all_runs() -> Dashboard:
     return _fill(
         board,
         {
-            "Now": [table],
+            "Now": [table, panels.state_panel()],
             "All chosen runs, pooled": [_overall(metric) for metric in _HEADLINE],
             "By run": charts,
         },
@@ -190,7 +190,7 @@ def _status() -> list[Panel]:
     for metric in _HEADLINE:
         about, value = f"{metric.meaning} At the latest closed step.", queries.latest(metric.name)
         stats.append(panels.stat_panel(metric.name, about, panels.unit_of(metric), value, _ROLE))
-    return stats
+    return [*stats, panels.state_panel()]
 
 
 def _overall(metric: Metric) -> Panel:

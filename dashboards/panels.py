@@ -70,6 +70,13 @@ def stat_panel(title: str, about: str, unit: str, expression: str, legend: str =
     return panel.with_target(query(expression, legend).instant()).span(4).height(4)
 
 
+def state_panel() -> stat.Panel:
+    """Each chosen run's state, in words."""
+    about = "Running, finished or silent, with the exception that ended one of its processes."
+    panel = stat_panel("State", about, "none", queries.state(), "{{run}}: {{state}} {{error}}")
+    return panel.text_mode(kinds.BigValueTextMode.NAME).span(24).height(3)
+
+
 def traffic_light(panel: stat.Panel, at_zero: str, from_one: str) -> stat.Panel:
     """Colour a stat panel: `at_zero` while its value is below 1, and `from_one` otherwise."""
     steps = [model.Threshold(None, at_zero), model.Threshold(1, from_one)]

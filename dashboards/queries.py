@@ -82,6 +82,13 @@ def firing() -> str:
     return f"sum by ({STREAM}) ({each}) or 0 * {latest('nonfinite_total')}"
 
 
+def state() -> str:
+    """A series for each run, labelled with its state and with its error, if it has one."""
+    current = f"max by (run, state) (rlvitals_run_state{{{RUNS}}} == 1)"
+    error = f"max by (run, error) (rlvitals_run_error_info{{{RUNS}}})"
+    return f"{current} * on (run) group_left (error) {error} or on (run) {current}"
+
+
 def sidecar_series(name: str) -> str:
     """One of the sidecar's own series."""
     return f"rlvitals_sidecar_{name}{{{SIDECARS}}}"

@@ -9,7 +9,7 @@ import pytest
 from tests.support.alertmanager import Inbox
 from tests.support.grafana import boards
 from tests.support.needs import eventually
-from tests.support.prometheus import Prometheus
+from tests.support.prometheus import Prometheus, lint
 from tests.support.sidecar import Sidecar
 
 NOT_IN_THE_DEMO = {"ref_k3", "value_loss", "value_clipfrac"}
@@ -148,6 +148,23 @@ def test_one_bad_environment_shows_in_the_slice_panels(watched, run):
     assert lines("reward by slice")["env", "math"] == pytest.approx(-0.002)
     total = viewer.prometheus.value(f'sum(rlvitals_k3_count_total{{run="{run}"}})')
     assert total == 3060
+
+
+def test_the_state_panel_says_how_each_run_ended(watched):
+    sidecar, viewer, _ = watched
+    for run in ("goes-on", "ends", "raises"):
+        sidecar.step(run, 0, {"k3": 1})
+    sidecar.push("ends", closed=True)
+    sidecar.push("raises", closed=True, error=f"KeyError: {ODD}")
+    viewer.prometheus.scrape()
+    [panel] = [each for each in boards()["runs"]["panels"] if each["title"] == "State"]
+    expression = viewer.fill(panel["targets"][0]["expr"], "goes-on", "ends", "raises")
+    assert {labels.pop("run"): labels for labels, _ in viewer.prometheus.query(expression)} == {
+        "goes-on": {"state": "running"},
+        "ends": {"state": "finished"},
+        "raises": {"state": "silent", "error": f"KeyError: {ODD}"},
+    }
+    assert lint(sidecar.get("/metrics")) == ""
 
 
 def test_an_alert_is_marked_for_as_long_as_it_fires(watched, run):

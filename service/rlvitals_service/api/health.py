@@ -60,6 +60,7 @@ def registry(sidecar: Sidecar) -> CollectorRegistry:
         sidecar.couriers,
         sidecar.statuses,
         sidecar.settings.stale_after,
+        sidecar.silent_before,
     )
 
 

@@ -1,6 +1,6 @@
 """The registry of one sidecar. Each collector reads its values at scrape time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from rlvitals_service.exporters.prometheus.alerts import AlertCollector
 from rlvitals_service.exporters.prometheus.deliveries import DeliveryCollector
+from rlvitals_service.exporters.prometheus.endings import EndingCollector
 from rlvitals_service.exporters.prometheus.health import HealthCollector
 from rlvitals_service.exporters.prometheus.runs import RunCollector
 from rlvitals_service.notify.outbox import Courier
@@ -24,9 +25,14 @@ def build_registry(
     couriers: Sequence[Courier],
     tasks: dict[str, Status],
     stale_after: float,
+    silent_before: Callable[[], float],
 ) -> CollectorRegistry:
     """A run's series are exposed until it has been silent for `stale_after` seconds."""
-    about_runs = [RunCollector(database, stale_after), AlertCollector(database, stale_after)]
+    about_runs = [
+        RunCollector(database, stale_after),
+        EndingCollector(database, stale_after, silent_before),
+        AlertCollector(database, stale_after),
+    ]
     registry = CollectorRegistry()
     registry.register(_LeaderOnly(lease, about_runs))
     registry.register(DeliveryCollector(database, couriers))
