@@ -243,8 +243,10 @@ def gate(sidecar):
 
 
 def test_a_run_without_a_fault_is_quiet_on_a_sidecar_behind_a_token(tmp_path, sidecar, gate):
-    with demo(tmp_path, "--exit", "--url", gate, "--fault", "none", token=TOKEN) as (run, output):
+    flags = ["--url", gate, "--public-url", "http://outside:1", "--step-seconds", "0"]
+    with demo(tmp_path, *flags, "--fault", "none", token=TOKEN) as (run, output):
         assert run.wait(WHOLE_RUN) == 0, output()
+    assert "Watch the run live at http://outside:1\n" in output()
     assert [point["state"] for point in sidecar.points("demo", "k3")] == ["complete"] * STEPS
     assert replayed_alerts(sidecar) == []
     assert "No alert fired." in output()

@@ -27,6 +27,18 @@ def demo(
     exit_when_done: Annotated[
         bool, typer.Option("--exit", help="Train at full speed and end, instead of serving on.")
     ] = False,
+    step_seconds: Annotated[
+        float | None,
+        typer.Option(
+            min=0,
+            max=60,
+            help="The least time that a step takes.",
+            show_default="0.5, or 0 with --exit",
+        ),
+    ] = None,
+    public_url: Annotated[
+        str | None, typer.Option(help="The address to print, if a browser can't open --url.")
+    ] = None,
 ) -> None:
     """Train a tiny language model on two ranks, break something, and watch the alert say what."""
     # Imported here so that the other commands start without them.
@@ -36,6 +48,15 @@ def demo(
     if url is not None and data_dir is not None:
         raise SetupError("The sidecar at --url keeps its own data. Leave out --data-dir or --url.")
     try:
-        run_demo(FAULTS[fault], url, token, port, data_dir, watched=not exit_when_done)
+        run_demo(
+            FAULTS[fault],
+            url,
+            token,
+            port,
+            data_dir,
+            watched=not exit_when_done,
+            step_seconds=step_seconds,
+            public_url=public_url,
+        )
     except Interrupted as stop:
         raise typer.Exit(128 + stop.number) from None

@@ -31,10 +31,13 @@ def run_demo(
     data_dir: Path | None,
     *,
     watched: bool,
+    step_seconds: float | None = None,
+    public_url: str | None = None,
 ) -> None:
     """Train against the sidecar at `url`, or else one of its own, on `port` and in `data_dir`.
 
     With `watched`, steps are slowed so that a person can follow, and its own sidecar stays up.
+    `step_seconds` sets another pace, and `public_url` another address to print.
 
     Raises `SetupError`, or `Interrupted` if a signal comes before the training is over.
     """
@@ -42,12 +45,14 @@ def run_demo(
         raise SetupError(
             "The demo needs PyTorch. In a clone of rlvitals, run: pip install '.[torch]'"
         )
+    if step_seconds is None:
+        step_seconds = _WATCHABLE_STEP_SECONDS if watched else 0.0
     with ExitStack() as cleanup:
-        demo = _Demo(f"http://{_HOST}:{port}" if url is None else url, token, cleanup)
+        demo = _Demo(f"http://{_HOST}:{port}" if url is None else url, public_url, token, cleanup)
         try:
             if url is None:
                 demo.start_sidecar(port, data_dir)
-            demo.train(fault, _WATCHABLE_STEP_SECONDS if watched else 0.0)
+            demo.train(fault, step_seconds)
             if watched and url is None:
                 demo.serve()
         except SetupError:
@@ -56,10 +61,13 @@ def run_demo(
 
 
 class _Demo:
-    def __init__(self, url: str, token: str | None, cleanup: ExitStack) -> None:
+    def __init__(
+        self, url: str, public_url: str | None, token: str | None, cleanup: ExitStack
+    ) -> None:
         self.signals = StopSignals(cleanup)
         self.folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rlvitals-")))
         self.client = DemoClient(url, token)
+        self.public_url = public_url or self.client.url
         # Other users can read a process's arguments, so the token goes by the environment.
         self.env = os.environ | ({"RLVITALS_TOKEN": token} if token else {})
         self.sidecars: list[ChildProcess] = []
@@ -82,7 +90,7 @@ class _Demo:
 
     def train(self, fault: Fault | None, step_seconds: float) -> None:
         run = self.client.free_run_name()
-        say(f"Watch the run live at {self.client.url}", "bold")
+        say(f"Watch the run live at {self.public_url}", "bold")
         job = DemoJob(run, self.client.url, str(self.folder), fault, step_seconds)
         env = self.env | {"GLOO_SOCKET_IFNAME": _loopback(), "OMP_NUM_THREADS": "1"}
         for rank in range(RANKS):
@@ -103,7 +111,7 @@ class _Demo:
         print_comparison(self.client, job)
 
     def serve(self) -> None:
-        say(f"Still serving at {self.client.url}. Press Ctrl-C to stop.", "bold")
+        say(f"Still serving at {self.public_url}. Press Ctrl-C to stop.", "bold")
         try:
             while True:
                 self._wait()
