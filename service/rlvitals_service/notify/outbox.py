@@ -8,6 +8,7 @@ import logging
 import math
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import msgspec
@@ -17,7 +18,7 @@ from rlvitals.http import Backoff
 from rlvitals_service.alerts import storage
 from rlvitals_service.alerts.model import SEVERITIES, Notification
 from rlvitals_service.errors import UnavailableError
-from rlvitals_service.notify.receiver import DeliveryError, Receiver
+from rlvitals_service.notify.receiver import DeliveryError, Receiver, RunDeliveryError
 from rlvitals_service.store import log, schema, streams
 from rlvitals_service.store.database import Database, Transaction, Upsert, matching
 
@@ -29,9 +30,14 @@ _outbox = schema.outbox
 _ADD = Upsert(_outbox)
 _OLDEST = (
     sa.select(_outbox.c.id, _outbox.c.data)
-    .where(matching(_outbox, "receiver"))
+    .where(matching(_outbox, "receiver"), _outbox.c.id >= sa.bindparam("first"))
     .order_by(_outbox.c.id)
     .limit(1)
+)
+_OLDEST_BY_RUN = (
+    sa.select(_outbox.c.run, sa.func.min(_outbox.c.id))
+    .where(matching(_outbox, "receiver"))
+    .group_by(_outbox.c.run)
 )
 _REMOVE = sa.delete(_outbox).where(matching(_outbox, "id"))
 _COUNT: Any = sa.func.count()
@@ -102,26 +108,58 @@ class _DatabaseIncidentStore:
             }
 
 
+@dataclass
+class _Retry:
+    """The back-off after a failure, of a whole receiver or of one run's notifications.
+
+    Attributes:
+        refused: The row that is being refused, and since when.
+    """
+
+    error: str | None = None
+    resume_at: float = 0.0
+    refused: tuple[int, float] | None = None
+    backoff: Backoff = field(default_factory=lambda: Backoff(first=1.0, longest=60.0))
+
+    @property
+    def is_waiting(self) -> bool:
+        return time.monotonic() < self.resume_at
+
+    def back_off(self, at_least: float = 0.0) -> None:
+        self.resume_at = time.monotonic() + max(self.backoff.next_delay(), at_least)
+
+    def should_give_up(self, row_id: int, error: DeliveryError) -> bool:
+        """Whether the row has been refused for long enough. An outage restarts that clock."""
+        now = time.monotonic()
+        since = self.refused[1] if self.refused and self.refused[0] == row_id else now
+        self.refused = (row_id, since) if error.give_up_after < math.inf else None
+        return now - since >= error.give_up_after
+
+
 class Courier:
     """Delivers one receiver's notifications, oldest first. Run `turn` in a `Worker`.
 
-    The receiver's failures are in `error` and `failures`. Only the database's are raised.
+    After a `RunDeliveryError`, only that run's notifications wait. The receiver's failures are in
+    `error` and `failures`. Only the database's are raised.
     """
 
     def __init__(self, database: Database, receiver: Receiver) -> None:
         self.receiver = receiver
-        self.error: str | None = None
         self.failures = 0
         self.deliveries = 0
         self._database = database
         self._incidents = _DatabaseIncidentStore(database, receiver)
-        self._backoff = Backoff(first=1.0, longest=60.0)
-        self._resume_at = 0.0
-        self._refused_since: dict[int, float] = {}  # At most one entry: the oldest row's.
+        self._retry = _Retry()
+        self._retry_by_run: dict[str, _Retry] = {}
+
+    @property
+    def error(self) -> str | None:
+        retries = [self._retry, *self._retry_by_run.values()]
+        return next((each.error for each in retries if each.error), None)
 
     def turn(self) -> bool:
         """Deliver or drop at most one notification. Return whether another may be waiting."""
-        if time.monotonic() < self._resume_at:
+        if self._retry.is_waiting:
             return False
         try:
             if self.receiver.resend(self._incidents):
@@ -129,15 +167,18 @@ class Courier:
             return self._deliver_oldest()
         except UnavailableError:
             # On a full disk a delivered row can't be removed, and would be sent at every turn.
-            self._back_off()
+            self._retry.back_off()
             raise
         except Exception as error:
-            self._fail(DeliveryError.of(error))
+            self._fail(self._retry, DeliveryError.of(error))
             return False
 
     def _deliver_oldest(self) -> bool:
         with self._database.read() as tx:
-            rows = tx.rows(_OLDEST, receiver=self.receiver.name)
+            first = self._first_due(tx) if self._retry_by_run else 0
+            rows = (
+                [] if first is None else tx.rows(_OLDEST, receiver=self.receiver.name, first=first)
+            )
         if not rows:
             return False
         [(row_id, data)] = rows
@@ -145,48 +186,53 @@ class Courier:
         try:
             state = self.receiver.deliver(notification, self._incidents)
         except DeliveryError as error:
-            if not self._should_give_up(row_id, error):
-                raise
-            self._drop(row_id, notification, error)
-            return True
+            retry = self._retry
+            if isinstance(error, RunDeliveryError):
+                retry = self._retry_by_run.setdefault(notification.run, _Retry())
+            if retry.should_give_up(row_id, error):
+                self._drop(row_id, notification, error)
+            else:
+                self._fail(retry, error)
+            return not self._retry.is_waiting
         with self._database.write() as tx:
             # The row is already gone if its run was deleted meanwhile. Then nothing is kept.
             if tx.run(_REMOVE, id=row_id) and state is not None:
                 self._incidents.save(tx, notification, state)
-        self._succeed()
+        self._succeed(notification.run)
         return True
 
-    def _should_give_up(self, row_id: int, error: DeliveryError) -> bool:
-        """Whether the row has been refused for long enough. An outage restarts that clock."""
-        now = time.monotonic()
-        since = self._refused_since.get(row_id, now)
-        self._refused_since = {row_id: since} if error.give_up_after < math.inf else {}
-        return now - since >= error.give_up_after
+    def _first_due(self, tx: Transaction) -> int | None:
+        """The id of the oldest row whose run is not waiting. Forgets runs that have no row left."""
+        oldest = dict(tx.rows(_OLDEST_BY_RUN, receiver=self.receiver.name))
+        retries = {run: retry for run, retry in self._retry_by_run.items() if run in oldest}
+        self._retry_by_run = retries
+        waiting = {run for run, retry in retries.items() if retry.is_waiting}
+        return min((row_id for run, row_id in oldest.items() if run not in waiting), default=None)
 
     def _drop(self, row_id: int, notification: Notification, error: DeliveryError) -> None:
         with self._database.write() as tx:
             tx.run(_REMOVE, id=row_id)
         self.failures += 1
-        self.error = (
+        self._retry.error = (
             f"The receiver {self.receiver.name} {error} Its notification of incident "
             f"{notification.incident} was dropped."
         )
-        logger.error("%s", self.error)
+        logger.error("%s", self._retry.error)
 
-    def _succeed(self) -> None:
+    def _succeed(self, run: str | None = None) -> None:
         self.deliveries += 1
-        if self.error is not None:
+        was_failing = self.error is not None
+        self._retry.error = None
+        self._retry.backoff.reset()
+        if run is not None:
+            self._retry_by_run.pop(run, None)
+        if was_failing and self.error is None:
             logger.info("The receiver %s works again.", self.receiver.name)
-        self.error = None
-        self._backoff.reset()
 
-    def _fail(self, error: DeliveryError) -> None:
+    def _fail(self, retry: _Retry, error: DeliveryError) -> None:
         problem = f"The receiver {self.receiver.name} {error}"
-        if problem != self.error:
+        if problem != retry.error:
             logger.error("%s It will be tried again.", problem)
-        self.error = problem
+        retry.error = problem
         self.failures += 1
-        self._back_off(error.retry_after)
-
-    def _back_off(self, at_least: float = 0.0) -> None:
-        self._resume_at = time.monotonic() + max(self._backoff.next_delay(), at_least)
+        retry.back_off(error.retry_after)

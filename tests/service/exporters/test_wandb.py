@@ -1,11 +1,14 @@
 """The real SDK, offline. An outage is simulated by making its calls fail or hang."""
 
+import importlib.metadata
 import itertools
 import logging
+import os
 import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,11 +16,17 @@ import wandb
 
 from rlvitals_service.errors import SetupError
 from rlvitals_service.exporters.wandb import run as wandb_run
+from rlvitals_service.exporters.wandb import sdk
 from rlvitals_service.exporters.wandb.exporter import WandbExporter
+from rlvitals_service.notify import outbox
+from rlvitals_service.notify.receiver import ReceiverContext, RunDeliveryError, WandbAlert
+from rlvitals_service.notify.receivers.wandb import WandbConfig
 from rlvitals_service.settings import Settings
 from rlvitals_service.sidecar import Sidecar
 from rlvitals_service.store import lease, log
+from tests.support.alertmanager import Inbox
 from tests.support.needs import PATIENCE, eventually
+from tests.support.outbox import notify
 from tests.support.patience import WANDB, stretch
 from tests.support.store import Store
 from tests.support.wandb import files, read_runs
@@ -166,20 +175,152 @@ def test_partial_step_waits_across_restarts_and_is_marked(store, new_exporter):
     ]
 
 
-def test_wandb_runs_of_finished_and_silent_runs_are_finished(store, new_exporter):
+def exit_codes(run):
+    return [record.get("exit_code", 0) for record in run.of_type("exit")]
+
+
+def test_a_wandb_run_ends_as_its_training_run_did(store, new_exporter):
     store.step(1, {"a": 1}, run="alive")
     store.step(1, {"a": 1}, run="closed", closed=True)
+    store.step(1, {"a": 1}, run="crashed", error="RuntimeError: CUDA out of memory")
     store.now -= 1000
     store.step(1, {"a": 1}, run="silent " + "x" * 249)
-    ended = ("closed", "silent " + "x" * 249)
+    ended = ("closed", "crashed", "silent " + "x" * 249)
     exporter = new_exporter()
     turn_until(exporter, lambda: all(is_saved(store, run) for run in ended))
     assert not is_saved(store, "alive")
     exporter.finish()
     runs = read_runs(store.folder)
-    assert [(run.series("trainer/a"), len(run.of_type("exit"))) for run in runs] == [
-        ([(1, 1)], 1)
-    ] * 3
+    assert [run.series("trainer/a") for run in runs] == [[(1, 1)]] * 4
+    assert [exit_codes(run) for run in runs] == [[0], [0], [1], [1]]
+
+
+def test_a_run_that_dies_after_its_wandb_run_was_finished_still_fails_there(store, new_exporter):
+    store.step(1, {"a": 1})
+    new_exporter().finish()
+    for _ in range(2):
+        new_exporter(stale_after=0.001).finish()
+    [run] = read_runs(store.folder)
+    assert (exit_codes(run), run.series("trainer/a")) == ([0, 1], [(1, 1)])
+
+
+def test_stop_run_interrupts_nothing(store, new_exporter, monkeypatch, caplog):
+    async def pressed(_):
+        return True
+
+    interrupts = []
+    monkeypatch.setattr("wandb.sdk.lib.interrupt.interrupt_main", lambda: interrupts.append(1))
+    monkeypatch.setattr(
+        "wandb.sdk.lib.run_stopping._RunStopCheckerImpl._check_should_stop", pressed
+    )
+    # The SDK polls for the button only online, so the test starts its poller.
+    real = wandb.init
+
+    def init(**options):
+        run = real(**options)
+        arguments = run.id, wandb.setup().asyncer, run._interface, run._settings
+        wandb.sdk.wandb_run.RunStatusChecker(*arguments)._stop_checker.start()
+        return run
+
+    monkeypatch.setattr(wandb, "init", init)
+    exporter = new_exporter()
+    store.step(1, {"a": 1})
+    turn_until(exporter, lambda: interrupts or "pressed Stop" in caplog.text or exporter.error)
+    store.step(2, {"a": 2})
+    exporter.finish()
+    assert (interrupts, exporter.error) == ([], None)
+    assert read_runs(store.folder)[0].series("trainer/a") == [(1, 1), (2, 2)]
+
+
+def test_the_trainers_variables_are_ignored(store, new_exporter, monkeypatch):
+    inherited = {"SWEEP_ID": "s", "RUN_ID": "theirs", "PROJECT": "theirs", "NAME": "theirs"}
+    inherited |= {"RUN_GROUP": "theirs", "RESUME": "must", "LAUNCH": "true"}
+    inherited |= {"FORK_FROM": "theirs?_step=1", "SERVICE": "a token", "ENTITY": "team"}
+    inherited |= {"SWEEP_PARAM_PATH": str(store.folder / "gone.yaml")}
+    for name, value in inherited.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    for run in "ab":
+        store.step(1, {"k3": 1}, run=run)
+    new_exporter().finish()
+    runs = read_runs(store.folder)
+    assert [(run.project, run.group, run.name) for run in runs] == [
+        ("p", "a", "a"),
+        ("p", "b", "b"),
+    ]
+    for run in runs:
+        about = run.of_type("run")[0]
+        assert (about["entity"], about.get("sweep_id", "")) == ("team", "")
+
+
+def test_no_api_key_is_an_error_and_no_prompt(store, new_exporter, monkeypatch, tmp_path):
+    # The SDK stays offline. With these two, it still looks for a key as it would online.
+    monkeypatch.setattr(sdk, "_needs_key", lambda _: True)
+    monkeypatch.setenv("WANDB__CLI_ONLY_MODE", "true")
+    monkeypatch.setenv("NETRC", os.devnull)
+    monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path))
+    prompts = []
+    prompt = "wandb.sdk.lib.wbauth.authenticate._use_prompted_auth"
+    monkeypatch.setattr(prompt, lambda **_: prompts.append(1))
+    store.step(1, {"a": 1}, closed=True)
+    with Inbox() as server:
+        monkeypatch.setenv("WANDB_BASE_URL", server.url)
+        exporter = new_exporter()
+        turn_until(exporter, lambda: exporter.error)
+        assert "There is no W&B API key" in exporter.error
+        monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
+        turn_until(exporter, lambda: is_saved(store, "r"))
+    assert (prompts, server.posts) == ([], [])
+
+
+def test_an_alert_that_wandb_rejects_fails_and_repeats_no_row(store, new_exporter, monkeypatch):
+    log_at_finish(monkeypatch, b"sendAlert: failed to notify")
+    exporter = new_exporter()
+    store.step(1, {"a": 1})
+    with ThreadPoolExecutor() as pool:
+        sent = pool.submit(exporter.alert, WandbAlert("r", "title", "text", "WARN"))
+        turn_until(exporter, sent.done)
+    with pytest.raises(RunDeliveryError, match="rejected by W&B"):
+        sent.result()
+    exporter.finish()
+    assert exporter.error is None
+    assert read_runs(store.folder)[0].series("trainer/a") == [(1, 1)]
+
+
+def test_a_deleted_wandb_run_holds_up_only_its_own_alerts(store, new_exporter, monkeypatch):
+    refused, real = {"deleted"}, wandb.init
+
+    def init(**options):
+        if options["group"] in refused:
+            raise wandb.errors.CommError("run was previously created and deleted")
+        return real(**options)
+
+    def pending():
+        with store.database.read() as tx:
+            return outbox.pending(tx).get("wandb", 0)
+
+    def deliver_until(left):
+        while pending() > left:
+            assert time.monotonic() < deadline
+            courier.turn()
+            time.sleep(0.02)
+
+    monkeypatch.setattr(wandb, "init", init)
+    exporter, deadline = new_exporter(), time.monotonic() + PATIENCE
+    receiver = WandbConfig().build(ReceiverContext("http://v", exporter.alert))
+    courier = outbox.Courier(store.database, receiver)
+    for number, run in enumerate(["deleted", "deleted", "other"], 1):
+        store.step(number, {"a": 1}, run=run)
+        notify(store, courier, number, run=run)
+    with ThreadPoolExecutor() as pool:
+        turn_until(exporter, pool.submit(deliver_until, 2).done)
+        assert pending() == 2
+        assert [len(run.of_type("alert")) for run in read_runs(store.folder)] == [1]
+        assert courier.error
+        refused.clear()
+        turn_until(exporter, pool.submit(deliver_until, 0).done)
+    assert courier.error is None
+    titles = [alert["title"] for alert in read_runs(store.folder)[0].of_type("alert")]
+    assert [title.split()[0] for title in titles] == ["#1", "#2"]
 
 
 def test_long_backlog_is_written_in_order_and_acknowledged_in_parts(
@@ -224,24 +365,28 @@ def test_outage_is_caught_up(store, new_exporter, monkeypatch, caplog, owner, ca
     assert sum(record.levelno == logging.ERROR for record in caplog.records) == 1
 
 
-def test_rows_are_written_again_after_an_upload_error_that_the_sdk_only_logs(
-    store, new_exporter, monkeypatch
-):
-    # Nothing is uploaded offline, so the test writes the line, which the SDK must still have.
-    words, real = b"filestream: fatal error", wandb.Run.finish
+def log_at_finish(monkeypatch, words):
+    """Nothing is uploaded offline, so the test writes the line, which the SDK must still have."""
+    real = wandb.Run.finish
     assert words in Path(wandb.util.get_core_path()).read_bytes()
 
-    def finish(run):
+    def finish(run, **options):
         internal_log = Path(run.settings.log_internal)
-        real(run)
+        real(run, **options)
         assert internal_log.stat().st_size  # It is where the SDK's own process logs.
         with internal_log.open("ab") as file:
             file.write(b'{"level":"ERROR+4","msg":"%s: 400 Bad Request"}\n' % words)
 
+    monkeypatch.setattr(wandb.Run, "finish", finish)
+
+
+def test_rows_are_written_again_after_an_upload_error_that_the_sdk_only_logs(
+    store, new_exporter, monkeypatch
+):
     exporter = new_exporter()
     store.step(1, {"a": 1}, closed=True)
     with monkeypatch.context() as patch:
-        patch.setattr(wandb.Run, "finish", finish)
+        log_at_finish(patch, b"filestream: fatal error")
         turn_until(exporter, lambda: exporter.error or is_saved(store, "r"))
     assert ("OSError" in str(exporter.error), is_saved(store, "r")) == (True, False)
     turn_until(exporter, lambda: is_saved(store, "r"))
@@ -306,6 +451,12 @@ def test_disabled_sdk_is_not_taken_for_an_export(store, new_exporter, monkeypatc
 def test_missing_sdk_names_the_extra(new_exporter, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(SetupError, match="`wandb` extra"):
+        new_exporter()
+
+
+def test_a_trainers_older_sdk_is_refused_at_start(new_exporter, monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.26.1")
+    with pytest.raises(SetupError, match=r"0\.32 or later, but 0\.26\.1 .* of its own"):
         new_exporter()
 
 

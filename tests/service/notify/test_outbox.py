@@ -7,11 +7,12 @@ from datetime import datetime
 import pytest
 
 from rlvitals_service import settings
-from rlvitals_service.alerts import model, storage
+from rlvitals_service.alerts import storage
 from rlvitals_service.errors import SetupError
 from rlvitals_service.notify import outbox, receivers
 from tests.support.alertmanager import Inbox
 from tests.support.needs import eventually, free_port
+from tests.support.outbox import notify
 
 
 def courier_for(store, kind, url, **options):
@@ -19,19 +20,6 @@ def courier_for(store, kind, url, **options):
         receivers=[{"type": kind, "url": url, **options}], public_url="http://v/"
     )
     return outbox.Courier(store.database, *receivers.build(loaded.all_receivers, loaded.link_base))
-
-
-def notify(store, courier, incident=1, state="firing", ago=0, **fields):
-    at = time.time() - ago
-    about = {"run": "r", "role": "trainer", "rule": "mask", "metric": "m", "severity": "warning"}
-    about |= {"attempt": 0, "step": 3, "first_step": 3, "value": 1.0, "baseline": 0.0}
-    about |= {"message": "High.", "fired_at": at, "state": state}
-    alert = model.Alert(id=incident, incident=incident, **about | fields)
-    notification = model.Notification(incident, alert.run, state, alert.severity, at, [alert])
-    with store.database.write() as tx:
-        storage.save(tx, alert)
-        outbox.enqueue([courier.receiver], tx, notification)
-    return alert
 
 
 def drain(store, courier):

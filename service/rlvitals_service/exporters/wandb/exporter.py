@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
 
@@ -30,6 +31,9 @@ class WandbExporter:
 
     `turn` never waits for W&B, and does not raise for it, because the worker's back-off would
     hold up the runs that work. W&B's failures are in `error` and `failures`.
+
+    A partial step waits for `stale_after` seconds. A run has fallen silent if it was last heard
+    before `silent_before()`, which by default is that long ago too.
     """
 
     def __init__(
@@ -39,7 +43,9 @@ class WandbExporter:
         data_dir: Path,
         stale_after: float,
         throttle: Throttle | None = None,
+        silent_before: Callable[[], float] | None = None,
     ) -> None:
+        self._silent_before = silent_before or (lambda: time.time() - stale_after)
         self._throttle = throttle or Throttle()
         self._client = WandbClient(project, data_dir)
         self._follower = log.Follower(f"wandb:{project}")
@@ -76,7 +82,7 @@ class WandbExporter:
         more = self._scan()
         while self._alerts:
             alert, done = self._alerts.popleft()
-            self._wake(alert.run).alerts.append((alert, done))
+            self._wake(alert.run).queue_alert(alert, done)
         for run, job in list(self._jobs.items()):
             if job.is_done:
                 self._past_failures += self._jobs.pop(run).failures
@@ -141,7 +147,14 @@ class WandbExporter:
 
     def _wake(self, run: str) -> ExportJob:
         if run not in self._jobs:
-            export = RunExport(run, self._database, self._follower, self._client, self._stale_after)
+            export = RunExport(
+                run,
+                self._database,
+                self._follower,
+                self._client,
+                self._stale_after,
+                self._silent_before,
+            )
             self._jobs[run] = ExportJob(export, self._throttle)
         self._jobs[run].has_new_work = True
         return self._jobs[run]
@@ -152,6 +165,7 @@ class WandbExporter:
         behind = []
         for stream in sorted(streams.heard_since(tx), key=lambda stream: -stream.heard_at):
             progress = saved.get((stream.run, PROGRESS_KEY), ExportProgress())
-            if progress.ready or progress.waiting or log.read(tx, progress.position, 1, stream.id):
+            pending = progress.ready or progress.waiting or progress.awaits_ending
+            if pending or log.read(tx, progress.position, 1, stream.id):
                 behind.append(stream.run)
         return behind

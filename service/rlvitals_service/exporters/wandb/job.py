@@ -9,8 +9,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from rlvitals.http import Backoff
+from rlvitals_service.errors import SetupError
 from rlvitals_service.exporters.wandb.run import RunExport
-from rlvitals_service.notify.receiver import WandbAlert
+from rlvitals_service.notify.receiver import RunDeliveryError, WandbAlert
 from rlvitals_service.worker import Throttle
 
 AlertRequest = tuple[WandbAlert, Future[None]]
@@ -34,7 +35,7 @@ class ExportJob:
     def __init__(self, export: RunExport, throttle: Throttle) -> None:
         self._throttle = throttle
         self.export = export
-        self.alerts: deque[AlertRequest] = deque()
+        self._alerts: deque[AlertRequest] = deque()
         self.has_new_work = False
         self.was_open = False
         self.started_at = -math.inf
@@ -59,6 +60,13 @@ class ExportJob:
             return False
         return (self.has_new_work and not self.error) or time.monotonic() >= self._resume_at
 
+    def queue_alert(self, alert: WandbAlert, done: Future[None]) -> None:
+        """While the export fails, so does the alert, at once: its sender has other runs' too."""
+        if self.error:
+            self._refuse(done)
+        else:
+            self._alerts.append((alert, done))
+
     def start(self, work: Callable[[], None]) -> None:
         self.has_new_work, self.was_open = False, self.export.is_open
         self.started_at = time.monotonic()
@@ -77,17 +85,24 @@ class ExportJob:
             rest_until = time.monotonic() + self._throttle.rest_after(time.thread_time() - began)
             while time.monotonic() < rest_until and self.deadline == math.inf:
                 time.sleep(0.1)  # In pieces, so that stopping need not wait for it.
-        while self.alerts:
-            self._alert(*self.alerts.popleft())
+        while self._alerts:
+            self._alert(*self._alerts.popleft())
 
     def _alert(self, alert: WandbAlert, done: Future[None]) -> None:
         if done.set_running_or_notify_cancel():
             try:
                 self.export.alert(alert)
+            except RunDeliveryError as rejection:  # The export itself works.
+                done.set_exception(rejection)
             except Exception as error:
                 done.set_exception(error)
                 raise
-            done.set_result(None)
+            else:
+                done.set_result(None)
+
+    def _refuse(self, done: Future[None]) -> None:
+        if done.set_running_or_notify_cancel():
+            done.set_exception(RunDeliveryError(f"has to wait for the export. {self.error}"))
 
     def close(self) -> None:
         """Catch up until the deadline, and finish the W&B run whatever happens."""
@@ -103,8 +118,13 @@ class ExportJob:
         except Exception as error:
             if self.error is None:
                 logger.error("Exporting %r to W&B failed, and will be retried: %r", run, error)
-            self.error = f"Exporting {run!r} failed with {type(error).__name__}. See the log."
+            if isinstance(error, SetupError):
+                self.error = f"Exporting {run!r} failed. {error}"
+            else:  # The text of the SDK's errors may quote a secret.
+                self.error = f"Exporting {run!r} failed with {type(error).__name__}. See the log."
             self.failures += 1
+            while self._alerts:
+                self._refuse(self._alerts.popleft()[1])
             delay = self._backoff.next_delay()
         else:
             if self.error is not None:

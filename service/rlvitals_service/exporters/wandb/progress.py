@@ -42,6 +42,7 @@ class ExportProgress(msgspec.Struct):
         highest_step: Each role's highest step in the current W&B run.
         relaunched_roles: The role whose rollback began that W&B run, and those that followed it.
         relaunched_at: When the first step after that rollback was measured.
+        awaits_ending: The W&B run was last finished while the training run was still running.
     """
 
     position: int = 0
@@ -51,6 +52,7 @@ class ExportProgress(msgspec.Struct):
     highest_step: dict[str, int] = msgspec.field(default={}, name="highest")
     relaunched_roles: set[str] = msgspec.field(default=set(), name="relaunched")
     relaunched_at: float | None = None
+    awaits_ending: bool = False
 
     def apply(self, change: Change, max_wait: float) -> None:
         """Apply the run's next log entry. A partial step waits for at most `max_wait` seconds."""

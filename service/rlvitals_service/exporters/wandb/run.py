@@ -1,13 +1,14 @@
 """Exporting one run: reading its log, writing the rows, and saving how far W&B has them."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from rlvitals_service.exporters.wandb.progress import ExportProgress, HistoryRow
 from rlvitals_service.exporters.wandb.sdk import WandbClient, WandbSession
 from rlvitals_service.notify.receiver import WandbAlert
 from rlvitals_service.store import log, runs, streams
-from rlvitals_service.store.database import Database, Transaction
+from rlvitals_service.store.database import Database
 
 PROGRESS_KEY = "plan"  # The key under which the store keeps a run's `ExportProgress`.
 
@@ -30,16 +31,19 @@ class RunExport:
         follower: log.Follower,
         client: WandbClient,
         stale_after: float,
+        silent_before: Callable[[], float],
     ) -> None:
         self.run = run
         self._database = database
         self._follower = follower
         self._client = client
         self._stale_after = stale_after
+        self._silent_before = silent_before
         self._progress: ExportProgress | None = None
         self._created_at: float | None = None
         self._session: WandbSession | None = None
         self._unsaved = False
+        self._state: runs.Activity | None = None  # The training run's, when it was last read.
 
     @property
     def is_open(self) -> bool:
@@ -48,11 +52,17 @@ class RunExport:
     @property
     def is_idle(self) -> bool:
         """Whether there is nothing to do until the run's log grows."""
-        return not (self._session or self._unsaved or (self._progress and self._progress.waiting))
+        waits = self._progress and (self._progress.waiting or self._progress.awaits_ending)
+        return not (self._session or self._unsaved or waits)
+
+    @property
+    def _has_failed(self) -> bool:
+        """Whether the training run fell silent. One that ends with an error does so at once."""
+        return self._state == "silent"
 
     def advance(self) -> bool:
         """Export the next batch of log entries. Return whether there is more."""
-        now = time.time()
+        now, silent_before = time.time(), self._silent_before()
         with self._database.read() as tx:
             run_streams = streams.of_run(tx, self.run)
             oldest = min(run_streams, key=lambda stream: stream.id, default=None)
@@ -63,7 +73,7 @@ class RunExport:
             progress = self._progress
             stream_ids = [stream.id for stream in run_streams]
             changes = log.read_streams(tx, stream_ids, progress.position, _BATCH)
-            active = bool(run_streams) and self._is_active(tx, run_streams, now)
+            self._state = runs.ending(tx, run_streams, silent_before).state if run_streams else None
         if created_at is None or created_at != self._created_at:
             # The run was deleted, and a new one may have taken its name.
             self._progress, self._unsaved = None, False
@@ -79,6 +89,11 @@ class RunExport:
         if not more:
             progress.stop_waiting(closed_by=now - self._stale_after)
         self._write_ready(progress, created_at)
+        active = self._state == "running"
+        if progress.awaits_ending and not active:
+            if self._has_failed:  # W&B shows it as finished, so it is resumed to correct that.
+                self._session_for(progress.generation, created_at)
+            progress.awaits_ending, self._unsaved = False, True
         if self._session is None or self._should_end(self._session) or not (active or more):
             self.checkpoint()
         return more
@@ -88,17 +103,23 @@ class RunExport:
         if self._progress is None or self._created_at is None:
             self._client.alert(alert)
             return
+        session = self._session_for(self._progress.generation, self._created_at)
         try:
-            self._session_for(self._progress.generation, self._created_at).alert(alert)
+            session.alert(alert)
         finally:
             self.checkpoint()
+        session.confirm_alert()
 
     def checkpoint(self) -> None:
-        """Finish the W&B run, and save the progress."""
+        """Finish the W&B run, as failed if the training run has failed, and save the progress."""
         session, self._session = self._session, None
         if session:
+            progress, failed = self._progress, False
+            if progress and session.generation == progress.generation:
+                progress.awaits_ending, failed = self._state == "running", self._has_failed
+                self._unsaved = True
             try:
-                session.finish()
+                session.finish(failed=failed)
             except Exception:
                 # Any row of the session may be lost, so go back to the progress last saved.
                 self._progress, self._unsaved = None, False
@@ -130,9 +151,6 @@ class RunExport:
             with suppress(Exception):  # The first failure is the one to report.
                 self.checkpoint()
             raise
-
-    def _is_active(self, tx: Transaction, run_streams: list[streams.Stream], now: float) -> bool:
-        return runs.describe(tx, run_streams, now - self._stale_after)[0].state == "running"
 
     def _should_end(self, session: WandbSession) -> bool:
         too_old = time.monotonic() - session.opened_at >= _SESSION_SECONDS

@@ -5,7 +5,14 @@ from typing import Literal
 from rlvitals_service.alerts.model import Notification
 from rlvitals_service.errors import SetupError
 from rlvitals_service.notify.message import details, headline
-from rlvitals_service.notify.receiver import Receiver, ReceiverConfig, ReceiverContext, WandbAlert
+from rlvitals_service.notify.receiver import (
+    DeliveryError,
+    Receiver,
+    ReceiverConfig,
+    ReceiverContext,
+    RunDeliveryError,
+    WandbAlert,
+)
 
 _MAX_TITLE_BYTES = 63
 
@@ -32,4 +39,13 @@ class WandbReceiver(Receiver):
         unique = f"#{notification.incident} {title}".encode()[:_MAX_TITLE_BYTES]
         level = "ERROR" if notification.severity == "critical" else "WARN"
         level = "INFO" if notification.state == "resolved" else level
-        self._send_alert(WandbAlert(notification.run, unique.decode(errors="ignore"), text, level))
+        alert = WandbAlert(notification.run, unique.decode(errors="ignore"), text, level)
+        try:
+            self._send_alert(alert)
+        except RunDeliveryError:
+            raise
+        except SetupError as error:
+            raise RunDeliveryError(f"is not set up. {error}") from None
+        except Exception as error:
+            # Each run has its own W&B run, which W&B refuses for good once it has been deleted.
+            raise RunDeliveryError(str(DeliveryError.of(error))) from None
