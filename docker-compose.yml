@@ -1,11 +1,16 @@
 # The sidecar, Prometheus, Alertmanager and Grafana on one machine. See docs/deploy.md.
-# The sidecar asks for no token here, so keep every port on loopback.
+# The sidecar needs no token here, so keep every port on loopback. deploy/network.yml opens it up.
 name: rlvitals
 
 x-probe: &probe
   interval: 10s
   timeout: 5s
   start_period: 60s
+
+# Docker gives every container the proxy in ~/.docker/config.json, which can't reach these names.
+x-no-proxy: &no-proxy
+  no_proxy: &direct sidecar,prometheus,alertmanager,localhost,127.0.0.1,${no_proxy:-${NO_PROXY:-}}
+  NO_PROXY: *direct
 
 services:
   sidecar:
@@ -15,11 +20,21 @@ services:
       target: sidecar # It has its own health check.
       args: [EXTRAS]
     environment:
-      RLVITALS_NO_AUTH: "true"
+      <<: *no-proxy
+      RLVITALS_NO_AUTH: "true" # It has no effect once there is a token.
       RLVITALS_ALLOWED_HOSTS: sidecar
-      RLVITALS_PUBLIC_URL: http://127.0.0.1:9747
+      RLVITALS_PUBLIC_URL: &public-url ${RLVITALS_PUBLIC_URL:-http://127.0.0.1:9747}
       RLVITALS_ALERTMANAGER_URL: http://alertmanager:9093
       RLVITALS_DATABASE_URL: ${SIDECAR_DATABASE_URL:-}
+      # These are passed on from the shell or .env, if they are set there.
+      RLVITALS_TOKEN:
+      RLVITALS_SLACK_URL:
+      RLVITALS_WEBHOOK_URL:
+      RLVITALS_WANDB_PROJECT:
+      WANDB_API_KEY:
+      WANDB_ENTITY:
+      WANDB_BASE_URL:
+      WANDB_MODE:
     ports: ["127.0.0.1:9747:9747"]
     volumes: ["sidecar:/data"]
     depends_on:
@@ -30,6 +45,14 @@ services:
   # It does not wait for the sidecar, since it must report one that never starts.
   prometheus:
     image: prom/prometheus:v3.13.2
+    environment:
+      RLVITALS_TOKEN:
+    # Prometheus takes a token from a file, but not from a variable.
+    entrypoint:
+      - /bin/sh
+      - -c
+      - printf %s "$$RLVITALS_TOKEN" >/tmp/rlvitals-token && exec prometheus "$$@"
+      - sh
     command:
       - --config.file=/etc/prometheus/prometheus.yml
       - --storage.tsdb.path=/prometheus
@@ -63,6 +86,9 @@ services:
   grafana:
     image: grafana/grafana:13.2.3
     environment:
+      <<: *no-proxy
+      # Or each start would replace the image's Prometheus plugin with the latest one.
+      GF_PLUGINS_PREINSTALL_AUTO_UPDATE: "false"
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
       GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:-admin}
@@ -85,14 +111,19 @@ services:
       dockerfile: deploy/Dockerfile
       target: demo
       args: [EXTRAS, TORCH_INDEX_URL]
-    command: [demo, --exit, --url, "http://sidecar:9747"]
+    environment:
+      <<: *no-proxy
+      RLVITALS_TOKEN:
+    # Its 100 steps last five minutes, so that Prometheus scrapes enough for curves.
+    command: [demo, --step-seconds, "3", --url, "http://sidecar:9747", --public-url, *public-url]
     depends_on:
       sidecar: {condition: service_healthy}
       prometheus: {condition: service_healthy}
 
   # `--env-file deploy/postgres.env` turns this on and points the sidecar at it.
   postgres:
-    profiles: [postgres]
+    # `--profile demo` overrides that file's COMPOSE_PROFILES, so the file adds `demo` here too.
+    profiles: [postgres, "${POSTGRES_SECOND_PROFILE:-postgresql}"]
     image: postgres:17.6-alpine
     environment:
       POSTGRES_USER: rlvitals

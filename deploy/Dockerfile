@@ -6,7 +6,7 @@ RUN useradd --uid 10001 --user-group --create-home rlvitals \
 ENTRYPOINT ["rlvitals"]
 
 FROM base AS build
-ARG EXTRAS=postgres
+ARG EXTRAS=postgres,wandb
 WORKDIR /src
 COPY pyproject.toml README.md ./
 COPY metrics_core metrics_core

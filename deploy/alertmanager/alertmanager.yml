@@ -1,3 +1,5 @@
+templates: [slack.tmpl]
+
 route:
   receiver: team
   group_by: [alertname, run]
@@ -16,3 +18,4 @@ receivers:
   # Until it has a destination, alerts show only on Alertmanager's page.
   - name: team
     # webhook_configs: [{url: "https://pager.example.com/hook"}]
+    # slack_configs: [{api_url: "https://slack.example.com/hook", send_resolved: true, mrkdwn_in: [pretext]}]

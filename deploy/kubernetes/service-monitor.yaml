@@ -3,6 +3,9 @@ apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
   name: rlvitals
+  labels:
+    # kube-prometheus-stack selects only monitors with the name of its Helm release. Put yours here.
+    release: kube-prometheus-stack
 spec:
   selector:
     matchLabels: {app: rlvitals}

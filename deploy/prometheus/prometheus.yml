@@ -13,8 +13,8 @@ scrape_configs:
   - job_name: rlvitals
     static_configs:
       - targets: ["sidecar:9747"]
-    # For a sidecar that has tokens:
-    # authorization: {credentials_file: /run/secrets/rlvitals-read-token}
+    # docker-compose.yml writes this file. It is empty if the sidecar has no token.
+    authorization: {credentials_file: /tmp/rlvitals-token}
     # A run keeps its series when another sidecar takes the lead, so no window counts it twice.
     metric_relabel_configs:
       - {source_labels: [run], regex: "(?s).+", target_label: instance, replacement: rlvitals}

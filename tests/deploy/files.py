@@ -12,6 +12,13 @@ def load(path):
 
 
 SERVICES = load(ROOT / "docker-compose.yml")["services"]
+NETWORK = ["-f", "docker-compose.yml", "-f", "deploy/network.yml"]
+
+
+def environment(service):
+    """The variables that a rendered service's container gets."""
+    given = service.get("environment", {})
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def stage(name):

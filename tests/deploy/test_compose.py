@@ -3,42 +3,19 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import urllib3
 
-from tests.deploy.files import DEPLOY, SERVICES, load, stage
-from tests.support.needs import PATIENCE, ROOT, missing
+from rlvitals.http import connect
+from rlvitals_service.demo.scenario import STEPS
+from tests.deploy.files import DEPLOY, NETWORK, SERVICES, environment, load, stage
+from tests.support.needs import PATIENCE, ROOT
 
 CORE = {"sidecar", "prometheus", "alertmanager", "grafana"}
-
-
-@pytest.fixture(scope="module")
-def compose():
-    """Resolve the file under these flags, apart from the developer's own variables."""
-    for command in (["docker-compose"], ["docker", "compose"]):
-        probe = [*command, "version"]
-        if shutil.which(command[0]) and not subprocess.run(probe, capture_output=True).returncode:
-            break
-    else:
-        missing("needs `docker compose` or `docker-compose` on PATH")
-
-    def resolve(*flags, **variables):
-        result = subprocess.run(
-            [*command, "--env-file", os.devnull, *flags, "config", "--format", "json"],
-            cwd=ROOT,
-            env={name: os.environ[name] for name in ("PATH", "HOME")} | variables,
-            capture_output=True,
-            text=True,
-            timeout=PATIENCE,
-        )
-        assert (result.returncode, result.stderr) == (0, "")
-        return json.loads(result.stdout)["services"]
-
-    return resolve
 
 
 @pytest.mark.parametrize("profiles", [[], ["demo"], ["postgres"], ["demo", "postgres"]], ids=str)
@@ -55,6 +32,56 @@ def test_the_env_file_points_the_sidecar_at_postgres(compose):
     assert services["postgres"]["environment"]["POSTGRES_PASSWORD"] == "mine"
     url = services["sidecar"]["environment"]["RLVITALS_DATABASE_URL"]
     assert url == "postgresql://rlvitals:mine@postgres/rlvitals"
+
+
+@pytest.mark.parametrize("demo", [[], ["demo"]], ids=str)
+def test_postgres_goes_with_the_demo_and_with_a_dotenv(compose, demo):
+    flags = ["--env-file", "deploy/postgres.env", *(f"--profile={name}" for name in demo)]
+    assert set(compose(*flags)) == CORE | {"postgres", *demo}
+    dotenv = "GRAFANA_PASSWORD=g\nPOSTGRES_PASSWORD=p\n"
+    services = compose("--env-file", ".env", *flags, dotenv=dotenv)
+    assert set(services) == CORE | {"postgres", *demo}
+    assert environment(services["grafana"])["GF_SECURITY_ADMIN_PASSWORD"] == "g"
+    assert environment(services["postgres"])["POSTGRES_PASSWORD"] == "p"
+    assert ":p@postgres/" in environment(services["sidecar"])["RLVITALS_DATABASE_URL"]
+
+
+def test_the_demo_lasts_minutes_and_prints_the_published_address(compose):
+    services = compose("--profile=demo", RLVITALS_TOKEN="secret")
+    command = services["demo"]["command"]
+    flags = dict(zip(command[1::2], command[2::2], strict=True))
+    assert float(flags["--step-seconds"]) * STEPS == 300
+    [port] = services["sidecar"]["ports"]
+    assert flags["--public-url"] == f"http://{port['host_ip']}:{port['published']}"
+    assert environment(services["demo"])["RLVITALS_TOKEN"] == "secret"
+
+
+@pytest.mark.parametrize("name", ["sidecar", "demo", "grafana"])
+def test_only_outside_addresses_go_to_dockers_proxy(compose, monkeypatch, name):
+    services = compose("--profile=demo", NO_PROXY="wandb.corp")
+    # Docker adds its proxy's variables, where the service does not set them itself.
+    docker = {"http_proxy": "http://127.0.0.1:1", "no_proxy": "other", "NO_PROXY": "other"}
+    for variable, value in (docker | environment(services[name])).items():
+        monkeypatch.setenv(variable, value)
+    hosts = ["sidecar:9747", "alertmanager:9093", "prometheus:9090", "wandb.corp", "slack.example"]
+    pools = [connect(urllib3.util.parse_url(f"http://{host}")) for host in hosts]
+    assert [pool.proxy is not None for pool in pools] == [False] * 4 + [True]
+
+
+def test_wandb_gets_the_shells_variables_and_no_empty_one(compose):
+    assert not [name for name in environment(compose()["sidecar"]) if "WANDB" in name]
+    shell = {"WANDB_API_KEY": "k", "WANDB_ENTITY": "team", "RLVITALS_WANDB_PROJECT": "p"}
+    assert shell.items() <= environment(compose(**shell)["sidecar"]).items()
+    assert "wandb" in dict(stage("build"))["ARG"].removeprefix("EXTRAS=").split(",")
+
+
+def test_the_sidecar_alone_is_opened_to_the_network_and_only_with_a_token(compose):
+    url = {"RLVITALS_PUBLIC_URL": "http://monitor:9747"}
+    with pytest.raises(ValueError, match="RLVITALS_TOKEN"):
+        compose(*NETWORK, RLVITALS_TOKEN="", **url)
+    services = compose(*NETWORK, RLVITALS_TOKEN="secret", **url)
+    addresses = {name: [port.get("host_ip") for port in services[name]["ports"]] for name in CORE}
+    assert addresses == {name: ["127.0.0.1"] for name in CORE} | {"sidecar": [None]}
 
 
 def mounts(service):
