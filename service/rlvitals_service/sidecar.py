@@ -44,6 +44,7 @@ class Sidecar:
                 settings.data_dir,
                 settings.stale_after,
                 throttle(),
+                self.silent_before,
             )
         self.receivers = receivers.build(
             settings.all_receivers, settings.link_base, wandb.alert if wandb else None

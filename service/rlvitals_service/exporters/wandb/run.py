@@ -9,6 +9,7 @@ from rlvitals_service.exporters.wandb.sdk import WandbClient, WandbSession
 from rlvitals_service.notify.receiver import WandbAlert
 from rlvitals_service.store import log, runs, streams
 from rlvitals_service.store.database import Database
+from rlvitals_service.store.endings import Activity
 
 PROGRESS_KEY = "plan"  # The key under which the store keeps a run's `ExportProgress`.
 
@@ -43,7 +44,7 @@ class RunExport:
         self._created_at: float | None = None
         self._session: WandbSession | None = None
         self._unsaved = False
-        self._state: runs.Activity | None = None  # The training run's, when it was last read.
+        self._state: Activity | None = None  # The training run's, when it was last read.
 
     @property
     def is_open(self) -> bool:
