@@ -1,5 +1,6 @@
 """One way to open an HTTP connection, and one way to back off after a failure."""
 
+import contextlib
 import ipaddress
 import socket
 import urllib.request
@@ -31,11 +32,13 @@ class Backoff:
 
 def connect(address: Url) -> urllib3.PoolManager:
     """Make a connection pool for `address`, through the environment's proxy unless it is local."""
-    proxy = urllib.request.getproxies().get(address.scheme or "")
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get(address.scheme or "")
     if (
         not proxy
         or is_local(address.host or "")
         or urllib.request.proxy_bypass(address.netloc or "")
+        or in_ranges(address.host or "", proxies.get("no", ""))
     ):
         return urllib3.PoolManager()
     try:
@@ -47,6 +50,15 @@ def connect(address: Url) -> urllib3.PoolManager:
             f"{address.scheme}_proxy is not the address of an HTTP proxy. "
             f"Correct it, or add {address.host} to no_proxy."
         ) from None
+
+
+def in_ranges(host: str, no_proxy: str) -> bool:
+    """Whether `host` is an IP address in one of no_proxy's CIDR ranges, which urllib ignores."""
+    for entry in no_proxy.replace(",", " ").split():
+        with contextlib.suppress(ValueError):
+            if ipaddress.ip_address(host.strip("[]")) in ipaddress.ip_network(entry, strict=False):
+                return True
+    return False
 
 
 def is_local(host: str) -> bool:

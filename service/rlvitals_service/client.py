@@ -67,6 +67,7 @@ class Client:
         try:
             return json.loads(reply.data)
         except ValueError:
+            cure = self._transport.proxy_cure or "Check --url."
             raise SetupError(
-                f"{self.url} answered HTTP {reply.status}, and not as a sidecar would. Check --url."
+                f"{self.url} answered HTTP {reply.status}, and not as a sidecar would. {cure}"
             ) from None

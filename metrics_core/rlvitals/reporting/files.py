@@ -76,16 +76,19 @@ class Lock:
 
     Attributes:
         held: False if someone else has it, or the file system can't lock.
+        busy: Someone else has it.
     """
 
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         _locks.add(self)
-        self.held = False
+        self.held = self.busy = False
         if sys.platform != "win32":
-            with contextlib.suppress(OSError):
+            try:
                 fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 self.held = True
+            except OSError as error:
+                self.busy = isinstance(error, BlockingIOError)
 
     def release(self) -> None:
         with contextlib.suppress(KeyError, OSError):

@@ -1,14 +1,18 @@
 """The path behind a reporter: a queue, a thread that moves it into the spool, and the uploader."""
 
 import contextlib
+import itertools
+import math
 import queue
 import threading
 import time
 from collections import deque
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import msgspec
 
+from rlvitals import wire
 from rlvitals.reporting.identity import Identity
 from rlvitals.reporting.records import END_OF_STEP, Entry, to_records
 from rlvitals.reporting.spool import Spool
@@ -20,16 +24,27 @@ MAX_QUEUE_BYTES = 256 * 2**20
 LINGER_SECONDS = 0.5
 """How long a log may wait to be merged with others, if its step doesn't end first."""
 
-SIDECAR_PATIENCE_SECONDS = 1.9
-"""How long closing waits for each answer: a little under the 2 s that are promised."""
-LONGEST_DRAIN_SECONDS = 30.0
-"""How long closing goes on sending a backlog to a sidecar that does answer."""
+SIDECAR_PATIENCE_SECONDS = 1.7
+"""How long closing waits for each answer. With the last push, it is under the 2 s promised."""
+LONGEST_SPOOLING_SECONDS = 25.0
+"""How long closing goes on moving the queue into the spool."""
+LONGEST_DRAIN_SECONDS = 29.5
+"""How long closing may take, if the sidecar does answer: a little under the 30 s promised."""
 LOCAL_PATIENCE_SECONDS = 10.0
 """How long closing waits for a device or disk that makes no progress."""
 
 _ENTRIES_PER_PASS = 512
 _END_OF_STEP_RESERVE_BYTES = 16 * 2**20
 _POLL_SECONDS = 0.005
+_LAST_PUSH_SECONDS = 0.2
+_DROPPED: Entry = (None, None, None, 0.0)
+"""Stands in the queue for calls that were dropped."""
+
+Translate = Callable[[list[Entry]], Iterable[wire.Record | Identity]]
+"""Turns calls into records. An `Identity` among them begins a new sender, for those after it."""
+
+_Positions = list[tuple[Spool, int]]
+"""Each sender's spool, and the number of its next record."""
 
 
 class Pipeline:
@@ -37,91 +52,139 @@ class Pipeline:
 
     The methods that the trainer calls take no lock. So they can't be held up by a thread that is
     stuck on a disk, a device or the network, and they are safe in a signal handler.
+
+    Without a `transport` it is offline, and only spools. A `first_seq` above 0 continues a sender
+    that an earlier pipeline began.
     """
 
     def __init__(
-        self, identity: Identity, root: Path, transport: Transport, warnings: WarnOnce
+        self,
+        identity: Identity,
+        root: Path,
+        transport: Transport | None,
+        warnings: WarnOnce,
+        translate: Translate | None = None,
+        *,
+        first_seq: int = 0,
     ) -> None:
-        self.identity = identity
-        self._warnings = warnings
-        self._spool = Spool(root, identity, warnings)
-        self._uploader = Uploader(self._spool, transport, warnings)
+        self._root, self._transport, self._warnings = root, transport, warnings
+        self._translate = translate or (lambda entries: to_records(entries, warnings))
+        self._spool = Spool(root, identity, warnings, offline=not transport, first_seq=first_seq)
+        self._uploader = Uploader(self._spool, transport, warnings) if transport else None
         self._queue: deque[Entry] = deque()
         self._queued_bytes = 0
-        # Each request wakes the thread. `flush` sends a list, to which the thread appends how many
-        # records there are once the queue is spooled.
-        self._requests: queue.SimpleQueue[list[int] | None] = queue.SimpleQueue()
-        self._closing = self._clean = False
+        self._dropping = False
+        # Each request wakes the thread. `flush` sends a list, to which the thread appends how far
+        # the spools go once the queue is in them.
+        self._requests: queue.SimpleQueue[list[_Positions] | None] = queue.SimpleQueue()
+        self._closing = self._clean = self._released = False
+        self._error: str | None = None
+        self._close_began = math.inf
         self._last_progress = 0.0
         self._losses_at_last_flush = 0
         self._thread = threading.Thread(target=self._run, name="rlvitals-spooler", daemon=True)
-        self._uploader.thread.start()
+        if self._uploader:
+            self._uploader.thread.start()
         self._thread.start()
 
+    @property
+    def identity(self) -> Identity:
+        """The current sender."""
+        return self._spool.identity
+
+    @property
+    def next_seq(self) -> int:
+        return self._spool.appended
+
     def put(self, entry: Entry, nbytes: int) -> None:
+        """Queue a call. One of 0 bytes is a marker for `translate`, and is never dropped."""
         ends_step = entry[1] is END_OF_STEP
         # Ends of steps have room of their own, so that steps still close when logs are dropped.
-        if self._queued_bytes > MAX_QUEUE_BYTES + (_END_OF_STEP_RESERVE_BYTES if ends_step else 0):
+        room = MAX_QUEUE_BYTES + (_END_OF_STEP_RESERVE_BYTES if ends_step else 0)
+        if nbytes and self._queued_bytes > room:
             self._warnings.lose(
                 "queue full",
                 "logs are coming faster than they can be spooled, so some are being dropped. "
                 "Log less often, or set RLVITALS_SPOOL_DIR to a faster disk.",
             )
+            if not self._dropping:
+                self._queue.append(_DROPPED)
+            self._dropping = True
             return
+        self._dropping = False
         self._queued_bytes += nbytes
         self._queue.append(entry)
-        if ends_step:
+        if ends_step or not nbytes:
             self._requests.put(None)
 
-    def flush(self, timeout: float) -> bool:
+    def flush(self, timeout: float, *, consume: bool = True) -> bool:
+        """Without `consume`, the next flush still reports the losses that this one does."""
         deadline = time.monotonic() + timeout
-        spooled: list[int] = []
+        spooled: list[_Positions] = []
         self._requests.put(spooled)
-        self._uploader.hurried = True
+        self._hurry(True)
         try:
             while not self._is_settled(spooled):
                 if time.monotonic() >= deadline or not self._thread.is_alive():
-                    return self._is_settled(spooled) and self._lost_nothing()
+                    return self._is_settled(spooled) and self._all_is_well(consume)
                 time.sleep(_POLL_SECONDS)
-            return self._lost_nothing()
+            return self._all_is_well(consume)
         finally:
-            self._uploader.hurried = self._closing
+            self._hurry(self._closing)
 
-    def begin_close(self, *, clean: bool) -> None:
-        self._last_progress, self._clean = time.monotonic(), clean
+    def begin_close(self, *, clean: bool, error: str | None = None) -> None:
+        """`error` describes the exception that ended the sender, if it did not end cleanly."""
+        self._last_progress = self._close_began = time.monotonic()
+        self._clean, self._error = clean, error
         self._closing = True
         self._requests.put(None)
 
     def wait_closed(self) -> None:
-        while self._thread.is_alive():
+        while self._thread.is_alive() and not self._released:
             if time.monotonic() - self._last_progress > LOCAL_PATIENCE_SECONDS:
                 self._warnings.warn("stuck", "closed without waiting for a stuck device or disk.")
                 return
-            self._thread.join(0.1)
+            self._thread.join(0.02)
+        # Looking up the sidecar's name for the last push can't be given a timeout of its own.
+        self._thread.join(self._last_progress + _LAST_PUSH_SECONDS - time.monotonic())
 
-    def _is_settled(self, spooled: list[int]) -> bool:
-        """Whether every record that was logged before the flush has left the spool."""
+    def _hurry(self, hurried: bool) -> None:
+        if self._uploader:
+            self._uploader.hurried = hurried
+
+    def _positions(self) -> _Positions:
+        spools = self._uploader.spools.copy() if self._uploader else [self._spool]
+        return [(spool, spool.appended) for spool in spools]
+
+    def _is_settled(self, spooled: list[_Positions]) -> bool:
+        """Whether all that was logged before the flush has left the spool or, offline, is in it."""
         if not self._thread.is_alive():
-            spooled = [self._spool.appended]
-        return bool(spooled) and self._spool.settled >= spooled[0] and self._uploader.caught_up
+            spooled = [self._positions()]
+        if not spooled or not self._uploader:
+            return bool(spooled)
+        return self._uploader.caught_up and all(spool.settled >= n for spool, n in spooled[0])
 
-    def _lost_nothing(self) -> bool:
-        """Whether no data was dropped since this was last asked."""
-        before, self._losses_at_last_flush = self._losses_at_last_flush, self._warnings.losses
-        return before == self._losses_at_last_flush
+    def _all_is_well(self, consume: bool) -> bool:
+        """Whether no data was dropped since this was last asked, and the latest counts."""
+        before, losses = self._losses_at_last_flush, self._warnings.losses
+        if consume:
+            self._losses_at_last_flush = losses
+        kept = not self._uploader.uncounted if self._uploader else self._spool.on_disk
+        return kept and before == losses
 
     def _run(self) -> None:
         closing = False
         while not closing:
+            self._spool.touch()
             requests = self._wait_for_requests()
             closing = self._closing  # Read before the queue is, so that no last entry is missed.
             self._spool_queue()
             for request in requests:
                 if request is not None:
-                    request.append(self._spool.appended)
+                    request.append(self._positions())
         self._close()
 
-    def _wait_for_requests(self) -> list[list[int] | None]:
+    def _wait_for_requests(self) -> list[list[_Positions] | None]:
         requests = []
         with contextlib.suppress(queue.Empty):
             requests.append(self._requests.get(timeout=LINGER_SECONDS))
@@ -131,8 +194,17 @@ class Pipeline:
         """Spool what is queued now, in passes, so that room is freed as it goes."""
         left, nbytes = len(self._queue), self._queued_bytes
         while left:
+            if time.monotonic() - self._close_began > LONGEST_SPOOLING_SECONDS:
+                self._drop_queue()
+                break
             count = min(left, _ENTRIES_PER_PASS)
-            self._spool_entries([self._queue.popleft() for _ in range(count)])
+            entries = [self._queue.popleft() for _ in range(count)]
+            for dropped, group in itertools.groupby(entries, lambda entry: entry is _DROPPED):
+                if dropped:
+                    self._spool.skip()
+                else:
+                    self._spool_entries(list(group))
+            self._spool.touch()
             freed = nbytes * count // left
             left, nbytes = left - count, nbytes - freed
             self._queued_bytes -= freed
@@ -140,34 +212,72 @@ class Pipeline:
         if not self._queue:
             self._queued_bytes = 0  # Two threads update it without a lock, so it can drift.
 
+    def _drop_queue(self) -> None:
+        self._warnings.lose(
+            "queue left",
+            f"closing ran out of time, and dropped the last {len(self._queue):,} calls before they "
+            "were spooled. Log less often, or call flush(None) before close().",
+        )
+        self._queue.clear()
+        self._spool.skip()
+
     def _spool_entries(self, entries: list[Entry]) -> None:
         encoded: list[bytes] = []
         try:
-            for record in to_records(entries, self._warnings):
-                record.seq = self._spool.appended + len(encoded)
-                encoded.append(msgspec.json.encode(record))
+            for item in self._translate(entries):
+                if isinstance(item, Identity):
+                    self._spool.append(encoded)
+                    encoded = []
+                    self._begin_sender(item)
+                else:
+                    item.seq = self._spool.appended + len(encoded)
+                    encoded.append(msgspec.json.encode(item))
             self._spool.append(encoded)
         except Exception as error:
             self._warnings.lose("spooler", f"dropped logs that could not be spooled: {error!r}")
-        self._uploader.wake()
+            self._spool.skip()
+        if self._uploader:
+            self._uploader.wake()
+
+    def _begin_sender(self, identity: Identity) -> None:
+        former = self._spool
+        former.end()
+        self._spool = Spool(self._root, identity, self._warnings, offline=not self._uploader)
+        if self._uploader:
+            self._uploader.spools.append(self._spool)
+        else:
+            former.release(finished=False)
 
     def _close(self) -> None:
-        """Let the uploader empty the spool while it makes progress, then give up the spool."""
-        uploader, began = self._uploader, time.monotonic()
-        if self._clean:
-            self._spool.mark_closed()
-        uploader.finish(send_closed=self._clean)
-        while uploader.thread.is_alive():
-            self._last_progress = now = time.monotonic()
-            quiet = now - max(began, uploader.last_progress)
-            if quiet > SIDECAR_PATIENCE_SECONDS or now - began > LONGEST_DRAIN_SECONDS:
-                break
-            uploader.thread.join(0.02)
-        uploader.stop()
-        self._spool.release(finished=uploader.finished)
-        if self._spool.settled < self._spool.appended and not uploader.has_warned:
+        """Give up the spools, once the uploader has emptied them or makes no more progress."""
+        self._spool.end(closed=self._clean, error=self._error)
+        uploader, transport = self._uploader, self._transport
+        if not uploader or not transport:
+            self._spool.release(finished=False)
+            return
+        self._drain(uploader)
+        finished, positions = uploader.finished, self._positions()
+        last_push = None if finished else uploader.last_push()
+        for spool, _ in positions:
+            spool.release(finished=finished)
+        if any(spool.settled < n for spool, n in positions) and not uploader.has_warned:
             self._warnings.warn(
                 "undelivered",
                 "closed before the sidecar had taken every record. The rest stay in "
-                f"{self._spool.folder}, and this run's next reporter sends them.",
+                f"{self._spool.folder}, and this run's next reporter sends them. "
+                "So does `rlvitals sync`.",
             )
+        self._last_progress, self._released = time.monotonic(), True
+        if last_push:
+            transport.push_without_waiting(last_push)
+
+    def _drain(self, uploader: Uploader) -> None:
+        began = time.monotonic()
+        uploader.finish()
+        while uploader.thread.is_alive():
+            self._last_progress = now = time.monotonic()
+            quiet = now - max(began, uploader.last_progress)
+            if quiet > SIDECAR_PATIENCE_SECONDS or now - self._close_began > LONGEST_DRAIN_SECONDS:
+                break
+            uploader.thread.join(0.02)
+        uploader.stop()

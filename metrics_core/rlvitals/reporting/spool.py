@@ -1,41 +1,29 @@
 """Records that the sidecar has not acknowledged: on disk if possible, and otherwise in memory.
 
-A reporter owns one folder in its run's folder, and holds a lock on the file `owner` in it. Records
-are kept in segments: a segment is one file and one push, and is deleted when that push is
-acknowledged. A folder whose reporter is gone is an orphan, which any reporter of the run may send.
+A sender owns one folder in its run's folder. Records are kept in segments: a segment is one file
+and one push, and is deleted when that push is acknowledged.
 """
 
 import contextlib
 import os
 import shutil
 import threading
+import time
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
-from rlvitals.reporting import files
+from rlvitals.reporting import files, folders
+from rlvitals.reporting.folders import SenderEnding, SpoolHeader
 from rlvitals.reporting.identity import Identity
 from rlvitals.warn_once import WarnOnce
 
-VERSION = 1
 SEGMENT_BYTES = 2**19
 SEGMENT_RECORDS = 1_000
 MAX_DISK_BYTES = 2**30
 MAX_MEMORY_BYTES = 64 * 2**20
-MAX_REFUSED_BYTES = 16 * 2**20
-
-_HEADER_PREFIX = b'{"spool":'
-_OWNER_FILE, _CLOSED_FILE, _SEGMENT_FILES = "owner", "closed", "*.records"
-
-
-class _SpoolHeader(msgspec.Struct):
-    """The first frame of every file. `spool` is the format's version."""
-
-    spool: int
-    sender: Identity
 
 
 @dataclass(eq=False)
@@ -57,20 +45,34 @@ class Segment:
 
 
 class Spool:
-    """A reporter's own backlog. One thread appends while another takes.
+    """A sender's own backlog. One thread appends while another takes.
 
     Attributes:
-        appended: How many records have been appended.
-        settled: How many records, from the first, have been sent, set aside or dropped.
+        appended: The next record's number.
+        settled: Every record with a lower number has been sent, set aside or dropped.
+        ending: How the sender ended. Nothing is appended once it is set.
     """
 
-    def __init__(self, root: Path, identity: Identity, warnings: WarnOnce) -> None:
-        name = f"{_launch_prefix(identity)}.{identity.rank}.{os.urandom(6).hex()}"
+    def __init__(
+        self,
+        root: Path,
+        identity: Identity,
+        warnings: WarnOnce,
+        *,
+        offline: bool,
+        first_seq: int = 0,
+    ) -> None:
+        name = folders.folder_name(identity, os.urandom(6).hex())
         self.folder = files.run_folder(root, identity.run) / name
         self.identity = identity
-        self.appended = self.settled = 0
+        self.appended = self.settled = first_seq
+        self.ending: SenderEnding | None = None
         self._warnings = warnings
-        self._header = files.frame(msgspec.json.encode(_SpoolHeader(VERSION, identity)))
+        self._offline = offline
+        self._header = files.frame(
+            msgspec.json.encode(SpoolHeader(folders.VERSION, identity, offline))
+        )
+        self._next_touch = 0.0
         self._segments: deque[Segment] = deque()
         self._filling: Segment | None = None
         self._mutex = threading.Lock()
@@ -84,6 +86,28 @@ class Spool:
             self._drop_oldest(on_disk=True, limit=MAX_DISK_BYTES)
             self._drop_oldest(on_disk=False, limit=MAX_MEMORY_BYTES)
 
+    def skip(self) -> None:
+        """Leave out a number, by which the sidecar sees that something was dropped here."""
+        with self._mutex:
+            self.appended += 1
+            if not self._segments:
+                self.settled = self.appended
+
+    @property
+    def on_disk(self) -> bool:
+        """Whether no record waits in memory alone. It takes no lock, as the trainer may ask."""
+        return all(segment.on_disk for segment in self._segments.copy())
+
+    @property
+    def backlog_bytes(self) -> int:
+        with self._mutex:
+            return sum(segment.size for segment in self._segments)
+
+    def backlog(self) -> list[bytes]:
+        """Every record that waits. They stay in the spool."""
+        with self._mutex:
+            return [record for segment in self._segments for record in self._read(segment)]
+
     def oldest(self) -> tuple[Segment, list[bytes]] | None:
         """The next segment and its records. It stays in the spool until `discard`."""
         with self._mutex:
@@ -92,36 +116,28 @@ class Spool:
             segment = self._segments[0]
             if segment is self._filling:
                 self._filling = None
-            if segment.records is not None:
-                return segment, segment.records
-            try:
-                return segment, read_records(segment.path, self._warnings)
-            except OSError as error:
-                self._warnings.lose("unreadable", f"skipped part of the spool: {error}.")
-                self._forget(segment)
-                return segment, []
+            return segment, self._read(segment)
 
     def discard(self, segment: Segment) -> None:
         with self._mutex:
             if segment in self._segments:
                 self._delete(segment)
 
-    def set_aside(self, body: bytes) -> str:
-        """Keep a refused push where the user can mend and resend it, and say where."""
-        path = self.folder.with_name(f"{self.folder.name}.refused")
-        try:
-            files.make_folder(path.parent)
-            if not path.exists() or path.stat().st_size < MAX_REFUSED_BYTES:
-                files.write(path, body + b"\n")
-        except OSError as error:
-            return f"They could not be set aside: {error}."
-        return f"They are set aside in {path}."
+    def touch(self) -> None:
+        """Show `rlvitals sync` that this sender lives. Call it often."""
+        if time.monotonic() < self._next_touch:
+            return
+        self._next_touch = time.monotonic() + folders.TOUCH_SECONDS
+        with contextlib.suppress(OSError):
+            os.utime(self.folder / folders.OWNER_FILE)
 
-    def mark_closed(self) -> None:
-        """Let the next reporter tell the sidecar that this one ended well, if this one can't."""
+    def end(self, *, closed: bool = False, error: str | None = None) -> None:
+        """Note how the sender ended, so that another can tell the sidecar if this one can't."""
+        ending = SenderEnding(closed, error, self.appended)
         with self._mutex, contextlib.suppress(OSError):
             self._claim_folder()
-            files.write(self.folder / _CLOSED_FILE, b"")
+            files.write(self.folder / folders.ENDING_FILE, files.frame(msgspec.json.encode(ending)))
+        self.ending = ending
 
     def release(self, *, finished: bool) -> None:
         """Give up the folder: remove it if `finished`, or else leave it to the next reporter."""
@@ -129,12 +145,24 @@ class Spool:
             for segment in self._segments:
                 if not segment.on_disk:  # The disk may have room again.
                     segment.on_disk = self._write(segment, segment.records or [], new_file=True)
-            if not all(segment.on_disk for segment in self._segments):
+            if not self.on_disk:
                 self._warnings.lose("unsaved", "closed with records neither delivered nor spooled.")
             if self._folder_lock and finished:
-                _remove(self.folder, self._folder_lock)
+                folders.remove(self.folder, self._folder_lock)
             elif self._folder_lock:
                 self._folder_lock.release()
+
+    def _read(self, segment: Segment) -> list[bytes]:
+        if segment.records is not None:
+            return segment.records
+        try:
+            records = folders.read_records(segment.path, self._warnings)
+        except OSError as error:
+            self._warnings.lose("unreadable", f"skipped part of the spool: {error}.")
+            return []
+        if sum(map(len, records)) < segment.size:  # It was deleted while it was being filled.
+            self._warnings.lose("damage", f"part of {segment.path} is gone. The rest is sent.")
+        return records
 
     def _fill(self, records: list[bytes]) -> int:
         """Put as many of `records` as fit into the newest segment, and return how many."""
@@ -167,10 +195,11 @@ class Spool:
                 self._claim_folder()
             files.write(segment.path, self._header + data if new_file else data)
         except OSError as error:
+            fate = "and are lost when the job ends" if self._offline else "and are still sent"
             self._warnings.warn(
                 "disk",
                 f"can't write the spool in {self.folder.parent} ({error}). Records wait in memory "
-                "and are still sent. Free some space, or set RLVITALS_SPOOL_DIR.",
+                f"{fate}. Free some space, or set RLVITALS_SPOOL_DIR.",
             )
             return False
         return True
@@ -187,8 +216,8 @@ class Spool:
         hidden = self.folder.with_name(f".{self.folder.name}")
         files.make_folder(hidden)
         try:
-            files.write(hidden / _OWNER_FILE, self._header, "wb")
-            self._folder_lock = files.Lock(hidden / _OWNER_FILE)
+            files.write(hidden / folders.OWNER_FILE, self._header, "wb")
+            self._folder_lock = files.Lock(hidden / folders.OWNER_FILE)
             hidden.rename(self.folder)
         except OSError:
             shutil.rmtree(hidden, ignore_errors=True)
@@ -203,109 +232,20 @@ class Spool:
             if excess <= 0:
                 break
             excess -= segment.size
+            synced = self._offline and on_disk and not segment.path.exists()
             self._delete(segment)
-            self._warnings.lose(
-                "spool full",
-                f"the backlog passed {limit / 2**20:g} MiB {where}, so its oldest records are "
-                "being dropped. Check the sidecar.",
-            )
+            if not synced:
+                cure = "Run `rlvitals sync`" if self._offline else "Check the sidecar"
+                self._warnings.lose(
+                    "spool full",
+                    f"the backlog passed {limit / 2**20:g} MiB {where}, so its oldest records are "
+                    f"being dropped. {cure}.",
+                )
 
     def _delete(self, segment: Segment) -> None:
         with contextlib.suppress(OSError):
             segment.path.unlink()
-        self._forget(segment)
-
-    def _forget(self, segment: Segment) -> None:
         self._segments.remove(segment)
         if segment is self._filling:
             self._filling = None
         self.settled = self._segments[0].first if self._segments else self.appended
-
-
-@dataclass
-class Orphan:
-    """The locked folder of a reporter that is gone."""
-
-    folder: Path
-    identity: Identity
-    lock: files.Lock
-
-    @property
-    def segments(self) -> list[Path]:
-        return sorted(self.folder.glob(_SEGMENT_FILES))
-
-    @property
-    def closed(self) -> bool:
-        return (self.folder / _CLOSED_FILE).exists()
-
-    def remove(self) -> None:
-        _remove(self.folder, self.lock)
-
-
-def orphans(spool: Spool, warnings: WarnOnce) -> Iterator[Orphan]:
-    """Lock the run's abandoned folders one at a time, earliest attempt first."""
-    try:
-        folders = sorted(spool.folder.parent.iterdir())
-    except OSError:
-        return
-    peers, rank = f"{_launch_prefix(spool.identity)}.", spool.identity.rank
-    for folder in folders:
-        if folder == spool.folder or not folder.name[0].isdigit():
-            continue
-        # On a shared disk, every rank probing every other's lock would be quadratic. So within one
-        # launch, rank 0 probes them all, and the others only their own rank's.
-        if rank and folder.name.startswith(peers) and not folder.name.startswith(f"{peers}{rank}."):
-            continue
-        try:
-            lock = files.Lock(folder / _OWNER_FILE)
-        except OSError:  # Not a spool, or just adopted by someone else.
-            continue
-        try:
-            if lock.held and (identity := _read_identity(folder, warnings)):
-                yield Orphan(folder, identity, lock)
-            elif lock.held:
-                _remove(folder, lock)
-        finally:
-            lock.release()
-
-
-def read_records(path: Path, warnings: WarnOnce) -> list[bytes]:
-    """Read a segment's file, skipping its header and any damaged frame."""
-    payloads, damaged = files.unframe(path.read_bytes())
-    if damaged:
-        warnings.lose("damage", f"skipped a torn or corrupt part of {path}. The rest is sent.")
-    # A write that was tried again after a full disk may have repeated some.
-    return [each for each in dict.fromkeys(payloads) if not each.startswith(_HEADER_PREFIX)]
-
-
-def _read_identity(folder: Path, warnings: WarnOnce) -> Identity | None:
-    """Every file starts with the header, so any one intact copy will do."""
-    segments = sorted(folder.glob(_SEGMENT_FILES))
-    for path in [*segments, folder / _OWNER_FILE]:
-        with contextlib.suppress(OSError, msgspec.DecodeError, IndexError):
-            header = msgspec.json.decode(files.unframe(path.read_bytes())[0][0], type=_SpoolHeader)
-            if header.spool == VERSION:
-                return header.sender
-    if segments:
-        warnings.warn(
-            "foreign",
-            f"left {folder} unsent: it is damaged, or a newer rlvitals wrote it. "
-            "Upgrade rlvitals, or delete that folder.",
-        )
-    return None
-
-
-def _launch_prefix(identity: Identity) -> str:
-    """How the folders of one launch and role begin. They sort by attempt."""
-    return f"{identity.attempt:016d}.{files.safe_name(identity.role)}"
-
-
-def _remove(folder: Path, lock: files.Lock) -> None:
-    """Remove a folder, unless it still holds records."""
-    with contextlib.suppress(OSError):
-        if not any(folder.glob(_SEGMENT_FILES)):
-            (folder / _CLOSED_FILE).unlink(missing_ok=True)
-            (folder / _OWNER_FILE).unlink()
-    lock.release()  # NFS keeps a deleted file in its folder while it is open.
-    with contextlib.suppress(OSError):
-        folder.rmdir()

@@ -13,6 +13,7 @@ from rlvitals.http import connect, retry_after_seconds
 from rlvitals.text import plain
 
 TIMEOUT = urllib3.Timeout(connect=5, read=30)
+_NO_WAIT = urllib3.Timeout(connect=0.15, read=0.01)
 _MAX_REPLY_BYTES = 2**16
 
 
@@ -52,6 +53,7 @@ class Transport:
                 raise ValueError("token must be one line of ASCII text. Copy it again.")
             self._headers["Authorization"] = f"Bearer {token}"
         self._http = connect(address)
+        self._host = address.host
         # Connecting, and parsing a date in Retry-After, would import these on the upload thread. A
         # worker that the trainer forked at that moment would be left with a half-imported module.
         import_module("encodings.idna")
@@ -72,6 +74,11 @@ class Transport:
             )
         return self._interpret(response, data)
 
+    def push_without_waiting(self, body: bytes) -> None:
+        """Hand a push to the sidecar's machine, which keeps it until a paused sidecar reads it."""
+        with contextlib.suppress(urllib3.exceptions.HTTPError, OSError):
+            self.request("POST", "/v1/push", body, _NO_WAIT).close()
+
     def request(
         self, method: str, path: str, body: bytes | None, timeout: urllib3.Timeout
     ) -> urllib3.BaseHTTPResponse:
@@ -87,12 +94,26 @@ class Transport:
             preload_content=False,
         )
 
+    @property
+    def proxy_cure(self) -> str | None:
+        """What to do if the proxy is at fault. None if requests go through no proxy."""
+        if not self._http.proxy:
+            return None
+        return (
+            f"The request went to the proxy {self._http.proxy.url}. "
+            f"Check that proxy, or add {self._host} to no_proxy."
+        )
+
     def cure(self, error: Exception, how_to_set_address: str) -> str:
         """What to do about a request that got no answer."""
+        if isinstance(error, urllib3.exceptions.ProxyError) and self.proxy_cure:
+            return self.proxy_cure
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             return "Use the name on its certificate, and set SSL_CERT_FILE if that is your own."
         if isinstance(error, urllib3.exceptions.SSLError):
             return "If it serves without TLS, begin its address with http://."
+        if self.proxy_cure:
+            return self.proxy_cure
         if isinstance(error, urllib3.exceptions.ProtocolError) and self.url.startswith("http:"):
             return "It hung up. If it serves with TLS, begin its address with https://."
         return f"Start it with `rlvitals serve`, or {how_to_set_address}."
@@ -106,27 +127,33 @@ class Transport:
         status = response.status
         # Records leave the spool only on a reply in the sidecar's format. The status is not enough:
         # a proxy's login page also comes with 200.
+        refusal = None
         with contextlib.suppress(msgspec.DecodeError, UnicodeError):
             if status == 200:
-                return msgspec.json.decode(data, type=wire.Reply)
-            if status in (400, 413, 422):
-                refusal = msgspec.json.decode(data, type=_ErrorReply)
-                return Refused(self._quote(refusal.error), refusal.field)
+                reply = msgspec.json.decode(data, type=wire.Reply)
+                reply.warnings = [self._quote(warning) for warning in reply.warnings]
+                return reply
+            refusal = msgspec.json.decode(data, type=_ErrorReply)
+        if refusal and status in (400, 413, 422):
+            return Refused(self._quote(refusal.error), refusal.field)
         answer = f"{self.url} answered HTTP {status}"
         if status == 413:  # A proxy's limit may be lower than the sidecar's.
             return Refused(f"{answer}, too large. Raise the limit of the proxy in between.")
+        if self.proxy_cure and not refusal:
+            problem = f"got HTTP {status} for {self.url}, but not from a sidecar. {self.proxy_cure}"
+            return Failed("proxy", problem, retry_after_seconds(response))
         if status in (401, 403):
             return Failed("denied", f"{answer}. Set RLVITALS_TOKEN to the sidecar's push token.")
         if status == 429 or status >= 500:
-            return Failed(
-                "server error", f"{answer}. See the sidecar's log.", retry_after_seconds(response)
-            )
+            cause = f": {self._quote(refusal.error)}" if refusal else "."
+            problem = f"{answer}{cause} See the sidecar's log."
+            return Failed("server error", problem, retry_after_seconds(response))
         return Failed("not a sidecar", f"{answer}, and not as a sidecar would. Check RLVITALS_URL.")
 
     def _quote(self, untrusted: object) -> str:
         """Shorten an error or a reply to one safe line of a log, with the token hidden."""
         text = str(untrusted).replace(self._token, "<token>") if self._token else str(untrusted)
-        return plain(text[:300])
+        return plain(text[:600])
 
 
 def _parse_address(url: str) -> Url:

@@ -3,12 +3,15 @@
 import random
 import threading
 import time
+from collections import deque
+
+import msgspec
 
 from rlvitals import wire
 from rlvitals.http import Backoff
-from rlvitals.reporting.identity import Identity
-from rlvitals.reporting.records import without_slices
-from rlvitals.reporting.spool import Orphan, Spool, orphans, read_records
+from rlvitals.reporting import files, folders
+from rlvitals.reporting.delivery import PushFields, SenderDelivery, push_fields
+from rlvitals.reporting.spool import Spool
 from rlvitals.reporting.transport import Failed, Refused, Transport
 from rlvitals.warn_once import WarnOnce
 
@@ -17,6 +20,9 @@ ORPHAN_SCAN_SECONDS = 60.0
 FIRST_RETRY_SECONDS = 0.1
 LONGEST_RETRY_SECONDS = 10.0
 HURRIED_RETRY_SECONDS = 0.25
+
+_MAX_UNANSWERED_BYTES = 48 * 2**10
+"""A paused sidecar's machine holds this much of a request for it."""
 
 
 class _StoppedError(Exception):
@@ -27,6 +33,8 @@ class Uploader:
     """Sends heartbeats, the records that earlier reporters left, and then this reporter's own.
 
     Attributes:
+        spools: The backlog of each of this reporter's senders, oldest first. The last is current.
+        uncounted: The latest of this reporter's records were stored, but don't count.
         caught_up: What earlier reporters had left at the start has been sent.
         finished: Everything has been sent, after `finish`.
         last_progress: When the sidecar last answered a push, on the monotonic clock.
@@ -34,19 +42,21 @@ class Uploader:
     """
 
     def __init__(self, spool: Spool, transport: Transport, warnings: WarnOnce) -> None:
-        self.caught_up = self.finished = self.hurried = False
+        self.caught_up = self.finished = self.hurried = self.uncounted = False
         self.last_progress = 0.0
         self.thread = threading.Thread(target=self._run, name="rlvitals-uploader", daemon=True)
-        self._spool, self._transport, self._warnings = spool, transport, warnings
-        self._identity = spool.identity
+        self.spools = deque([spool])
+        self._transport, self._warnings = transport, warnings
+        self._database: str | None = None
+        self._announced: Spool | None = None
         self._work = threading.Event()
         self._stopped = threading.Event()
-        self._finishing = self._send_closed = False
+        self._finishing = False
         self._heartbeat_seconds = HEARTBEAT_SECONDS
         self._next_heartbeat = self._next_orphan_scan = 0.0
         self._failures = 0
         self._backoff = Backoff(FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS)
-        self._orphan: Orphan | None = None
+        self._orphan_lock: files.Lock | None = None
         # Drawing from the global generator would change a seeded training run.
         self._random = random.Random()
 
@@ -58,9 +68,8 @@ class Uploader:
     def wake(self) -> None:
         self._work.set()
 
-    def finish(self, *, send_closed: bool) -> None:
-        """End once the spool is empty. Nothing may be appended after this."""
-        self._send_closed = send_closed
+    def finish(self) -> None:
+        """End once the spools are empty. The current one must have ended."""
         self._finishing = self.hurried = True
         self.wake()
 
@@ -68,8 +77,18 @@ class Uploader:
         """Send nothing more. The thread itself may be stuck in a request for a while yet."""
         self._stopped.set()
         self.wake()
-        if orphan := self._orphan:
-            orphan.lock.release()
+        if lock := self._orphan_lock:
+            lock.release()
+
+    def last_push(self) -> bytes | None:
+        """How the sender ended, with its backlog if that is small, for a sidecar that is not waited
+        for. None if there is nothing to say."""
+        spool = self.spools[-1]
+        if not (spool.ending and spool.ending.is_news):
+            return None
+        records = spool.backlog() if spool.backlog_bytes <= _MAX_UNANSWERED_BYTES else []
+        # No `sent_at`: it may be read much later, and the sender's clock would then seem wrong.
+        return msgspec.json.encode(push_fields(spool.identity, records, spool.ending))
 
     def _run(self) -> None:
         while not self.finished and not self._stopped.is_set():
@@ -89,13 +108,18 @@ class Uploader:
         if time.monotonic() >= self._next_orphan_scan:
             self._next_orphan_scan = time.monotonic() + ORPHAN_SCAN_SECONDS
             self._send_orphans()
-        if oldest := self._spool.oldest():
+        spool = self.spools[0]
+        replaced = len(self.spools) > 1  # Likewise.
+        delivery = SenderDelivery(spool.identity, spool.folder, self._push_own, self._warnings)
+        if oldest := spool.oldest():
             segment, records = oldest
-            self._deliver(self._identity, records)
-            self._spool.discard(segment)
+            delivery.send(records)
+            spool.discard(segment)
+        elif replaced:
+            spool.release(finished=True)
+            self.spools.popleft()
         elif finishing:
-            if self._send_closed:
-                self._push(self._identity.push_body([], closed=True))
+            delivery.send_ending(spool.ending)
             self.finished = True
         elif failure := self._heartbeat_if_due():
             self._back_off(failure)
@@ -104,62 +128,38 @@ class Uploader:
             self._work.wait(self._next_heartbeat - time.monotonic())
 
     def _send_orphans(self) -> None:
-        for orphan in orphans(self._spool, self._warnings):
-            self._orphan = orphan
+        spools = self.spools.copy()
+        own = [spool.folder for spool in spools]
+        for orphan, lock in folders.orphans(own, spools[-1].identity, self._warnings):
+            self._orphan_lock = lock
+            delivery = SenderDelivery(orphan.header.sender, orphan.path, self._push, self._warnings)
             try:
-                for path in orphan.segments:
-                    self._deliver(orphan.identity, read_records(path, self._warnings))
+                for path in orphan.segments():
+                    delivery.send(folders.read_records(path, self._warnings))
                     path.unlink(missing_ok=True)
-                if orphan.closed:
-                    self._push(orphan.identity.push_body([], closed=True))
-                orphan.remove()
+                delivery.send_ending(orphan.ending())
+                folders.remove(orphan.path, lock)
             except OSError as error:
                 self._warnings.warn("orphan", f"can't send an earlier reporter's spool: {error}.")
         self.caught_up = True
 
-    def _deliver(self, identity: Identity, records: list[bytes]) -> None:
-        """Return once each record is stored or set aside.
-
-        The sidecar refuses a push as a whole, so a refused one is bisected to find the bad records.
-        That is pointless when the fault is in the identity, which every half would repeat.
-        """
-        if not records:
-            return
-        body = identity.push_body(records)
-        outcome = self._push(body)
-        if isinstance(outcome, wire.Reply):
-            if outcome.superseded and identity is self._identity:
-                self._warnings.warn(
+    def _push_own(self, fields: PushFields) -> wire.Reply | Refused:
+        outcome = self._push(fields, own=True)
+        if isinstance(outcome, wire.Reply) and (outcome.accepted or outcome.superseded):
+            self.uncounted = bool(outcome.superseded)
+            if self.uncounted:
+                self._warnings.lose(
                     "superseded",
-                    f"new records of attempt {identity.attempt} don't count, because their steps "
+                    f"new records of attempt {fields['attempt']} don't count, because their steps "
                     "belong to another launch. Use a new run name; or call end_step, and give all "
                     "ranks the same higher attempt= (or RLVITALS_ATTEMPT).",
                 )
-        elif len(records) > 1 and outcome.field not in Identity.__struct_fields__:
-            self._deliver(identity, records[: len(records) // 2])
-            self._deliver(identity, records[len(records) // 2 :])
-        elif len(records) == 1 and self._deliver_totals(identity, records[0]):
-            self._warnings.lose(
-                "slices",
-                f"sent records without their slices, which the sidecar refused: {outcome.problem} "
-                "Give each label fewer values, and pass sample ids as ids=.",
-            )
-        else:
-            where = self._spool.set_aside(body)
-            self._warnings.lose(
-                "refused", f"the sidecar refused records: {outcome.problem} {where}"
-            )
+        return outcome
 
-    def _deliver_totals(self, identity: Identity, record: bytes) -> bool:
-        """Send a record without its slices, so that too many don't cost a step its totals."""
-        totals = without_slices(record)
-        outcome = totals and self._push(identity.push_body([totals]))
-        return isinstance(outcome, wire.Reply)
-
-    def _push(self, body: bytes) -> wire.Reply | Refused:
+    def _push(self, fields: PushFields, *, own: bool = False) -> wire.Reply | Refused:
         """Retry until it is stored or refused. The sidecar drops repeats by their `seq`."""
         while not self._stopped.is_set():
-            outcome = self._heartbeat_if_due() or self._transport.push(body)
+            outcome = self._heartbeat_if_due() or self._try_push(fields, own=own)
             if not isinstance(outcome, Failed):
                 self._reset_failures()
                 self.last_progress = time.monotonic()
@@ -167,11 +167,34 @@ class Uploader:
             self._back_off(outcome)
         raise _StoppedError
 
+    def _try_push(self, fields: PushFields, *, own: bool) -> wire.Reply | Refused | Failed:
+        """Only this process's `own` records were timed by the clock that `sent_at` reads."""
+        clock = {"sent_at": time.time()} if own else {}
+        outcome = self._transport.push(msgspec.json.encode(fields | clock))
+        if isinstance(outcome, wire.Reply):
+            self._warn_of(outcome)
+        return outcome
+
+    def _warn_of(self, reply: wire.Reply) -> None:
+        for warning in reply.warnings:
+            self._warnings.warn("sidecar", warning, warning)
+        if reply.database and self._database not in (None, reply.database):
+            self._warnings.warn(
+                "database",
+                f"the sidecar at {self._transport.url} now has another database, which may lack "
+                "what it had acknowledged. Steps that lost records are partial. If you did not "
+                "mean that, restart it with its earlier data folder or database.",
+                reply.database,
+            )
+        self._database = reply.database or self._database
+
     def _heartbeat_if_due(self) -> Failed | None:
-        """Send a heartbeat if one is due."""
-        if time.monotonic() < self._next_heartbeat:
+        """Send a heartbeat if one is due, as it is at once for a new sender."""
+        spool = self.spools[-1]
+        if spool is self._announced and time.monotonic() < self._next_heartbeat:
             return None
-        outcome = self._transport.push(self._identity.push_body([]))
+        fields = push_fields(spool.identity, []) | {"next_seq": spool.settled}
+        outcome = self._try_push(fields, own=True)
         if isinstance(outcome, Failed):
             return outcome
         if isinstance(outcome, wire.Reply):
@@ -179,8 +202,9 @@ class Uploader:
             self._heartbeat_seconds = min(max(wanted, 0.05), 3600.0)
         # Only the first heartbeat counts as progress. If all did, closing would keep waiting for a
         # sidecar that answers heartbeats but stores no records.
-        if not self._next_heartbeat:
+        if not self._announced:
             self.last_progress = time.monotonic()
+        self._announced = spool
         self._next_heartbeat = time.monotonic() + self._heartbeat_seconds
         return None
 

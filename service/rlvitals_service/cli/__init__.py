@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from rlvitals.text import plain
 from rlvitals_service.cli import alerts, grafana
 from rlvitals_service.cli.backtest import backtest
 from rlvitals_service.cli.database import backup, migrate
@@ -15,6 +16,7 @@ from rlvitals_service.cli.importing import import_file
 from rlvitals_service.cli.runs import delete, export, runs
 from rlvitals_service.cli.serve import serve
 from rlvitals_service.cli.show import show
+from rlvitals_service.cli.sync import sync
 from rlvitals_service.cli.whatif import whatif
 from rlvitals_service.errors import SetupError
 
@@ -28,6 +30,7 @@ app.add_typer(grafana.app, name="grafana")
 app.command()(backtest)
 app.command()(whatif)
 app.command("import")(import_file)
+app.command()(sync)
 app.command()(export)
 app.command()(delete)
 app.command()(doctor)
@@ -49,5 +52,5 @@ def main() -> None:
     try:
         app(prog_name="rlvitals")
     except SetupError as error:
-        print(f"rlvitals: {error}", file=sys.stderr)
+        print("rlvitals:", "\n".join(map(plain, str(error).splitlines())), file=sys.stderr)
         sys.exit(2)

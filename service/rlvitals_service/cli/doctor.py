@@ -1,6 +1,7 @@
 """`rlvitals doctor`: checks everything between a trainer on this machine and the exports."""
 
 import os
+import shlex
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from rlvitals.reporting import files
+from rlvitals.reporting import files, folders
 from rlvitals.text import plain
 from rlvitals_service.cli.options import AsJson, Token, Url, print_json
 from rlvitals_service.client import Client, RefusedError
@@ -41,9 +42,11 @@ def doctor(
     token: Token = None,
 ) -> None:
     """Check the connection, token, database, exports and spool. The status is 1 if one failed."""
+    root = (spool_dir or files.default_root()).expanduser()
     checks = [
         *_check_sidecar(url, token),
-        *_check_spool((spool_dir or files.default_root()).expanduser()),
+        *_check_spool(root),
+        *_check_backlog(root),
     ]
     if as_json:
         print_json({"checks": [check._asdict() for check in checks]})
@@ -112,13 +115,39 @@ def _check_spool(root: Path) -> Iterator[DoctorCheck]:
         yield DoctorCheck("spool", "warning", f"{root} has only {free // 2**20} MiB free. {cure}")
     else:
         yield DoctorCheck("spool", "ok", f"{root} is writable.")
-    for folder in sorted({path.parents[1] for path in root.glob("*/*/*.records")}):
-        detail = (
-            f"{folder} holds undelivered records. That run's reporter, or its next, sends them."
-        )
+
+
+def _check_backlog(root: Path) -> Iterator[DoctorCheck]:
+    """Find what waits in the spool with no reporter to send it."""
+    try:
+        paths = folders.find(root)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except OSError as error:
+        detail = f"Can't read {error.filename}: {error.strerror}. Run this as the job's user."
+        yield DoctorCheck("spool", "warning", detail)
+        return
+    for detail in dict.fromkeys(filter(None, map(_describe_backlog, paths))):
         yield DoctorCheck("spool", "warning", detail)
     for path in sorted(root.glob("*/*.refused")):
         detail = (
             f"The sidecar refused the pushes in {path}. Mend and push them, or delete the file."
         )
         yield DoctorCheck("spool", "warning", detail)
+
+
+def _describe_backlog(path: Path) -> str | None:
+    folder = folders.read_folder(path)
+    has_records = bool(folders.segment_files(path))
+    if not folder:
+        return folders.UNREADABLE.format(path=path) if has_records else None
+    run, ending = folder.header.sender.run, folder.ending()
+    if not (has_records or (ending and ending.is_news)):
+        return None
+    command = f"`rlvitals sync {shlex.quote(str(path.parent))}`"
+    if not folder.is_in_use():
+        what = "undelivered records" if has_records else "an undelivered end"
+        return f"The run {run!r} has {what} and no reporter left to send for it. Run {command}."
+    if folder.header.offline:
+        return f"The run {run!r} is offline. Deliver its records with {command}."
+    return f"The run {run!r} has undelivered records. Its reporter sends them once it can connect."

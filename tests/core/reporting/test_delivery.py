@@ -31,7 +31,8 @@ def test_a_server_that_never_answers_stalls_nothing(new_reporter, stub, spool, w
     assert b'{"a":999.0}' in spooled(spool)
     reporter.close()
     # All of that happened during the first request, so none of it waited for the network.
-    assert len(stub.requests) == 1
+    eventually(lambda: len(stub.requests) == 2)
+    assert stub.requests[1].push["closed"]
     assert time.monotonic() - began < transport.TIMEOUT.read_timeout
     [warning] = warned()
     assert "next reporter sends them" in warning
@@ -194,7 +195,8 @@ def test_superseded_records_warn_once(new_reporter, sidecar, run, warned):
     reporter = new_reporter(sidecar.url, attempt=100)
     for step in range(3):
         log_steps(reporter, [step])
-        assert reporter.flush(30)
+        assert not reporter.flush(30)
+    assert not reporter.flush(30)
     [warning] = warned()
     assert "RLVITALS_ATTEMPT" in warning
 

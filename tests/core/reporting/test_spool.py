@@ -50,7 +50,7 @@ def test_a_killed_trainers_records_are_sent_by_the_next(new_reporter, sidecar, n
 @pytest.mark.parametrize("clean", [True, False])
 def test_an_orphan_is_closed_only_if_it_ended_well(new_reporter, stub, orphan, clean, warned):
     if not clean:
-        (orphan / "closed").unlink()
+        (orphan / "ended").unlink()
     stub.answer = lambda push: accept(push, superseded=len(push["records"]))
     assert new_reporter(stub.url, attempt=2).flush(30)
     adopted = [push for push in stub.accepted if push["attempt"] == 1]
@@ -130,7 +130,7 @@ def test_the_first_format_stays_readable(new_reporter, sidecar, spool):
 
 
 def test_a_newer_format_is_left_as_it_is(new_reporter, stub, orphan, warned):
-    newer = files.frame(b'{"spool":2,"sender":"anything"}') + files.frame(b'{"step":1}')
+    newer = files.frame(b'{"spool":3,"sender":"anything"}') + files.frame(b'{"step":1}')
     for path in orphan.iterdir():
         path.write_bytes(newer)
     new_reporter(stub.url).flush(30)

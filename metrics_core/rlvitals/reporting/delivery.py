@@ -1,0 +1,88 @@
+"""Getting one sender's records stored, and what to do with those that the sidecar refuses."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rlvitals import wire
+from rlvitals.reporting import files
+from rlvitals.reporting.folders import SenderEnding
+from rlvitals.reporting.identity import Identity
+from rlvitals.reporting.records import without_slices
+from rlvitals.reporting.transport import Refused
+from rlvitals.warn_once import WarnOnce
+
+MAX_REFUSED_BYTES = 16 * 2**20
+
+PushFields = dict[str, Any]
+
+
+def push_fields(
+    identity: Identity, records: list[bytes], ending: SenderEnding | None = None
+) -> PushFields:
+    """A push of records that are already JSON."""
+    fields = msgspec.structs.asdict(identity) | msgspec.to_builtins(ending or SenderEnding())
+    fields = {name: value for name, value in fields.items() if value is not None}
+    return {**fields, "gapless": True, "records": [msgspec.Raw(record) for record in records]}
+
+
+@dataclass
+class SenderDelivery:
+    """Delivers for one sender, whose spool is `folder`.
+
+    Attributes:
+        push: Returns once a push is stored or refused.
+    """
+
+    identity: Identity
+    folder: Path
+    push: Callable[[PushFields], wire.Reply | Refused]
+    warnings: WarnOnce
+
+    def send(self, records: list[bytes]) -> None:
+        """Return once each record is stored or set aside.
+
+        The sidecar refuses a push as a whole, so a refused one is bisected to find the bad records.
+        That is pointless when the fault is in the identity, which every half would repeat.
+        """
+        if not records:
+            return
+        outcome = self.push(push_fields(self.identity, records))
+        if isinstance(outcome, wire.Reply):
+            return
+        if len(records) > 1 and outcome.field not in Identity.__struct_fields__:
+            self.send(records[: len(records) // 2])
+            self.send(records[len(records) // 2 :])
+        elif len(records) == 1 and self._send_totals(records[0]):
+            self.warnings.lose(
+                "slices",
+                f"sent records without their slices, which the sidecar refused: {outcome.problem} "
+                "Give each label fewer values, and pass sample ids as ids=.",
+            )
+        else:
+            # Their numbers stay missing, so the sidecar calls their steps partial.
+            where = self._set_aside(records)
+            self.warnings.lose("refused", f"the sidecar refused records: {outcome.problem} {where}")
+
+    def send_ending(self, ending: SenderEnding | None) -> None:
+        if ending and ending.is_news:
+            self.push(push_fields(self.identity, [], ending))
+
+    def _send_totals(self, record: bytes) -> bool:
+        """Send a record without its slices, so that too many don't cost a step its totals."""
+        totals = without_slices(record)
+        return isinstance(totals and self.push(push_fields(self.identity, [totals])), wire.Reply)
+
+    def _set_aside(self, records: list[bytes]) -> str:
+        """Keep a refused push where the user can mend and resend it, and say where."""
+        path = self.folder.with_name(f"{self.folder.name}.refused")
+        try:
+            files.make_folder(path.parent)
+            if not path.exists() or path.stat().st_size < MAX_REFUSED_BYTES:
+                files.write(path, msgspec.json.encode(push_fields(self.identity, records)) + b"\n")
+        except OSError as error:
+            return f"They could not be set aside: {error}."
+        return f"They are set aside in {path}."
