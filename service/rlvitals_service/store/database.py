@@ -1,5 +1,6 @@
 """Connections and transactions."""
 
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +21,8 @@ SQLITE_FILE = "rlvitals.db"
 _BUSY_MILLISECONDS = 30_000
 _PAGES_PER_SHRINK = 256
 _ADVISORY_LOCK_ID = 0x726C7669  # PostgreSQL's advisory locks are named by a number.
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -249,8 +252,9 @@ class Database:
             if fault := faults.diagnose(error, self.is_sqlite):
                 if isinstance(fault, DiskFullError):
                     self.full = str(fault)
-                else:
-                    self.damage = self.damage or str(fault)
+                elif self.damage is None:
+                    self.damage = str(fault)
+                    logger.error("%s", fault)
                 raise fault from error
             passing = (driver.OperationalError, driver.InterfaceError, driver.InternalError)
             if isinstance(error, (*passing, sa.exc.TimeoutError)):
