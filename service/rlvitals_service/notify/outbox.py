@@ -203,7 +203,7 @@ class Courier:
 
     def _first_due(self, tx: Transaction) -> int | None:
         """The id of the oldest row whose run is not waiting. Forgets runs that have no row left."""
-        oldest = dict(tx.rows(_OLDEST_BY_RUN, receiver=self.receiver.name))
+        oldest: dict[str, int] = dict(tx.rows(_OLDEST_BY_RUN, receiver=self.receiver.name))
         retries = {run: retry for run, retry in self._retry_by_run.items() if run in oldest}
         self._retry_by_run = retries
         waiting = {run for run, retry in retries.items() if retry.is_waiting}

@@ -42,8 +42,8 @@ def _patient(tmp_path, monkeypatch):
 def new_exporter(store):
     made = []
 
-    def make(project="p", stale_after=900):
-        made.append(WandbExporter(store.database, project, store.folder, stale_after))
+    def make(project="p", stale_after=900, **options):
+        made.append(WandbExporter(store.database, project, store.folder, stale_after, **options))
         return made[-1]
 
     yield make
@@ -198,6 +198,9 @@ def test_a_wandb_run_ends_as_its_training_run_did(store, new_exporter):
 def test_a_run_that_dies_after_its_wandb_run_was_finished_still_fails_there(store, new_exporter):
     store.step(1, {"a": 1})
     new_exporter().finish()
+    # Not while the silence may be the sidecar's own outage.
+    new_exporter(stale_after=0.001, silent_before=lambda: store.now - 1).finish()
+    assert len(files(store.folder)) == 1
     for _ in range(2):
         new_exporter(stale_after=0.001).finish()
     [run] = read_runs(store.folder)

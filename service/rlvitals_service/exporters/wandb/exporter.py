@@ -32,8 +32,9 @@ class WandbExporter:
     `turn` never waits for W&B, and does not raise for it, because the worker's back-off would
     hold up the runs that work. W&B's failures are in `error` and `failures`.
 
-    A partial step waits for `stale_after` seconds. A run has fallen silent if it was last heard
-    before `silent_before()`, which by default is that long ago too.
+    A partial step waits for `stale_after` seconds. A silent run fails in W&B after that long too,
+    so that a slow one doesn't fail between steps. It must also have been last heard before
+    `silent_before()`, which discounts the sidecar's own outages.
     """
 
     def __init__(
@@ -43,9 +44,9 @@ class WandbExporter:
         data_dir: Path,
         stale_after: float,
         throttle: Throttle | None = None,
-        silent_before: Callable[[], float] | None = None,
+        silent_before: Callable[[], float] = time.time,
     ) -> None:
-        self._silent_before = silent_before or (lambda: time.time() - stale_after)
+        self._silent_before = silent_before
         self._throttle = throttle or Throttle()
         self._client = WandbClient(project, data_dir)
         self._follower = log.Follower(f"wandb:{project}")

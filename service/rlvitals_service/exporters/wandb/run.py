@@ -63,7 +63,8 @@ class RunExport:
 
     def advance(self) -> bool:
         """Export the next batch of log entries. Return whether there is more."""
-        now, silent_before = time.time(), self._silent_before()
+        now = time.time()
+        silent_before = min(now - self._stale_after, self._silent_before())
         with self._database.read() as tx:
             run_streams = streams.of_run(tx, self.run)
             oldest = min(run_streams, key=lambda stream: stream.id, default=None)
