@@ -6,5 +6,6 @@ There is a package for each trainer, and all of them are built from the same par
 - `patching` wraps those functions, and turns any error in our own hooks into a warning.
 - `micro_batch` defines the token metrics. A trainer only fills a `MicroBatch` with its tensors.
 - `own_log` passes on the scalars that a trainer logs itself.
+- `training` ends a run with its trainer's loop, or with its exception.
 - `offloading` has the reporter for trainers that unmap their GPU memory between steps.
 """

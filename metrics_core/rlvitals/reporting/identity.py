@@ -6,7 +6,7 @@ import sys
 import time
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -29,6 +29,8 @@ class Identity(msgspec.Struct, frozen=True):
     world_size: int
     attempt: int
     started: float
+    default_attempt: bool | None = None
+    rollbacks: int = 0
 
     def push_body(self, records: list[bytes], *, closed: bool = False) -> bytes:
         """The body of a push of records that are already JSON."""
@@ -36,32 +38,64 @@ class Identity(msgspec.Struct, frozen=True):
         return msgspec.json.encode(fields | {"closed": True} if closed else fields)
 
 
+class DefaultAttempt(int):
+    """An attempt that an integration took from the clock, and that the user did not choose."""
+
+
+class Place(NamedTuple):
+    """A reporter's place in its job. `attempt` is None unless it was given."""
+
+    run: str
+    role: str
+    rank: int
+    world_size: int
+    attempt: int | None
+
+    def fits(self, sender: Identity) -> bool:
+        """Whether a reporter here can add to `sender`, which has the same run, role and rank.
+
+        A world size of 1 fits any: it is how a reporter on the first rank alone describes itself.
+        """
+        return self.world_size in (1, sender.world_size) and self.attempt in (None, sender.attempt)
+
+    def new_sender(self, spool_root: Path) -> Identity:
+        run, role, rank, world_size, attempt = self
+        started = time.time()
+        is_default = attempt is None or isinstance(attempt, DefaultAttempt)
+        if attempt is None:
+            marker = files.run_folder(spool_root, run) / f"{files.safe_name(role)}.attempt"
+            attempt = _default_attempt(world_size, marker, started)
+        return Identity(run, role, rank, world_size, int(attempt), started, is_default)
+
+
 def setting(name: str) -> str | None:
     """The value of `RLVITALS_<name>`. Job templates leave variables empty, which means unset."""
     return os.environ.get(f"RLVITALS_{name}", "").strip() or None
 
 
-def enabled_by_environment() -> bool:
-    text = setting("ENABLED") or "true"
+def switch(name: str, *, default: bool) -> bool:
+    """The value of `RLVITALS_<name>`, which is true or false."""
+    text = setting(name) or str(default)
     if text.lower() not in _BOOLEANS:
-        raise ValueError(f"RLVITALS_ENABLED is {text!r}. Set it to true or false.")
+        raise ValueError(f"RLVITALS_{name} is {text!r}. Set it to true or false.")
     return _BOOLEANS[text.lower()]
 
 
+def enabled_by_environment() -> bool:
+    return switch("ENABLED", default=True)
+
+
 def resolve(
-    run: str, role: str, rank: int | None, world_size: int | None, attempt: int | None, root: Path
-) -> Identity:
-    """Fill in what the caller left out. `root` is the spool's. Raises a ValueError with a cure."""
+    run: str, role: str, rank: int | None, world_size: int | None, attempt: int | None
+) -> Place:
+    """Fill in what the caller left out. Raises a ValueError with a cure."""
     run, role = check_name("run", run), check_name("role", role)
     rank, world_size = _rank_and_world_size(
         _argument_or_setting("rank", rank), _argument_or_setting("world_size", world_size)
     )
-    started = time.time()
-    attempt = _argument_or_setting("attempt", attempt)
-    if attempt is None:
-        marker = files.run_folder(root, run) / f"{files.safe_name(role)}.attempt"
-        attempt = _default_attempt(world_size, marker, started)
-    return Identity(run, role, rank, world_size, attempt, started)
+    if not isinstance(attempt, DefaultAttempt):
+        attempt = _argument_or_setting("attempt", attempt)
+    return Place(run, role, rank, world_size, attempt)
 
 
 def _argument_or_setting(name: str, given: object) -> int | None:

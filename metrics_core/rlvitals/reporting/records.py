@@ -14,10 +14,11 @@ from rlvitals.warn_once import WarnOnce
 
 END_OF_STEP = object()
 
-Entry = tuple[Any, Any, Any, float]
+Entry = tuple[Any, ...]
 """One call, as snapshots: the step, the stats or `END_OF_STEP`, the slice, and the Unix time.
 
-It is a plain tuple because the training thread makes it, and a named one is slower to make.
+A reporter adds its `StepHistory` as a fifth item. It is a plain tuple because the training thread
+makes it, and a named one is slower to make.
 """
 
 _StepAndSlice = tuple[int, tuple[tuple[str, str], ...]]
@@ -30,7 +31,7 @@ def to_records(entries: Iterable[Entry], warnings: WarnOnce) -> Iterator[wire.Re
     """Merge the entries of each step and slice, but never across the end of a step."""
     groups: dict[_StepAndSlice, list[Readings]] = {}
     times: dict[_StepAndSlice, float] = {}
-    for raw_step, stats, labels, when in entries:
+    for raw_step, stats, labels, when, *_ in entries:
         try:
             step = whole_number("the step", raw_step)
             if stats is not END_OF_STEP:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rlvitals.integrations.patching import Patcher
 from rlvitals.integrations.trl import grpo, ppo
 from rlvitals.integrations.trl.frames import TRL
 from rlvitals.reporting.reporter import Reporter
@@ -18,6 +19,7 @@ def attach(trainer: Any, run: str, url: str | None = None) -> Reporter:
 
     It raises if this trainer can't be watched, and then leaves it as it was. Afterwards it only
     warns. A second call returns the same reporter, and moves it if `run` or `url` differs.
+    The run ends when `train()` does, and goes on with the next `train()`.
 
     Args:
         trainer: A `GRPOTrainer`, `RLOOTrainer` or `PPOTrainer`.
@@ -35,8 +37,11 @@ def attach(trainer: Any, run: str, url: str | None = None) -> Reporter:
     hooks = _HOOKS[base.__name__](trainer, base)
     trainer._rlvitals = callback = StepCallback(trainer, run, url)
     hooks.install(callback)
+    patcher, reporter = Patcher(TRL, callback.warnings), callback.reporter
+    patcher.hook(trainer, "train", lambda call: reporter.follow_training())
+    patcher.hook(trainer, "evaluate", lambda call: reporter.follow_evaluation())
     trainer.add_callback(callback)
-    return callback.reporter
+    return reporter
 
 
 def _trl_class(trainer: Any) -> type:

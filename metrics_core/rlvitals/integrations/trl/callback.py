@@ -1,4 +1,4 @@
-"""Follow the trainer's steps, its log and its restarts."""
+"""Follow the trainer's steps and its log."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,36 +7,25 @@ from transformers import TrainerCallback
 
 from rlvitals.integrations.own_log import own_scalars
 from rlvitals.integrations.patching import HookWarnings
-from rlvitals.reporting.reporter import Reporter
+from rlvitals.integrations.training import TrainingReporter
 from rlvitals.stats import Stats
 
 
-class RestartableReporter(Reporter):
-    """A reporter that can start over, so that the one `attach` returned stays the one in use."""
+class AttachedReporter(TrainingReporter):
+    """A reporter that can be moved, so that the one `attach` returned stays the one in use."""
 
     def __init__(self, run: str, url: str | None) -> None:
         super().__init__(run, url)
         self._target = run, url
-        self.latest_step = 0
 
     def point_at(self, run: str, url: str | None) -> None:
         """Report to `run` at `url` from now on, also if this reporter was closed."""
-        if run != self._target[0]:
-            self._reopen(run, url, None)
-        elif url not in (None, self._target[1]) or not self._accepting:
-            self.start_over(url)
-
-    def start_over(self, url: str | None = None) -> None:
-        """Begin the next attempt, on which all ranks agree because each adds one."""
-        if self._pipeline:
-            attempt = self._pipeline.identity.attempt + 1
-            self._reopen(self._target[0], url or self._target[1], attempt)
-
-    def _reopen(self, run: str, url: str | None, attempt: int | None) -> None:
-        self.close()
-        super().__init__(run, url, attempt=attempt)
-        self._target = run, url
-        self.latest_step = 0
+        if run == self._target[0]:
+            url = url or self._target[1]
+        if (run, url) != self._target or not (self._member and self._member.is_open):
+            self.close()
+            super().__init__(run, url)
+            self._target = run, url
 
 
 class StepCallback(TrainerCallback):  # type: ignore[misc]
@@ -44,13 +33,14 @@ class StepCallback(TrainerCallback):  # type: ignore[misc]
 
     def __init__(self, trainer: Any, run: str, url: str | None) -> None:
         self._trainer = trainer
-        self.reporter = RestartableReporter(run, url)
+        self.reporter = AttachedReporter(run, url)
         self.warnings = HookWarnings(run)
         self._open_step: int | None = None
+        self._latest_step = 0
 
     def log(self, stats: Stats, slice: Mapping[str, Any] | None = None) -> None:
         """Add to the step under way, under the number that TRL will log it with."""
-        self._open_step = self.reporter.latest_step = self._trainer.state.global_step + 1
+        self._open_step = self._latest_step = self._trainer.state.global_step + 1
         self.reporter.log(self._open_step, stats, slice)
 
     def absent(self, metrics: str, reason: str) -> None:
@@ -59,18 +49,14 @@ class StepCallback(TrainerCallback):  # type: ignore[misc]
             self.warnings.absent(metrics, reason)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._open_step = None
-        with self.warnings.catching("starting a new attempt"):
-            # A second `train()` redoes steps, which must replace the first ones, not add to them.
-            if state.global_step < self.reporter.latest_step:
-                self.reporter.start_over()
+        self._open_step, self._latest_step = None, 0
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._end_step()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         with self.warnings.catching("ending a step"):
-            if self.reporter.latest_step < state.global_step:
+            if self._latest_step < state.global_step:
                 message = "a step went by unseen. Does other code replace TRL's?"
                 self.warnings.warn("bypassed", message)
             if not control.should_log:  # Otherwise TRL's scalars are about to come.

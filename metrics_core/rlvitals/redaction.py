@@ -1,0 +1,74 @@
+"""Leaving secrets out of text that goes to the sidecar, and from there to chat rooms and W&B."""
+
+import os
+import re
+from collections.abc import Iterable
+
+REDACTED = "[redacted]"
+
+_SHORTEST_SECRET = 6
+"""A shorter value, such as `true` or `4096`, would blank ordinary words and numbers."""
+
+_SECRET_NAME = re.compile(
+    r"(?:^|_)(?:"
+    r"\w*(?:password|passwd|passphrase|secret|credentials?|apikey|authorization|webhook)(?:_\w*)?"
+    r"|(?:\w*token|auth|pass|pwd|pat|cookie|dsn|sig|signature|key)(?:_\d+)?"
+    r")$"
+)
+_HARMLESS_NAME = re.compile(
+    r"^pwd$|(?:^|_)(?:"
+    r"(?:eos|bos|pad|unk|sep|cls|mask|stop|image|video|per)_token"
+    r"|(?:prompt|input|label|reward|metadata|step|sort|cache)_key"
+    r")$"
+)
+_NAME_AND_SEPARATOR = re.compile(
+    r"""(?<![\w.-])(?P<name>[\w.-]+)(?P<separator>["']?\s*[=:]\s*|\s+)"""
+)
+_VALUE = re.compile(r"""(?i:(?:bearer|basic|token)\s+)?(?:b?"[^"]*"?|b?'[^']*'?|[^\s&]+)""")
+_KNOWN_SHAPES = re.compile(
+    r"(?P<kept>://[^\s/:@]*:)(?!\d+/)\S+(?=@)"  # A URL's password.
+    r"|(?<=://)[^\s/:@]+(?=@)"  # A token in place of a URL's user.
+    r"|(?<=hooks\.slack\.com/)[\w/]+|(?<=/api/webhooks/)[\w/-]+|(?<=/bot/v2/hook/)[\w-]+"
+    r"|(?<=\b[Bb]earer )[\w.~+/=-]{8,}"
+    r"|\b(?:hf_|gh[pousr]_)[A-Za-z0-9]{20,}"
+    r"|\b(?:sk-|xox[a-z]-|glpat-|github_pat_|wandb_v1_|AIza)[\w-]{16,}"
+    r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b"
+    r"|\beyJ[\w-]+\.[\w-]+\.[\w-]*"  # A JSON web token.
+    r"|(?<![\w/])[0-9a-f]{40}(?![\w/])"  # A W&B key.
+)
+
+
+def is_secret_name(name: str) -> bool:
+    """Whether a variable or a config key looks like a secret's: `HF_TOKEN`, but not `eos_token`."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W+", "_", name).lower()
+    return bool(_SECRET_NAME.search(words)) and not _HARMLESS_NAME.search(words)
+
+
+def redact(text: str, secrets: Iterable[str] = ()) -> str:
+    """Replace what looks like a secret, and each of `secrets`, with `REDACTED`.
+
+    It finds the values of secret-looking environment variables, what follows a secret-looking name
+    as in `api_key=...`, passwords in URLs, and well-known shapes of token. Cut a text to length
+    only afterwards, because part of a secret is not recognised.
+    """
+    known = {value.strip() for name, value in dict(os.environ).items() if is_secret_name(name)}
+    known = {value for value in known if len(value) >= _SHORTEST_SECRET} | set(secrets) - {""}
+    for secret in sorted(known, key=len, reverse=True):
+        text = text.replace(secret, REDACTED)
+    text = _KNOWN_SHAPES.sub(lambda found: (found["kept"] or "") + REDACTED, text)
+    return _redact_named_values(text)
+
+
+def _redact_named_values(text: str) -> str:
+    kept, position = [], 0
+    for found in _NAME_AND_SEPARATOR.finditer(text):
+        name, separator = found["name"], found["separator"].strip()
+        if found.start() < position or not is_secret_name(name):
+            continue
+        # Prose is not an assignment: "the token expired", "unexpected key: lm_head.weight".
+        if not (separator or name.startswith("--")) or (name.lower(), separator) == ("key", ":"):
+            continue
+        if value := _VALUE.match(text, found.end()):
+            kept += [text[position : value.start()], REDACTED]
+            position = value.end()
+    return "".join(kept) + text[position:]

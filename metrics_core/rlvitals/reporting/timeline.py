@@ -1,0 +1,180 @@
+"""One process's steps: when each has ended, and when the process has gone back to redo some.
+
+This runs on the reporter's thread, so that the training thread pays nothing for it.
+"""
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum, auto
+from itertools import groupby
+
+import msgspec
+
+from rlvitals import wire
+from rlvitals.reporting.identity import Identity
+from rlvitals.reporting.records import Entry, to_records
+from rlvitals.warn_once import WarnOnce
+
+_MAX_NAMES = 4_096
+_MAX_OPEN_STEPS = 1_000
+_MAX_KEPT_RECORDS = 5_000
+
+
+class Marker(Enum):
+    """Stands in an entry in place of the statistics."""
+
+    NEW_SENDER = auto()
+    SENDER_ENDED = auto()
+    REPORTER_CLOSED = auto()
+
+
+class StepHistory:
+    """The steps that one reporter has ended, and the metrics of each, as one bit for each name.
+
+    Attributes:
+        last_ended: The step that it ended most recently.
+        redone: That step, if it was an old one and had the same metrics again.
+    """
+
+    def __init__(self) -> None:
+        self.last_ended: int | None = None
+        self.redone: int | None = None
+        self._bits: dict[str, int] = {}
+        self._steps = array("q")
+        self._metrics: list[int] = []
+        self._metrics_since_end: dict[int, int] = {}
+
+    def has_ended(self, step: int) -> bool:
+        index = bisect_left(self._steps, step)
+        return index < len(self._steps) and self._steps[index] == step
+
+    def add(self, step: int, names: Iterable[str]) -> None:
+        metrics = self._metrics_since_end.get(step, 0)
+        for name in names:
+            if name not in self._bits and len(self._bits) < _MAX_NAMES:
+                self._bits[name] = 1 << len(self._bits)
+            metrics |= self._bits.get(name, 0)
+        self._metrics_since_end[step] = metrics
+        if len(self._metrics_since_end) > _MAX_OPEN_STEPS:
+            del self._metrics_since_end[next(iter(self._metrics_since_end))]
+
+    def end(self, step: int) -> int | None:
+        """Note the end of `step`. If that shows a rollback, return the first step redone."""
+        metrics = self._metrics_since_end.pop(step, 0)
+        index = bisect_left(self._steps, step)
+        previous, self.redone, self.last_ended = self.redone, None, step
+        if not self.has_ended(step):
+            self._steps.insert(index, step)
+            self._metrics.insert(index, metrics)
+            return None
+        # At least half, so that an evaluation which shares `epoch` with training redoes nothing.
+        repeated = metrics & self._metrics[index]
+        repeats = repeated and 2 * repeated.bit_count() >= metrics.bit_count()
+        self._metrics[index] |= metrics
+        if repeats or previous == step:
+            self.redone = step
+        return previous if repeats and index and self._steps[index - 1] == previous else None
+
+    def forget_from(self, step: int) -> None:
+        index = bisect_left(self._steps, step)
+        del self._steps[index:], self._metrics[index:]
+        self._metrics_since_end.clear()
+        self.last_ended = self.redone = None
+
+
+class Timeline:
+    """Turns the calls of the reporters that share a sender into that sender's records."""
+
+    def __init__(self, next_sender: Callable[[], Identity], warnings: WarnOnce) -> None:
+        self._next_sender, self._warnings = next_sender, warnings
+        self._histories: set[StepHistory] = set()
+        # The records since an old step was first logged again. A rollback sends them once more.
+        self._kept: list[tuple[StepHistory, wire.Record]] = []
+        # A step that one reporter has ended, and the others that are expected to end it too.
+        self._held_step = 0
+        self._awaited: set[StepHistory] = set()
+
+    def translate(self, entries: list[Entry]) -> Iterator[wire.Record | Identity]:
+        """The records of `entries`. Those after an `Identity` belong to that new sender."""
+        for (history, marker), calls in groupby(entries, _source):
+            if marker is Marker.NEW_SENDER:
+                yield from self._release_end()
+                yield self._begin_again(0)
+            elif marker is Marker.SENDER_ENDED:
+                yield from self._release_end()
+            elif marker is Marker.REPORTER_CLOSED:
+                self._histories.discard(history)
+                yield from self._stop_awaiting(history)
+            else:
+                self._histories.add(history)
+                for record in to_records(calls, self._warnings):
+                    yield from self._follow(history, record)
+
+    def _follow(self, history: StepHistory, record: wire.Record) -> Iterator[wire.Record | Identity]:
+        step, previous = record.step, history.last_ended
+        history.add(step, record.stats)
+        if len(self._kept) > _MAX_KEPT_RECORDS:
+            self._kept.clear()
+            history.redone = None
+        if self._kept or any(each.has_ended(step) for each in self._histories):
+            self._kept.append((history, record))
+        if not record.last:
+            yield record
+        elif (first := history.end(step)) is not None:
+            yield from self._roll_back(first)
+        else:
+            if not any(each.redone is not None for each in self._histories):
+                self._kept.clear()
+            yield from self._end_together(history, record, previous)
+
+    def _end_together(
+        self, history: StepHistory, record: wire.Record, previous: int | None
+    ) -> Iterator[wire.Record]:
+        """Hold a step's end for the reporters that ended the one before, but for one step only.
+
+        What they logged after the end would still add up, but the alerts would not see it.
+        """
+        step = record.step
+        if self._awaited and step == self._held_step:
+            self._awaited.discard(history)
+        elif previous is not None and step > max(previous, self._held_step if self._awaited else 0):
+            yield from self._release_end()
+            self._held_step = step
+            self._awaited = {each for each in self._histories if each.last_ended == previous}
+        if self._awaited and step == self._held_step:
+            record = msgspec.structs.replace(record, last=False)
+        yield record
+
+    def _stop_awaiting(self, history: StepHistory) -> Iterator[wire.Record]:
+        if self._awaited == {history}:
+            yield from self._release_end()
+        self._awaited.discard(history)
+
+    def _release_end(self) -> Iterator[wire.Record]:
+        if self._awaited:
+            self._awaited = set()
+            yield wire.Record(self._held_step, last=True)
+
+    def _roll_back(self, first: int) -> Iterator[wire.Record | Identity]:
+        """Send the redone steps again, as a new sender that supersedes from `first` on."""
+        kept = self._kept
+        start = next((i for i, (_, record) in enumerate(kept) if record.step == first), len(kept))
+        yield from self._release_end()
+        yield self._begin_again(first)
+        for history, record in kept[start:]:
+            if record.step >= first:
+                history.add(record.step, record.stats)
+                if record.last:
+                    history.end(record.step)
+                yield record
+
+    def _begin_again(self, step: int) -> Identity:
+        for history in self._histories:
+            history.forget_from(step)
+        self._kept = []
+        return self._next_sender()
+
+
+def _source(entry: Entry) -> tuple[StepHistory, Marker | None]:
+    return entry[4], entry[1] if isinstance(entry[1], Marker) else None
