@@ -1,5 +1,7 @@
 """A reporter that begins and ends with a trainer's loop, in a process that may outlive it."""
 
+from collections.abc import Callable
+
 from rlvitals.integrations.patching import HookRun
 from rlvitals.reporting.reporter import Reporter
 
@@ -8,7 +10,7 @@ class TrainingReporter(Reporter):
     """It stays open between one `train()` and the next, while the run shows as ended."""
 
     def follow_training(self) -> HookRun:
-        """A hook around `train()`. It ends the run as `train()` ends, even if the caller goes on."""
+        """A hook around `train()`. The run ends as `train()` does, even if the caller goes on."""
         member = self._member
         if not (member and member.is_open):
             return
@@ -32,13 +34,15 @@ class TrainingReporter(Reporter):
                 member.sender.end_training(member, None)
 
 
-def closing_on_error(reporter: Reporter) -> HookRun:
+def closing_on_error(reporter: Callable[[], Reporter | None]) -> HookRun:
     """A hook that reports its function's exception, for a process that would survive it.
 
     Ray and RPC servers hand a worker's exception to their caller, so no exit hook ever sees it.
+    `reporter` is asked only then, so it may make one.
     """
     try:
         yield
     except BaseException:
-        reporter.close()
+        if failed := reporter():
+            failed.close()
         raise

@@ -134,7 +134,7 @@ class Reporter:
 
     def _close(self, error: BaseException | None) -> None:
         if self._member:
-            sharing.close([self._member], error)
+            sharing.close({self._member: error})
 
     def _admit(self) -> Pipeline | None:
         """The pipeline for a call that found none ready, or None if the call is to be ignored."""

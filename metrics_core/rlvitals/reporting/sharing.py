@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -117,7 +118,8 @@ class SharedSender:
         """End the sender with `train()`, unless all went well and another reporter is in use."""
         with _lock:
             member.resting = True
-            if failure or self._is_unused():
+            others = [each for each in self.members if each.has_logged and not each.resting]
+            if failure or all(each.is_dropped for each in others):
                 self._end(failure)
         if self._has_ended:
             self.pipeline.wait_closed()
@@ -128,9 +130,11 @@ class SharedSender:
             self._remove(member)
             if not self.members:
                 _open.remove(self)
-            if self._is_unused():
+            if self._has_logged and not member.has_logged:
+                failure = None
+            if all(each.resting for each in self.members):
                 self._end(failure or self._pending_failure)
-            elif failure and (member.has_logged or not self._has_logged):
+            elif failure:
                 self._pending_failure = failure
                 self.stop_accepting()
 
@@ -145,14 +149,10 @@ class SharedSender:
             member.accepting = None
 
     def successor(self, identity: Identity) -> Identity:
-        """`identity` as the sender that follows this one in the process, whatever the clock says."""
+        """`identity` as the process's next sender after this one, whatever the clock says."""
         started = max(time.time(), self.identity.started + 0.001)
         rollbacks = self.identity.rollbacks + self._has_logged
         return msgspec.structs.replace(identity, started=started, rollbacks=rollbacks)
-
-    def _is_unused(self) -> bool:
-        # A dropped reporter counts as in use, because the process's exit may yet show a failure.
-        return all(member.resting for member in self.members)
 
     def _end(self, failure: str | None) -> None:
         if self._has_ended and (self._has_failed or not failure):
@@ -207,21 +207,23 @@ def join(reporter: object, place: Place, destination: Destination, warnings: War
     return member
 
 
-def close(members: list[Member], error: BaseException | None) -> None:
-    """Close reporters concurrently, so that their waits don't add up."""
+def close(errors: Mapping[Member, BaseException | None]) -> None:
+    """Close reporters, each with its exception. They wait together, so the waits don't add up."""
     with _lock:
-        members = [member for member in members if member.is_open]
+        members = [member for member in errors if member.is_open]
         for member in members:
             # Python 3.12 starts no thread during its exit, so a sender that has ended stays so.
             with contextlib.suppress(RuntimeError):
-                member.sender.leave(member, member.failure(error))
+                member.sender.leave(member, member.failure(errors[member]))
     for sender in {member.sender for member in members}:
         sender.wait()
 
 
 def close_all() -> None:
+    """Close every reporter as the process ends. An exception is not blamed on finished training."""
     members = [member for sender in _open for member in sender.members]
-    close(members, sys.exc_info()[1] or endings.unhandled_error())
+    error = sys.exc_info()[1] or endings.unhandled_error()
+    close({member: None if member.resting else error for member in members})
 
 
 def _close_all_at_exit() -> None:

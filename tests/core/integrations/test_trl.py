@@ -177,6 +177,29 @@ def test_a_resume_replaces_the_steps_after_its_checkpoint(same_trainer, tmp_path
     assert_reported(sidecar, run, kept, expected.values)
 
 
+def test_the_run_ends_with_train_while_the_process_lives_on(tmp_path, sidecar, run):
+    def described():
+        return next(each for each in sidecar.get("/v1/runs")["runs"] if each["run"] == run)
+
+    def fail(**_):
+        raise ConnectionError("the judge at https://me:hunter2@judge is down")
+
+    trainer = group_trainer(tmp_path, max_steps=1)
+    expected = ExpectedOfGroups(trainer)
+    with rv.attach(trainer, run, sidecar.url):
+        trainer.train()
+        assert described()["state"] == "finished"
+        trainer.evaluate(trainer.train_dataset)
+        assert [point["step"] for point in sidecar.points(run, "trl/eval_loss")] == [1]
+        assert described()["state"] == "finished"
+        assert_reported(sidecar, run, expected.values)
+        trainer.reward_funcs = [fail] * len(trainer.reward_funcs)
+        with pytest.raises(ConnectionError):
+            trainer.train()
+        error = "ConnectionError: the judge at https://me:[redacted]@judge is down"
+        assert (described()["state"], described()["error"]) == ("silent", error)
+
+
 def test_attaching_again_counts_nothing_twice(tmp_path, train, sidecar, run):
     trainer = group_trainer(tmp_path, max_steps=1)
     reporter = rv.attach(trainer, f"{run}-misnamed", sidecar.url)

@@ -12,7 +12,7 @@ import torch
 from rlvitals import warn_once as trouble
 from rlvitals.integrations import micro_batch
 from rlvitals.integrations.areal import watch, worker
-from rlvitals.reporting.reporter import _close_all
+from rlvitals.reporting.sharing import close_all
 from tests.support.needs import eventually
 from tests.support.ranks import assert_pooled, on_ranks
 from tests.support.syncs import host_syncs
@@ -45,7 +45,7 @@ def launch(sidecar, run, tmp_path):
             engine = job.create(job.actor_config(backend, **options))
             train = partial(job.train, engine, steps, rl_loss_weight)
             gradients = via(train) if via else train()
-            _close_all()
+            close_all()
             return gradients, [record.getMessage() for record in heard.buffer]
 
         size = job.ModelAllocation.from_str(backend).parallel.world_size

@@ -8,8 +8,8 @@ from rlvitals.integrations.areal.seams import AREAL, check_seams
 from rlvitals.integrations.areal.worker import WorkerOptions, watch_engine, watched_class
 from rlvitals.integrations.own_log import own_scalars
 from rlvitals.integrations.patching import HookRun, HookWarnings, PatchedCall, Patcher, must_succeed
+from rlvitals.integrations.training import TrainingReporter, closing_on_error
 from rlvitals.reporting import identity
-from rlvitals.reporting.reporter import Reporter
 
 
 def watch(run: str | None = None, url: str | None = None) -> None:
@@ -31,7 +31,7 @@ class ArealDriver:
     def __init__(self) -> None:
         self.run: str | None = None
         self.url: str | None = None
-        self._reporter: Reporter | None = None
+        self._reporter: TrainingReporter | None = None
 
         check_seams()
         module = AREAL.module("areal.trainer.rl_trainer")
@@ -40,6 +40,16 @@ class ArealDriver:
         patcher = Patcher(AREAL, HookWarnings("areal"))
         patcher.hook(logger, "commit", self._copy_scalars, "global_step", "data")
         patcher.hook(trainer, "_create_train_engine", self._watch_actor)
+        patcher.hook(trainer, "__init__", self._report_failed_load)
+        patcher.hook(trainer, "train", self._follow_training)
+
+    def _report_failed_load(self, call: PatchedCall) -> HookRun:
+        if self._reporter:  # An earlier trainer's, which this one's failure must not end.
+            self._reporter.close()
+        return closing_on_error(lambda: self._reporter)
+
+    def _follow_training(self, call: PatchedCall) -> HookRun | None:
+        return self._reporter.follow_training() if self._reporter else None
 
     def _watch_actor(self, call: PatchedCall) -> HookRun:
         yield
@@ -55,10 +65,8 @@ class ArealDriver:
                 engine.train_engine = watched_class(engine.train_engine, options)
             else:
                 watch_engine(engine, options)
-            if self._reporter:
-                self._reporter.close()
             reports = is_controller or dist.get_rank() == 0
-            self._reporter = Reporter(
+            self._reporter = TrainingReporter(
                 run, self.url, role="driver", rank=0, world_size=1, enabled=reports
             )
 

@@ -14,6 +14,8 @@ def check_seams() -> None:
     require = SLIME.require
     require(model, "train_one_step", "step_id", caller=(model, "train"))
     require(model, "loss_function", "args", "batch", caller=(model, "train_one_step"))
+    for name in "setup_model_and_optimizer", "load_checkpoint":
+        require(model, name, caller=(model, "initialize_model_and_optimizer"))
     policy_loss = loss, "policy_loss_function"
     require(loss, "get_log_probs_and_entropy", caller=policy_loss)
     require(loss, "compute_policy_loss", "advantages", "eps_clip_high", caller=policy_loss)

@@ -16,6 +16,7 @@ from rlvitals.integrations.patching import (
 )
 from rlvitals.integrations.slime.loss import read_loss
 from rlvitals.integrations.slime.seams import LOGGING, LOSS, METRICS, MODEL, SLIME, check_seams
+from rlvitals.integrations.training import closing_on_error
 from rlvitals.reporting import identity
 from rlvitals.reporting.reporter import Reporter
 from rlvitals.reporting.transport import Transport
@@ -75,6 +76,21 @@ class SlimeWorker:
         patcher.hook(model, "loss_function", self._measure_loss, activity="measuring a micro-batch")
         patcher.hook(logging, "log", self._copy_scalars)
         patcher.hook(metrics, "log_perf_data", self._end_rollout)
+        for name in "setup_model_and_optimizer", "load_checkpoint", "train_one_step":
+            patcher.hook(model, name, self._report_failure)
+
+    def _report_failure(self, call: PatchedCall) -> HookRun:
+        return closing_on_error(self._open_reporter)
+
+    def _open_reporter(self) -> Reporter:
+        """Made when it is first needed: `init` is not told its role, and a critic needs none."""
+        self._reporter = self._reporter or make_reporter(
+            self._run,
+            url=None,
+            rank=self._mpu.get_data_parallel_rank(with_context_parallel=True),
+            world_size=self._mpu.get_data_parallel_world_size(with_context_parallel=True),
+        )
+        return self._reporter
 
     def _record_custom_correction(self, call: PatchedCall) -> HookRun:
         yield
@@ -83,13 +99,7 @@ class SlimeWorker:
 
     def _begin_rollout(self, call: PatchedCall) -> None:
         self._step, self._slice = call["rollout_id"], None
-        # Made here because `init` is not told its role, and a critic never gets this far.
-        self._reporter = self._reporter or make_reporter(
-            self._run,
-            url=None,
-            rank=self._mpu.get_data_parallel_rank(with_context_parallel=True),
-            world_size=self._mpu.get_data_parallel_world_size(with_context_parallel=True),
-        )
+        self._open_reporter()
         if self._mpu.get_context_parallel_rank() == 0:
             self._measure_samples(call["rollout_data"])
 

@@ -8,6 +8,7 @@ from typing import Any
 from rlvitals.integrations.micro_batch import MicroBatch
 from rlvitals.integrations.own_log import own_scalars
 from rlvitals.integrations.patching import HookRun, HookWarnings, PatchedCall, must_succeed
+from rlvitals.integrations.training import TrainingReporter, closing_on_error
 from rlvitals.integrations.verl.correction import read_correction
 from rlvitals.integrations.verl.launch import STEP_INFO, StepInfo
 from rlvitals.integrations.verl.rollouts import (
@@ -18,16 +19,17 @@ from rlvitals.integrations.verl.rollouts import (
     set_advantages,
 )
 from rlvitals.integrations.verl.seams import patcher, plugin_warnings
-from rlvitals.reporting.identity import setting
-from rlvitals.reporting.reporter import Reporter
+from rlvitals.reporting.identity import DefaultAttempt, setting
 
 current: "VerlDriver | None" = None
 """Watches the process's latest trainer. verl's functions and logger don't say whose they are."""
 
 
-def hook_trainer(module: ModuleType, trainer: Any) -> None:
+def hook_trainer(module: ModuleType, trainer: Any, load: str) -> None:
+    """`load` names the method that starts the workers and loads their models."""
     patcher.hook(trainer, "__init__", _start, "config", activity="setting up the driver")
-    patcher.hook(trainer, "fit", _close_after_fit)
+    patcher.hook(trainer, load, _report_failed_load)
+    patcher.hook(trainer, "fit", _follow_fit)
     patcher.hook(module, "agg_loss", _keep_entropy, "loss_mat", "loss_mask")
 
 
@@ -46,7 +48,7 @@ def watching(trainer: Any) -> "VerlDriver | None":
     """The driver that watches `trainer`, if there is one."""
     if current and current.trainer is trainer:
         return current
-    if not hasattr(trainer, "_rlvitals_seen"):  # Otherwise the failed set-up has warned already.
+    if not hasattr(trainer, "_rlvitals"):  # Otherwise the failed set-up has warned already.
         name = type(trainer).__name__
         plugin_warnings.absent("anything", f"{name} skips the set-up of verl's trainers.")
     return None
@@ -55,19 +57,24 @@ def watching(trainer: Any) -> "VerlDriver | None":
 def _start(call: PatchedCall) -> HookRun:
     global current
     yield
-    call["self"]._rlvitals_seen = True
+    call["self"]._rlvitals = None
     previous, current = current, None
     if previous:
         previous.reporter.close()
-    current = VerlDriver(call["self"], call["config"])
+    current = call["self"]._rlvitals = VerlDriver(call["self"], call["config"])
 
 
-def _close_after_fit(call: PatchedCall) -> HookRun:
+def _report_failed_load(call: PatchedCall) -> HookRun:
+    return closing_on_error(lambda: current.reporter if current else None)
+
+
+def _follow_fit(call: PatchedCall) -> HookRun:
     global current
+    current = current or getattr(call["self"], "_rlvitals", None)
     if driver := watching(call["self"]):
+        driver.fits += 1
         try:
-            with driver.reporter:
-                yield
+            yield from driver.reporter.follow_training()
         finally:
             current = None
 
@@ -96,6 +103,7 @@ class VerlDriver:
         entropy: The call that averaged the current batch's entropy, if there was one.
         correction: The call that corrected the current batch, likewise.
         read_columns: In V1, fetches the current batch's columns.
+        fits: How often `fit` has been called.
     """
 
     def __init__(self, trainer: Any, config: Any) -> None:
@@ -111,13 +119,14 @@ class VerlDriver:
                 choices = ", ".join(ESTIMATORS)
                 raise ValueError(f"adv_estimator is {estimator!r}. Choose one of {choices}.")
             self._attempt = _attempt()
-            self.reporter = Reporter(
+            self.reporter = TrainingReporter(
                 self._run, role="driver", rank=0, world_size=1, attempt=self._attempt
             )
         self._warnings = HookWarnings(self._run)
         self.entropy: PatchedCall | None = None
         self.correction: PatchedCall | None = None
         self.read_columns: Callable[[], RolloutColumns] | None = None
+        self.fits = 0
         self._trained_step: int | None = None
 
     def on_advantages(self, call: PatchedCall, read_columns: Callable[[], RolloutColumns]) -> None:
@@ -138,7 +147,9 @@ class VerlDriver:
             step = int(self.trainer.global_steps)
             extras[STEP_INFO] = StepInfo(
                 run=self._run,
-                attempt=self._attempt,
+                attempt=int(self._attempt),
+                default_attempt=isinstance(self._attempt, DefaultAttempt),
+                fit=self.fits,
                 step=step,
                 ends_step=ends_step,
                 ends_run=ends_step and step >= self.trainer.total_training_steps,
@@ -202,7 +213,9 @@ class VerlDriver:
 
 def _attempt() -> int:
     """The driver picks the launch's attempt, and tells the workers."""
-    text = setting("ATTEMPT") or str(int(time.time()))
+    text = setting("ATTEMPT")
+    if text is None:
+        return DefaultAttempt(time.time())
     if not text.isdecimal():
         raise ValueError(f"RLVITALS_ATTEMPT is {text!r}. Give a whole number, or unset it.")
     return int(text)

@@ -12,7 +12,7 @@ from rlvitals.reporting.identity import setting
 STEP_INFO = "rlvitals"
 """The key under which a batch carries its `StepInfo`."""
 
-_FORWARDED = ("URL", "TOKEN", "RUN", "ATTEMPT", "ENABLED", "SPOOL_DIR")
+_FORWARDED = ("URL", "TOKEN", "RUN", "ATTEMPT", "ENABLED", "SPOOL_DIR", "OFFLINE")
 
 
 class StepInfo(TypedDict):
@@ -20,6 +20,8 @@ class StepInfo(TypedDict):
 
     run: str
     attempt: int
+    default_attempt: bool
+    fit: int
     step: int
     ends_step: bool
     ends_run: bool

@@ -15,7 +15,7 @@ def hook(module: ModuleType) -> None:
     patcher.hook(trainer, "_update_actor", _tell_workers, "batch")
     parameters = "data", "adv_estimator", "norm_adv_by_std_in_grpo"
     patcher.hook(module, "compute_advantage", _on_advantages, *parameters)
-    driver.hook_trainer(module, trainer)
+    driver.hook_trainer(module, trainer, load="init_workers")
 
 
 def _tell_workers(call: PatchedCall) -> HookRun:

@@ -16,7 +16,7 @@ def hook(module: ModuleType) -> None:
     patcher.hook(trainer, "_compute_advantage", _keep_batch_keys, "batch")
     parameters = "data", "adv_estimator", "norm_adv_by_std_in_grpo"
     patcher.hook(module, "compute_advantage_for_multi_trajectories", _on_advantages, *parameters)
-    driver.hook_trainer(module, trainer)
+    driver.hook_trainer(module, trainer, load="init")
 
 
 def _tell_workers(call: PatchedCall) -> HookRun:

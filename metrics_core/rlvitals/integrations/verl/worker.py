@@ -14,9 +14,11 @@ from rlvitals.integrations.patching import (
     recorded,
     recording,
 )
+from rlvitals.integrations.training import closing_on_error
 from rlvitals.integrations.verl.launch import STEP_INFO, StepInfo
 from rlvitals.integrations.verl.loss import read_loss
 from rlvitals.integrations.verl.seams import patcher
+from rlvitals.reporting.identity import DefaultAttempt
 from rlvitals.reporting.reporter import Reporter
 
 
@@ -57,7 +59,9 @@ def _follow_batch(call: PatchedCall) -> HookRun | None:
         return None
     info = data.get_non_tensor(STEP_INFO)
     watcher: VerlWorker | None = getattr(worker, "_rlvitals", None)
-    if watcher is None or watcher.launch != (info["run"], info["attempt"]):
+    if watcher is None or watcher.launch != (info["run"], info["attempt"], info["fit"]):
+        if watcher:
+            watcher.close()
         watcher = worker._rlvitals = VerlWorker(worker, info)
     return watcher.follow_batch(worker, info)
 
@@ -72,7 +76,7 @@ class VerlWorker:
     """One worker's part in one launch. It has no reporter if it has no data of its own."""
 
     def __init__(self, worker: Any, info: StepInfo) -> None:
-        self.launch = info["run"], info["attempt"]
+        self.launch = info["run"], info["attempt"], info["fit"]
         self.update = 0
         self._step = info["step"]
         self._warnings = HookWarnings(info["run"])
@@ -92,7 +96,7 @@ class VerlWorker:
             info["run"],
             rank=engine.get_data_parallel_rank(),
             world_size=engine.get_data_parallel_size(),
-            attempt=info["attempt"],
+            attempt=DefaultAttempt(info["attempt"]) if info["default_attempt"] else info["attempt"],
         )
 
     def follow_batch(self, worker: Any, info: StepInfo) -> HookRun:
@@ -104,7 +108,7 @@ class VerlWorker:
         loss = worker.loss_fn
         worker.loss_fn = hooked(loss, self._measure_loss, self._warnings, "measuring policy drift")
         try:
-            yield
+            yield from closing_on_error(lambda: self._reporter)
         finally:
             worker.loss_fn = loss
         if not self._saw_policy_loss:
@@ -112,6 +116,10 @@ class VerlWorker:
         if info["ends_step"]:
             self._reporter.end_step(self._step)
         if info["ends_run"]:  # Ray may kill a worker without running its exit handlers.
+            self.close()
+
+    def close(self) -> None:
+        if self._reporter:
             self._reporter.close()
             self._reporter = None
 
