@@ -13,7 +13,10 @@ from rlvitals.reporting.endings import describe
         ("at postgresql://me:p@ss/w0rd@db:5432/x", "at postgresql://me:#@db:5432/x"),
         ("cloning https://abc123@git.example/x", "cloning https://#@git.example/x"),
         ("GET /x?api_key=abc&page=2", "GET /x?api_key=#&page=2"),
-        ("url=https://s3.example/x?X-Amz-Signature=abc", "url=https://s3.example/x?X-Amz-Signature=#"),
+        (
+            "url=https://s3.example/x?X-Amz-Signature=abc",
+            "url=https://s3.example/x?X-Amz-Signature=#",
+        ),
         ("{'password': 'two words', 'user': 'me'}", "{'password': #, 'user': 'me'}"),
         ("Authorization: Basic bWU6eW91 was refused", "Authorization: # was refused"),
         ("sent Bearer abc.def-ghi", "sent Bearer #"),
@@ -45,7 +48,9 @@ def test_ordinary_messages_are_unchanged(text, monkeypatch):
 
 
 def test_names():
-    assert all(map(is_secret_name, ["HF_TOKEN", "hub_token", "apiKey", "db.password", "PGPASSWORD"]))
+    assert all(
+        map(is_secret_name, ["HF_TOKEN", "hub_token", "apiKey", "db.password", "PGPASSWORD"])
+    )
     assert not any(map(is_secret_name, ["TOKENIZERS_PARALLELISM", "max_tokens", "prompt_key"]))
 
 
@@ -56,5 +61,7 @@ def test_an_exception_is_its_type_and_first_line():
 
     assert describe(ValueError("\nbad \x1b[0m\ud800value\nmore")) == "ValueError: bad  [0m value"
     assert describe(UnprintableError()) == "UnprintableError"
-    long = describe(OSError("x" * (wire.MAX_ERROR_LENGTH - 14) + " hunter2hunter2"), ["hunter2" * 2])
+    long = describe(
+        OSError("x" * (wire.MAX_ERROR_LENGTH - 14) + " hunter2hunter2"), ["hunter2" * 2]
+    )
     assert len(long) == wire.MAX_ERROR_LENGTH and "hunt" not in long

@@ -111,7 +111,9 @@ class Timeline:
                 for record in to_records(calls, self._warnings):
                     yield from self._follow(history, record)
 
-    def _follow(self, history: StepHistory, record: wire.Record) -> Iterator[wire.Record | Identity]:
+    def _follow(
+        self, history: StepHistory, record: wire.Record
+    ) -> Iterator[wire.Record | Identity]:
         step, previous = record.step, history.last_ended
         history.add(step, record.stats)
         if len(self._kept) > _MAX_KEPT_RECORDS:

@@ -295,6 +295,18 @@ def test_a_misspelt_estimator_is_refused_at_set_up(loop, run):
         loop.train("v1", run, {"algorithm.adv_estimator": "rlvitals_gae"})
 
 
+@both_trainers
+def test_a_failure_to_load_the_models_is_reported(loop, sidecar, run, kind):
+    def load(trainer):  # It has no cluster to start its workers on.
+        trainer.resource_pool_manager = trainer._init_resource_pool_mgr = None
+        trainer.init() if kind == "v1" else trainer.init_workers()
+
+    with pytest.raises((AttributeError, TypeError)) as caught:
+        loop.train(kind, run, prepare=load)
+    (described,) = [each for each in sidecar.get("/v1/runs")["runs"] if run in each["run"]]
+    assert described["error"] == f"{caught.typename}: {caught.value}"
+
+
 def test_a_fault_in_the_plugin_only_warns(loop, run, monkeypatch, caplog):
     healthy = loop.train("v1", run)
     monkeypatch.setattr("rlvitals.Stats.label", None)
