@@ -147,7 +147,7 @@ def test_training_ends_the_run_and_the_next_goes_on(attached, sidecar, run):
 
 
 def test_a_caught_exception_of_training_is_reported_at_once(attached, new_reporter, stub):
-    reporter, fit = attached(stub.url, token="our-own-token")
+    _, fit = attached(stub.url, token="our-own-token")
     train(new_reporter(stub.url), [0], a=1)
 
     def fail():

@@ -223,6 +223,17 @@ def test_a_recovered_run_replaces_the_steps_that_it_redoes(launch, sidecar, run)
     assert_pooled(sidecar, run, 1, expected(1))
 
 
+def test_a_caught_exception_of_train_is_reported(launch, sidecar, run):
+    def fail(train):
+        trainer = SimpleNamespace(config=None, recover_info=None)
+        with pytest.raises(ValueError, match="epochs"):
+            job.rl_trainer.PPOTrainer.train(trainer, total_epochs=0)
+
+    launch(via=fail)
+    (described,) = [each for each in sidecar.get("/v1/runs")["runs"] if each["run"] == run]
+    assert described["error"] == "ValueError: Total epochs must be positive: 0"
+
+
 def test_a_fault_of_ours_only_warns(launch):
     def sabotage():
         micro_batch.policy_stats = None

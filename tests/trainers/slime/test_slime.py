@@ -198,6 +198,16 @@ def test_a_resumed_run_replaces_the_steps_that_it_redoes(launch, sidecar, run):
     assert_pooled(sidecar, run, 1, Tokens(1).expected())
 
 
+def test_a_failure_to_build_the_model_is_reported(launch, sidecar, run):
+    def build(train):
+        with pytest.raises(AssertionError):  # Ray would catch it, and keep the process.
+            job.model.setup_model_and_optimizer(job.Args(moe_use_upcycling=True))
+
+    launch(via=build)
+    (described,) = [each for each in sidecar.get("/v1/runs")["runs"] if each["run"] == run]
+    assert described["error"] == "AssertionError"
+
+
 def test_a_fault_of_ours_only_warns(launch):
     def sabotage():
         micro_batch.policy_stats = None

@@ -297,14 +297,24 @@ def test_a_misspelt_estimator_is_refused_at_set_up(loop, run):
 
 @both_trainers
 def test_a_failure_to_load_the_models_is_reported(loop, sidecar, run, kind):
-    def load(trainer):  # It has no cluster to start its workers on.
-        trainer.resource_pool_manager = trainer._init_resource_pool_mgr = None
+    def fail():
+        raise MemoryError("no room for the weights")
+
+    def load(trainer):
+        trainer._init_tokenizer = trainer.resource_pool_manager.create_resource_pool = fail
         trainer.init() if kind == "v1" else trainer.init_workers()
 
-    with pytest.raises((AttributeError, TypeError)) as caught:
+    with pytest.raises(MemoryError):
         loop.train(kind, run, prepare=load)
     (described,) = [each for each in sidecar.get("/v1/runs")["runs"] if run in each["run"]]
-    assert described["error"] == f"{caught.typename}: {caught.value}"
+    assert described["error"] == "MemoryError: no room for the weights"
+
+
+def test_a_second_fit_is_reported_and_counts_nothing_twice(loop, sidecar, run):
+    loop.train("legacy", run, prepare=lambda trainer: trainer.fit())
+    assert_reported(sidecar, run, observations(loop.BATCH, loop.rows_of("legacy"))[0])
+    described = [each for each in sidecar.get("/v1/runs")["runs"] if run in each["run"]]
+    assert {each["state"] for each in described} == {"finished"}
 
 
 def test_a_fault_in_the_plugin_only_warns(loop, run, monkeypatch, caplog):
