@@ -32,11 +32,6 @@ class Identity(msgspec.Struct, frozen=True):
     default_attempt: bool | None = None
     rollbacks: int = 0
 
-    def push_body(self, records: list[bytes], *, closed: bool = False) -> bytes:
-        """The body of a push of records that are already JSON."""
-        fields = msgspec.structs.asdict(self) | {"records": [msgspec.Raw(r) for r in records]}
-        return msgspec.json.encode(fields | {"closed": True} if closed else fields)
-
 
 class DefaultAttempt(int):
     """An attempt that an integration took from the clock, and that the user did not choose."""

@@ -100,7 +100,7 @@ def log_steps(reporter, steps):
 def until_spooled(reporter):
     """Wait for the first half of a flush: all that was logged is in the spool."""
     answer = []
-    reporter._pipeline._requests.put(answer)
+    reporter._member.sender.pipeline._requests.put(answer)
     eventually(lambda: answer)
 
 

@@ -2,11 +2,14 @@
 
 import os
 
-if os.environ.get("RLVITALS_URL", "").strip():
+_offline = os.environ.get("RLVITALS_OFFLINE", "").strip().lower() in ("1", "true", "yes", "on")
+
+if _offline or os.environ.get("RLVITALS_URL", "").strip():
     try:
         from rlvitals.integrations.verl.install import install
 
         install()
     except Exception as error:
         # verl would hide an Exception in its debug log, and train unwatched.
-        raise SystemExit(f"{error} To train without rlvitals, unset RLVITALS_URL.") from error
+        variable = "RLVITALS_OFFLINE" if _offline else "RLVITALS_URL"
+        raise SystemExit(f"{error} To train without rlvitals, unset {variable}.") from error
