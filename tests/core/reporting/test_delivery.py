@@ -243,7 +243,7 @@ def test_a_remote_address_follows_the_proxy_settings(new_reporter, new_stub, mon
     assert (request.path, stub.requests) == (f"{stub.url}/v1/push", [])
     assert request.headers["Proxy-Authorization"] == "Basic bWU6cEBzcw=="  # me:p@ss
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    new_reporter(stub.url)
+    new_reporter(stub.url, role="direct")
     eventually(lambda: stub.requests)
 
 

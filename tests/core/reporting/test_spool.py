@@ -163,7 +163,7 @@ def test_the_default_folder(new_reporter, stub, tmp_path, monkeypatch):
     ]:
         monkeypatch.setenv("HOME", str(tmp_path))
         monkeypatch.setenv(name, str(value))
-        new_reporter(stub.url, spool_dir=None)
+        new_reporter(stub.url, role=expected, spool_dir=None)
         assert (tmp_path / expected).is_dir()
 
 
