@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
 from rlvitals.reporting import endings, pipeline
 from rlvitals.reporting.identity import Identity, Place
@@ -94,13 +94,8 @@ class SharedSender:
         """Get ready for a member's first call, or its first since anything closed or ended."""
         with _lock:
             self._continue()
-            # A notebook cell that is run again drops its earlier reporter without closing it.
-            loggers = [each for each in self.members if each.has_logged]
-            if loggers and all(each.is_dropped for each in loggers):
-                for each in loggers:
-                    self._remove(each)
+            if self._remove_dropped():
                 self._mark(Marker.NEW_SENDER, member)
-                self._has_trained = False
             self._has_logged = member.has_logged = True
             self._pending_failure = None
             member.accepting = self.pipeline
@@ -109,9 +104,12 @@ class SharedSender:
     def begin_training(self, member: Member) -> None:
         """A `train()` that is not the first becomes a new sender, and supersedes what it redoes."""
         with _lock:
+            self._continue()
+            # Ranks collect garbage at different times, so each must begin one sender either way.
+            dropped = self._remove_dropped()
+            if self._has_trained or dropped:
+                self._mark(Marker.NEW_TRAINING if self._has_trained else Marker.NEW_SENDER, member)
             self.admit(member)
-            if self._has_trained:
-                self._mark(Marker.NEW_SENDER, member)
             self._has_trained, member.resting = True, False
 
     def end_training(self, member: Member, failure: str | None) -> None:
@@ -152,7 +150,10 @@ class SharedSender:
         """`identity` as the process's next sender after this one, whatever the clock says."""
         started = max(time.time(), self.identity.started + 0.001)
         rollbacks = self.identity.rollbacks + self._has_logged
-        return msgspec.structs.replace(identity, started=started, rollbacks=rollbacks)
+        attempt = identity.attempt
+        if identity.default_attempt and self.identity.default_attempt:
+            attempt = max(attempt, self.identity.attempt)
+        return replace(identity, attempt=attempt, started=started, rollbacks=rollbacks)
 
     def _end(self, failure: str | None) -> None:
         if self._has_ended and (self._has_failed or not failure):
@@ -168,6 +169,15 @@ class SharedSender:
             self.pipeline.wait_closed()  # It has closed already, unless another thread ended it.
             self.pipeline = self._open_pipeline(self.pipeline.next_seq)
             self._has_ended = False
+
+    def _remove_dropped(self) -> bool:
+        """Close the reporters that have logged if all were dropped, as by a notebook's rerun."""
+        loggers = [each for each in self.members if each.has_logged]
+        if not loggers or not all(each.is_dropped for each in loggers):
+            return False
+        for each in loggers:
+            self._remove(each)
+        return True
 
     def _remove(self, member: Member) -> None:
         member.accepting = None
@@ -185,8 +195,10 @@ class SharedSender:
             self.identity, root, transport, self.warnings, translate, first_seq=first_seq
         )
 
-    def _next_identity(self) -> Identity:
-        self.identity = self.successor(self.identity)
+    def _next_identity(self, new_training: bool) -> Identity:
+        """Every rank begins a `train()`, so they agree if each adds one to a default attempt."""
+        attempt = self.identity.attempt + (new_training and bool(self.identity.default_attempt))
+        self.identity = self.successor(replace(self.identity, attempt=attempt))
         return self.identity
 
 

@@ -25,6 +25,7 @@ class Marker(Enum):
     """Stands in an entry in place of the statistics."""
 
     NEW_SENDER = auto()
+    NEW_TRAINING = auto()
     SENDER_ENDED = auto()
     REPORTER_CLOSED = auto()
 
@@ -86,7 +87,8 @@ class StepHistory:
 class Timeline:
     """Turns the calls of the reporters that share a sender into that sender's records."""
 
-    def __init__(self, next_sender: Callable[[], Identity], warnings: WarnOnce) -> None:
+    def __init__(self, next_sender: Callable[[bool], Identity], warnings: WarnOnce) -> None:
+        """`next_sender` is told whether a new `train()` is the reason."""
         self._next_sender, self._warnings = next_sender, warnings
         self._histories: set[StepHistory] = set()
         # The records since an old step was first logged again. A rollback sends them once more.
@@ -98,9 +100,9 @@ class Timeline:
     def translate(self, entries: list[Entry]) -> Iterator[wire.Record | Identity]:
         """The records of `entries`. Those after an `Identity` belong to that new sender."""
         for (history, marker), calls in groupby(entries, _source):
-            if marker is Marker.NEW_SENDER:
+            if marker in (Marker.NEW_SENDER, Marker.NEW_TRAINING):
                 yield from self._release_end()
-                yield self._begin_again(0)
+                yield self._begin_again(0, new_training=marker is Marker.NEW_TRAINING)
             elif marker is Marker.SENDER_ENDED:
                 yield from self._release_end()
             elif marker is Marker.REPORTER_CLOSED:
@@ -171,11 +173,11 @@ class Timeline:
                     history.end(record.step)
                 yield record
 
-    def _begin_again(self, step: int) -> Identity:
+    def _begin_again(self, step: int, *, new_training: bool = False) -> Identity:
         for history in self._histories:
             history.forget_from(step)
         self._kept = []
-        return self._next_sender()
+        return self._next_sender(new_training)
 
 
 def _source(entry: Entry) -> tuple[StepHistory, Marker | None]:

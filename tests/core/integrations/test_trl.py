@@ -181,7 +181,7 @@ def test_the_run_ends_with_train_while_the_process_lives_on(tmp_path, sidecar, r
     def described():
         return next(each for each in sidecar.get("/v1/runs")["runs"] if each["run"] == run)
 
-    def fail(**_):
+    def fail(*_):
         raise ConnectionError("the judge at https://me:hunter2@judge is down")
 
     trainer = group_trainer(tmp_path, max_steps=1)
@@ -193,7 +193,7 @@ def test_the_run_ends_with_train_while_the_process_lives_on(tmp_path, sidecar, r
         assert [point["step"] for point in sidecar.points(run, "trl/eval_loss")] == [1]
         assert described()["state"] == "finished"
         assert_reported(sidecar, run, expected.values)
-        trainer.reward_funcs = [fail] * len(trainer.reward_funcs)
+        trainer.training_step = fail
         with pytest.raises(ConnectionError):
             trainer.train()
         error = "ConnectionError: the judge at https://me:[redacted]@judge is down"

@@ -145,10 +145,12 @@ class VerlDriver:
         """Put a `StepInfo` among a batch's `extras`, for as long as the actor is updated on it."""
         with self._warnings.catching("telling the workers the step"):
             step = int(self.trainer.global_steps)
+            is_default = isinstance(self._attempt, DefaultAttempt)
             extras[STEP_INFO] = StepInfo(
                 run=self._run,
-                attempt=int(self._attempt),
-                default_attempt=isinstance(self._attempt, DefaultAttempt),
+                # A later `fit` adds one, as it does for the driver's own reporter.
+                attempt=self._attempt + (max(self.fits - 1, 0) if is_default else 0),
+                default_attempt=is_default,
                 fit=self.fits,
                 step=step,
                 ends_step=ends_step,
