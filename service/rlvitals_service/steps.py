@@ -1,25 +1,26 @@
-"""The rules for when a step is finished, and for whose records it counts.
+"""The rules for how far a sender has got, and for which attempt counts at a step.
 
-A job can restart in two ways, and each has its own rules here:
-
-- As a new *attempt*. `counted_attempt` chooses between the attempts that reported a step.
-- As new processes in the same attempt. `counted_senders` chooses between a rank's processes.
-
-These are pure functions of what has been received, so any order of arrival gives the same result.
-`store.closing` applies them to the database.
+`launches` has the rules for the processes within an attempt, and `numbering` those for repeated
+and lost records. All three are pure. `store.closing` applies them, and docs/launches.md says them
+in words.
 """
 
-from bisect import bisect_right
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from enum import IntEnum
 
 import msgspec
+
+from rlvitals.wire import MAX_INTEGER
 
 EVAL_ROLE = "eval"
 """Evaluations come in any order, so repeating one replaces that step and rolls back no others."""
 ALL_SENDERS = -1
 """The value of `reporters` that has every sender's bit set."""
 
+_LEAP_STEPS = 100
+
+StepRange = tuple[int, int]
+"""A first and a last step. It is empty if the last is lower."""
 ResumeSteps = Mapping[int, int | None]
 """For each attempt, the step at which it resumed: the lowest that it marked `last`, if any."""
 
@@ -30,7 +31,7 @@ class State(IntEnum):
     OPEN = 0
     """Still waiting for some rank."""
     PARTIAL = 1
-    """Closed by the timeout, without some rank. It becomes complete if that rank catches up."""
+    """Closed without some rank or record. It becomes complete if what is missing arrives."""
     COMPLETE = 2
     """Closed because every rank has finished it."""
 
@@ -48,6 +49,16 @@ class Sender(msgspec.Struct, gc=False):
         heartbeats: Whether it has sent a heartbeat. If so, its silence means trouble.
         closed: Whether it has said that it will send no more.
         error: The exception on which it ended, if it did. It is then not `closed`.
+        given_attempt: The attempt in its pushes if that was a default, which `attempt` may replace.
+        rollbacks: How often its process had rolled back or begun again before it.
+        clock_offset: The seconds to add to its times to put them on the sidecar's clock.
+        active_at: When it measured its latest record, by the sidecar's clock.
+        resume_step: The lowest step that it marked `last`. It stays None for evaluations.
+        prior_step: The second highest step that it marked `last`, or reported if it marks none.
+        strayed: Whether it leapt to a far step, and then went on from where it had been.
+        finishes_from: It says nothing of a lower step that it did not report. See `launches.place`.
+        superseded_from: From this step on, a later process has taken over from it.
+        gaps: The steps that its lost records may have belonged to, if it lost any.
     """
 
     attempt: int
@@ -61,61 +72,99 @@ class Sender(msgspec.Struct, gc=False):
     heartbeats: bool = False
     closed: bool = False
     error: str | None = None
+    given_attempt: int | None = None
+    rollbacks: int = 0
+    clock_offset: float = 0.0
+    active_at: float = 0.0
+    resume_step: int | None = None
+    prior_step: int | None = None
+    strayed: bool = False
+    finishes_from: int = 0
+    superseded_from: int | None = None
+    gaps: list[StepRange] | None = None
+
+    @property
+    def began(self) -> float:
+        """When it started, by the sidecar's clock."""
+        return self.started + self.clock_offset
+
+    @property
+    def order(self) -> tuple[float, float, int]:
+        """Sorts senders from the oldest to the newest."""
+        return self.started + self.clock_offset, self.started, self.rollbacks
+
+    @property
+    def has_records(self) -> bool:
+        return self.high_step >= 0
+
+    @property
+    def top_step(self) -> int:
+        """The highest step that it marked `last`, or reported if it marks none."""
+        return self.high_step if self.last_step is None else self.last_step
 
     @property
     def finished_through(self) -> int:
         """The step up to and including which this process has finished everything.
 
         A sender that never marks a record `last` finishes a step by moving on, or by closing.
+        A leap may be a mistake, so it does not finish the steps that it passes over.
         """
-        if self.last_step is not None:
-            return self.last_step
-        return self.high_step if self.closed else self.high_step - 1
+        last, prior = self.last_step, self.prior_step
+        top = self.high_step if last is None else last
+        if self.closed:
+            return top
+        if prior is not None and is_leap(prior, top):
+            return prior - 1 if last is None and self.strayed else prior
+        return top - 1 if last is None else top
+
+    def advance(self, step: int, last: bool, in_order: bool) -> None:
+        """Take in a new record. It is `in_order` unless one that was made later came before it."""
+        if last and self.last_step is None:
+            self.last_step, self.prior_step, self.strayed = step, None, False
+        elif last or self.last_step is None:
+            top = self.top_step
+            if step > top:
+                self.prior_step, self.strayed = (top if top >= 0 else None), False
+                self.last_step = step if last else None
+            elif step < top and (self.prior_step is None or step > self.prior_step):
+                self.prior_step = step
+                self.strayed = (in_order or bool(self.strayed)) and is_leap(step, top)
+        self.high_step = max(self.high_step, step)
+
+    def is_superseded_at(self, step: int) -> bool:
+        return self.superseded_from is not None and step >= self.superseded_from
+
+
+def is_leap(start: int, end: int) -> bool:
+    """Whether `end` is so far beyond `start` that it may be a stray step."""
+    return end > start + _LEAP_STEPS and end > 2 * start
+
+
+def highest_real_step(senders: Iterable[Sender]) -> int:
+    """A bound that leaves out these senders' stray steps, and none that they really reached."""
+    bound = MAX_INTEGER
+    for sender in senders:
+        if sender.strayed:
+            bound = min(bound, sender.top_step - 1)
+        elif is_leap(sender.top_step, sender.high_step):  # It logged there, but ended nothing near.
+            bound = min(bound, sender.high_step - 1)
+    return bound
 
 
 def counted_senders(senders: Iterable[Sender], reporters: int) -> list[Sender]:
-    """The senders whose records count at a step, at most one for each rank.
-
-    Of a rank's processes that reported the step, the newest counts. If the job was relaunched at
-    another size, only the processes with the newest one's world size count.
+    """The newest process of each rank, among those that have the newest one's world size.
 
     Args:
-        senders: All the senders of the step's attempt.
-        reporters: A bit for each sender that reported the step.
+        reporters: A bit for each sender to choose from.
     """
-    oldest_first = sorted(
-        (sender for sender in senders if reporters >> sender.number & 1),
-        key=lambda sender: (sender.started, sender.world_size),
-    )
-    newest_by_rank = {sender.rank: sender for sender in oldest_first}
-    return [
-        sender
-        for sender in newest_by_rank.values()
-        if sender.world_size == oldest_first[-1].world_size
-    ]
+    found = [sender for sender in senders if reporters >> sender.number & 1]
+    return one_for_each_rank(sorted(found, key=lambda sender: (sender.order, sender.world_size)))
 
 
-def finished_ranks(step: int, senders: Iterable[Sender], counted: Sequence[Sender]) -> int:
-    """How many ranks have finished a step. The step is complete when that is the world size.
-
-    A rank can finish a step without reporting it, by finishing a later one. But once a newer
-    process of that rank has reported the step, the older one's progress no longer finishes it.
-
-    Args:
-        senders: All the senders of the step's attempt.
-        counted: The step's `counted_senders`.
-    """
-    world_size = counted[0].world_size
-    counted_start = {sender.rank: sender.started for sender in counted}
-    return len(
-        {
-            sender.rank
-            for sender in senders
-            if sender.finished_through >= step
-            and sender.world_size == world_size
-            and sender.started >= counted_start.get(sender.rank, 0.0)
-        }
-    )
+def one_for_each_rank(preferred_last: list[Sender]) -> list[Sender]:
+    """The last sender of each rank, among those that have the last one's world size."""
+    size = preferred_last[-1].world_size if preferred_last else 0
+    return list({each.rank: each for each in preferred_last if each.world_size == size}.values())
 
 
 def oldest_live_attempt(step: int, resumes: ResumeSteps) -> int:
@@ -137,25 +186,6 @@ def counted_attempt(
     such as a setting at step 0, does not displace the history that it builds on.
     """
     if role == EVAL_ROLE:
-        return max(reported)
+        return max(reported, default=None)
     oldest = oldest_live_attempt(step, resumes)
     return min((attempt for attempt in reported if attempt >= oldest), default=None)
-
-
-def has_seq(seen: Sequence[int], seq: int) -> bool:
-    """Whether a sender has already delivered the record numbered `seq`.
-
-    `seen` holds the starts and ends of half-open ranges, in order: [0, 3, 5, 6] means 0, 1, 2
-    and 5. A sender without gaps therefore takes two numbers, however long it runs.
-    """
-    return bisect_right(seen, seq) % 2 == 1
-
-
-def add_seq(seen: list[int], seq: int) -> None:
-    """Add a `seq` that is not in `seen` yet, joining it to the ranges that it touches."""
-    index = bisect_right(seen, seq)
-    seen[index:index] = [seq, seq + 1]
-    if index + 2 < len(seen) and seen[index + 2] == seq + 1:
-        del seen[index + 1 : index + 3]
-    if index > 0 and seen[index - 1] == seq:
-        del seen[index - 1 : index + 1]

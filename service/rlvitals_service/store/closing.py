@@ -1,4 +1,4 @@
-"""Applying the rules of `steps` to the database: closing, amending and superseding steps.
+"""Applying the rules of `steps` and `launches`: closing, amending and superseding steps.
 
 The table `steps` has a row for each step of each attempt. Two things about a row are decided apart:
 
@@ -11,6 +11,7 @@ Whatever changes a closed step is written to the `log` in the same transaction.
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from copy import copy
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -19,10 +20,12 @@ import sqlalchemy as sa
 from sqlalchemy import bindparam
 
 from rlvitals.wire import MAX_INTEGER
+from rlvitals_service import notices
 from rlvitals_service import steps as rules
 from rlvitals_service.intake import codec
-from rlvitals_service.steps import EVAL_ROLE, Sender, State
+from rlvitals_service.steps import EVAL_ROLE, Sender, State, StepRange
 from rlvitals_service.store import blocks, records, schema, streams, totals
+from rlvitals_service.store.changed_senders import ChangedSenders, merged_ranges
 from rlvitals_service.store.database import Row, Statement, Transaction, Upsert, matching
 from rlvitals_service.store.log import Kind
 from rlvitals_service.store.records import Step, StoredRecord
@@ -54,6 +57,11 @@ _LATEST_CLOSED_BEFORE = (
 )
 _SAVE_STEP = Upsert(_steps)
 _INSERT_RECORD = sa.insert(schema.records)
+_REASSIGN = (
+    sa.update(schema.records)
+    .where(schema.records.c.id == bindparam("record"))
+    .values(sender=bindparam("new_sender"))
+)
 _INSERT_CHANGE = sa.insert(schema.changes)
 
 StepKey = tuple[int, int]
@@ -63,7 +71,7 @@ StepKey = tuple[int, int]
 class StepUpdate:
     """All that one transaction does to one stream's steps.
 
-    Collect the causes with `add` and `expire`, then call `apply` once.
+    Collect the causes with `watch`, `add`, `reassign` and `expire`, then call `apply` once.
     """
 
     def __init__(self, tx: Transaction, stream: streams.Stream, now: float) -> None:
@@ -71,35 +79,51 @@ class StepUpdate:
         self.now = now
         self._tx = tx
         self._resumes = stream.contents.resumes
-        self._senders_of_attempt = streams.sender_cache(tx, stream.id)
 
-        # What `add` and `expire` collect.
+        # What is collected.
+        self._senders_before: defaultdict[int, dict[int, Sender]] = defaultdict(dict)  # By attempt.
         self._new_records: list[StoredRecord] = []  # In order of id, which is fastest to insert.
         self._new_records_by_step: defaultdict[StepKey, list[StoredRecord]] = defaultdict(list)
-        self._progress: set[tuple[int, int, int]] = set()  # See `add`: attempt, before, after.
+        self._reassigned: defaultdict[StepKey, int] = defaultdict(int)  # A bit for each new owner.
         self._resumed_attempts: set[int] = set()
         self._timed_out: set[StepKey] = set()
 
         # What `apply` works out.
+        self._senders: dict[int, ChangedSenders] = {}  # By attempt.
         self._steps: dict[StepKey, Step] = {}  # Every row that may change. All are saved.
         self._created: set[StepKey] = set()
-        self._displaced_senders: dict[StepKey, set[int]] = {}
+        self._counted: dict[StepKey, list[Sender]] = {}
+        self._recounted: set[StepKey] = set()  # Those whose counted senders have changed.
+        self._notices: dict[int, str] = {}  # By attempt.
         self._log_rows: list[dict[str, Any]] = []
         self._withdrawn_steps: list[int] = []
 
-    def add(
-        self, attempt: int, new: list[StoredRecord], finished_before: int, finished_after: int
-    ) -> None:
-        """Take a push's new records, and its sender's `finished_through` before and after them."""
-        resume_step = self._resumes.setdefault(attempt, None)
-        self._new_records += new
-        for record in new:
-            self._new_records_by_step[record.step, attempt].append(record)
-            if record.last and (resume_step is None or record.step < resume_step):
-                resume_step = self._resumes[attempt] = record.step
-                self._resumed_attempts.add(attempt)
-        if finished_before != finished_after:
-            self._progress.add((attempt, finished_before, finished_after))
+    def watch(self, sender: Sender) -> None:
+        """Note how a sender stands, before a push changes it."""
+        self._resumes.setdefault(sender.attempt, None)
+        self._senders_before[sender.attempt].setdefault(sender.number, copy(sender))
+
+    def add(self, record: StoredRecord) -> None:
+        self._new_records.append(record)
+        self._new_records_by_step[record.step, record.attempt].append(record)
+        resume_step = self._resumes[record.attempt]
+        if record.last and (resume_step is None or record.step < resume_step):
+            self._resumes[record.attempt] = record.step
+            self._resumed_attempts.add(record.attempt)
+
+    def records_of(self, step: int, attempt: int) -> list[StoredRecord]:
+        """Before `apply`: a step's records, both stored and new."""
+        stored = records.of_step(self._tx, Step(self.stream.id, step, attempt))
+        return stored + self._new_records_by_step.get((step, attempt), [])
+
+    def reassign(self, old: Sender, new: Sender, steps: Iterable[int], after_id: int) -> None:
+        """Give `new` the records of these steps that `old` sent after the record `after_id`."""
+        for step in steps:
+            for record in self.records_of(step, old.attempt):
+                if record.sender == old.number and record.id > after_id:
+                    record.sender = new.number
+                    self._tx.run(_REASSIGN, record=record.id, new_sender=new.number)
+                    self._reassigned[step, old.attempt] |= 1 << new.number
 
     def expire(self, rows: Iterable[Row]) -> None:
         """Take the rows of open steps that have waited long enough for their ranks."""
@@ -109,20 +133,33 @@ class StepUpdate:
         """Work out what happens to each affected step, and write it all."""
         contested = self._supersede_earlier_attempts()
         self._load_affected_steps()
-        self._choose_counted_attempts(contested | {number for number, _ in self._created})
+        self._supersede_earlier_processes()
+        self._choose_counted_attempts(contested | {n for n, _ in self._created | self._recounted})
         for key in sorted(self._steps):
             self._update_step(self._steps[key])
         self._save()
 
     def is_superseded(self, record: StoredRecord) -> bool:
         """After `apply`: whether a new record doesn't count, because a later launch redid it."""
-        key = (record.step, record.attempt)
-        if record.sender in self._displaced_senders.get(key, ()):
-            return True
-        if self._steps[key].counted:
+        step = self._steps[record.step, record.attempt]
+        senders = self._senders_of(record.attempt)
+        if senders.lineup.has_relaunch:
+            sender, counted = senders.by_number[record.sender], self._counted_senders(step)
+            if sender.is_superseded_at(step.step):
+                return True
+            if all(each is not sender for each in counted):
+                return (sender.resume_step or 0) <= step.step
+        if step.counted:
             return False
         oldest = rules.oldest_live_attempt(record.step, self._resumes)
         return self.stream.role == EVAL_ROLE or record.attempt < oldest
+
+    def warnings_for(self, sender: Sender) -> list[str]:
+        """After `apply`: what the user of a sender that pushed should be told."""
+        found = [self._notices[sender.attempt]] if sender.attempt in self._notices else []
+        if sender.gaps and not self._senders_before[sender.attempt][sender.number].gaps:
+            found.append(notices.lost_records(self.stream.run, sender))
+        return found
 
     def count_steps_never_taken_over(self, attempt: int) -> int:
         """After `apply`: how many of an attempt's steps don't count because it never resumed.
@@ -146,56 +183,103 @@ class StepUpdate:
             if tx.run(_SUPERSEDE, stream_id=stream.id, new_attempt=attempt, **onwards):
                 blocks.invalidate(tx, stream, resume_step, MAX_INTEGER)
                 self._withdraw(Kind.ROLLBACK, resume_step, attempt)
+                self._notice_reused_name(attempt)
             rows = tx.rows(_UNCOUNTED_FROM_ATTEMPT, stream=stream.id, attempt=attempt, **onwards)
             contested.update(Step.from_row(row).step for row in rows)
         return contested
 
+    def _notice_reused_name(self, attempt: int) -> None:
+        """Warn an attempt that has started from the beginning of a run that had finished."""
+        earlier = {a: step for a, step in self._resumes.items() if a < attempt and step is not None}
+        if earlier and (self._resumes[attempt] or 0) <= min(earlier.values()) + 1:
+            senders = streams.senders(self._tx, self.stream.id, max(earlier))
+            working = [sender for sender in senders if sender.has_records]
+            if notice := notices.reused_name(self.stream.run, self.stream.role, working, attempt):
+                self._notices[attempt] = notice
+
     def _load_affected_steps(self) -> None:
-        """Load the steps that a sender's progress passed, and load or create those with records."""
-        for attempt, before, after in self._progress:
-            if after > before:
-                self._load(_INCOMPLETE, before + 1, after, attempt)
-            else:
-                # A sender's first `last` can take back steps that it seemed to finish by moving on.
-                self._load(_OF_ONE_ATTEMPT, after + 1, before, attempt)
-        unloaded = self._new_records_by_step.keys() - self._steps.keys()
+        """Load the steps that a sender's change reaches, and load or create those with records."""
+        for attempt in list(self._senders_before):
+            senders = self._senders_of(attempt)
+            self._load(_INCOMPLETE, senders.passed, attempt)
+            self._load(_OF_ONE_ATTEMPT, senders.disturbed, attempt)
+        unloaded = (self._new_records_by_step.keys() | self._reassigned) - self._steps.keys()
         for attempt in {attempt for _, attempt in unloaded}:
-            numbers = [number for number, its_attempt in unloaded if its_attempt == attempt]
-            for first, last in _consecutive_ranges(numbers):
-                self._load(_OF_ONE_ATTEMPT, first, last, attempt)
+            ranges = [(number, number) for number, its in unloaded if its == attempt]
+            self._load(_OF_ONE_ATTEMPT, ranges, attempt)
         self._created = unloaded - self._steps.keys()
         for key in self._created:
             self._steps[key] = Step(self.stream.id, *key)
 
+    def _supersede_earlier_processes(self) -> None:
+        """Give the steps their new reporters, and roll back to where a new process took over."""
+        rolled_back: dict[int, int] = {}  # The lowest step, by attempt.
+        for key in sorted(self._steps):
+            step, senders = self._steps[key], self._senders_of(key[1])
+            reporters_before = step.reporters
+            step.reporters |= self._reassigned.get(key, 0)
+            for record in self._new_records_by_step.get(key, ()):
+                step.reporters |= 1 << record.sender
+            if senders.lineup.has_relaunch and senders.before and reporters_before:
+                lost = self._recount(step, reporters_before)
+                if step.announced is not None and any(s.is_superseded_at(key[0]) for s in lost):
+                    rolled_back.setdefault(step.attempt, step.step)
+        for attempt, first in rolled_back.items():
+            self._withdraw(Kind.ROLLBACK, first, attempt)
+            self._load(_OF_ONE_ATTEMPT, [(first, MAX_INTEGER)], attempt)
+            for (number, its_attempt), step in self._steps.items():
+                if its_attempt == attempt and number >= first:
+                    step.announced = None  # Whatever still counts is announced again.
+            replaced = self._senders_of(attempt).replaced_from_the_start()
+            if notice := notices.reused_name(self.stream.run, self.stream.role, replaced, attempt):
+                self._notices[attempt] = notice
+
+    def _recount(self, step: Step, reporters_before: int) -> list[Sender]:
+        """Compare a step's counted senders with those it had. Return the ones that it has lost."""
+        senders, number = self._senders_of(step.attempt), step.step
+        before = {each.number for each in senders.lineup_before.counted(number, reporters_before)}
+        after = {each.number for each in self._counted_senders(step)}
+        stood = senders.lineup_before.stands(number, reporters_before)
+        stands = senders.lineup.stands(number, step.reporters)
+        if before != after or stood != stands:
+            self._recounted.add((number, step.attempt))
+        if before - after:
+            step.reopen()  # A new process is redoing it.
+        return [senders.by_number[each] for each in (before - after if stands else before)]
+
     def _choose_counted_attempts(self, numbers: set[int]) -> None:
         """Decide which attempt counts at each of these steps."""
-        if len(self._resumes) == 1:  # The only attempt has no rivals to load.
-            for key in self._created:
-                self._steps[key].counted = True
-            return
-        for first, last in _consecutive_ranges(numbers):
-            self._load(_OF_ANY_ATTEMPT, first, last)
+        if len(self._resumes) > 1:  # The only attempt has no rivals to load.
+            self._load(_OF_ANY_ATTEMPT, [(number, number) for number in numbers])
         contested = sorted(key for key in self._steps if key[0] in numbers)
+        flipped = []
         for number, keys in groupby(contested, key=lambda key: key[0]):
             rivals = {attempt: self._steps[number, attempt] for _, attempt in keys}
-            winner = rules.counted_attempt(self.stream.role, number, rivals, self._resumes)
+            standing = [
+                attempt
+                for attempt, step in rivals.items()
+                if self._senders_of(attempt).lineup.stands(number, step.reporters)
+            ]
+            winner = rules.counted_attempt(self.stream.role, number, standing, self._resumes)
             for attempt, step in rivals.items():
                 if step.counted != (attempt == winner):
                     step.counted = attempt == winner
-                    blocks.invalidate(self._tx, self.stream, number, number)
+                    flipped.append((number, number))
                 if not step.counted and step.announced is not None:
                     step.announced = None
                     self._withdraw(Kind.REPLACED, number, winner or attempt)
+        for first, last in merged_ranges(flipped):
+            blocks.invalidate(self._tx, self.stream, first, last)
 
     def _update_step(self, step: Step) -> None:
-        """Give a step its new records and its new state. If it is closed and changed, log it."""
+        """Give a step its new state. If it is closed and has changed, log it."""
         key = (step.step, step.attempt)
         new = self._new_records_by_step.get(key, [])
         state_before = step.state
-        counted = self._add_reporters(step, new)
+        counted = self._counted_senders(step)
         self._update_state(step, counted)
 
-        changed = bool(new) or step.state != state_before
+        changed = bool(new) or step.state != state_before or key in self._recounted
         if changed and step.counted:
             blocks.invalidate(self._tx, self.stream, step.step, step.step)
         # A step that closed while it was not counted is news to followers once it counts.
@@ -204,32 +288,30 @@ class StepUpdate:
             stored = [] if key in self._created else records.of_step(self._tx, step)
             self._pool_and_log(step, counted, stored + new)
 
-    def _add_reporters(self, step: Step, new: Sequence[StoredRecord]) -> list[Sender]:
-        """Note who sent a step's new records, and return the senders that now count at it."""
-        senders = self._senders_of_attempt(step.attempt)
-        reporters_before = step.reporters
-        for record in new:
-            step.reporters |= 1 << record.sender
-        counted = rules.counted_senders(senders, step.reporters)
-        if len(counted) < step.reporters.bit_count():  # Some process has been displaced.
-            numbers = {sender.number for sender in counted}
-            displaced = {record.sender for record in new} - numbers
-            self._displaced_senders[step.step, step.attempt] = displaced
-            counted_before = rules.counted_senders(senders, reporters_before)
-            if any(sender.number not in numbers for sender in counted_before):
-                step.reopen()  # A new process is redoing it.
-        return counted
-
     def _update_state(self, step: Step, counted: Sequence[Sender]) -> None:
-        finished = rules.finished_ranks(step.step, self._senders_of_attempt(step.attempt), counted)
-        if finished == counted[0].world_size:
+        progress = self._senders_of(step.attempt).lineup.progress(step.step, counted)
+        world_size = counted[0].world_size
+        if progress.whole == world_size:
             step.state = State.COMPLETE
-        elif (step.step, step.attempt) in self._timed_out:
+        elif progress.passed == world_size or (step.step, step.attempt) in self._timed_out:
             step.state = State.PARTIAL
         elif step.state == State.COMPLETE:
             step.reopen()  # A rank that seemed to have finished it has not.
-        if finished and step.finished_at is None:
+        if progress.passed and step.finished_at is None:
             step.finished_at = self.now  # The other ranks' timeout starts here.
+
+    def _counted_senders(self, step: Step) -> list[Sender]:
+        """Once the step has its new reporters: those whose records make it up."""
+        key = (step.step, step.attempt)
+        if key not in self._counted:
+            self._counted[key] = self._senders_of(key[1]).lineup.counted(key[0], step.reporters)
+        return self._counted[key]
+
+    def _senders_of(self, attempt: int) -> ChangedSenders:
+        if attempt not in self._senders:
+            before = self._senders_before.get(attempt, {})
+            self._senders[attempt] = ChangedSenders(self._tx, self.stream.id, attempt, before)
+        return self._senders[attempt]
 
     def _pool_and_log(
         self, step: Step, counted: Sequence[Sender], received: list[StoredRecord]
@@ -249,7 +331,9 @@ class StepUpdate:
         kind = Kind.UNCOUNTED
         if step.counted:
             kind = self._announce(step, counted)
+        if kind is not Kind.UNCOUNTED:
             self._totals.set_latest(step.step, readings.stats)
+        if step.counted:
             self.stream.unpacked += 1
             self.stream.uncompacted += 1
         data = parts[0].data if len(parts) == 1 else codec.encode(readings)
@@ -258,7 +342,12 @@ class StepUpdate:
 
     def _announce(self, step: Step, counted: Sequence[Sender]) -> Kind:
         """Decide whether followers should take a counted step as newly closed, or as amended."""
-        starts = [sender.started for sender in counted]
+        if any(sender.strayed and sender.top_step == step.step for sender in counted):
+            if step.announced is None:
+                return Kind.UNCOUNTED
+        elif rules.is_leap(step.step, self._totals.step or 0):
+            self._withdraw_stray_steps(step.attempt)
+        starts = [sender.began for sender in counted]
         if step.announced is not None:
             if min(starts) <= step.announced:
                 return Kind.AMENDED
@@ -268,6 +357,16 @@ class StepUpdate:
             self._withdraw(kind, step.step, step.attempt)
         step.announced = max(starts)
         return Kind.CLOSED
+
+    def _withdraw_stray_steps(self, attempt: int) -> None:
+        """Take back from followers a far step that its sender has not gone on from."""
+        senders = self._senders_of(attempt).lineup.senders
+        for number in {sender.top_step for sender in senders if sender.strayed}:
+            self._load(_OF_ONE_ATTEMPT, [(number, number)], attempt)
+            stray = self._steps[number, attempt]
+            if stray.announced is not None:
+                stray.announced = None
+                self._withdraw(Kind.REPLACED, number, attempt)
 
     def _withdraw(self, kind: Kind, step: int, attempt: int) -> None:
         """Log that a step no longer counts. After a `ROLLBACK`, neither does any later one."""
@@ -314,20 +413,14 @@ class StepUpdate:
         """Loaded on first use, because most pushes close no step."""
         return totals.load(self._tx, self.stream.id)
 
-    def _load(self, query: Statement, first: int, last: int, attempt: int | None = None) -> None:
-        rows = self._tx.rows(query, stream=self.stream.id, first=first, last=last, attempt=attempt)
-        self._track(rows)
+    def _load(
+        self, query: Statement, ranges: Iterable[StepRange], attempt: int | None = None
+    ) -> None:
+        where = {"stream": self.stream.id, "attempt": attempt}
+        for first, last in merged_ranges(ranges):
+            self._track(self._tx.rows(query, first=first, last=last, **where))
 
     def _track(self, rows: Iterable[Row]) -> list[Step]:
         """Add rows to the steps that may change. One that is there already keeps its changes."""
         loaded = map(Step.from_row, rows)
         return [self._steps.setdefault((step.step, step.attempt), step) for step in loaded]
-
-
-def _consecutive_ranges(numbers: Iterable[int]) -> list[tuple[int, int]]:
-    """The first and last of each unbroken range: 1, 2, 3 and 7 give (1, 3) and (7, 7)."""
-    ranges: list[tuple[int, int]] = []
-    for number in sorted(numbers):
-        first = ranges.pop()[0] if ranges and ranges[-1][1] == number - 1 else number
-        ranges.append((first, number))
-    return ranges

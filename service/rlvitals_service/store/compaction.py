@@ -6,7 +6,7 @@ Pooled and per-slice values stay exactly as they are. What is lost is the split 
 import sqlalchemy as sa
 from sqlalchemy import bindparam
 
-from rlvitals_service.steps import State, counted_senders
+from rlvitals_service.steps import State
 from rlvitals_service.store import records, schema, streams
 from rlvitals_service.store.database import Database, Transaction, Upsert, matching
 from rlvitals_service.store.records import Step
@@ -58,7 +58,7 @@ def _compact_next_steps(tx: Transaction, stream: streams.Stream, keep: int) -> b
     if horizon is None or horizon <= stream.compacted_through:
         return False
     rows = tx.rows(_NEXT_STEPS, stream=stream.id, after=stream.compacted_through, horizon=horizon)
-    senders_of_attempt = streams.sender_cache(tx, stream.id)
+    lineup_of = streams.lineup_cache(tx, stream.id)
     budget = _RECORDS_PER_TURN
     for step in map(Step.from_row, rows):
         # Stop only between steps, because `compacted_through` covers every attempt of a step.
@@ -66,7 +66,7 @@ def _compact_next_steps(tx: Transaction, stream: streams.Stream, keep: int) -> b
             break
         stream.compacted_through = step.step
         if step.state != State.OPEN:
-            counted = counted_senders(senders_of_attempt(step.attempt), step.reporters)
+            counted = lineup_of(step.attempt).counted(step.step, step.reporters)
             parts = [record for _, record in records.sent_by(records.of_step(tx, step), counted)]
             budget -= len(parts)
             if len(parts) > 1:

@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from rlvitals import wire
 from rlvitals_service.intake import limits
 from rlvitals_service.intake.check import CheckedPush
-from rlvitals_service.steps import add_seq, has_seq
-from rlvitals_service.store import admission, streams
+from rlvitals_service.numbering import Numbering, add_seq, has_seq
+from rlvitals_service.steps import EVAL_ROLE, Sender
+from rlvitals_service.store import admission, rollbacks, streams
 from rlvitals_service.store.closing import StepUpdate
 from rlvitals_service.store.database import Transaction
 from rlvitals_service.store.records import StoredRecord, encode_bits
-from rlvitals_service.store.roster import Roster
+from rlvitals_service.store.roster import Roster, RosterEntry
 
 Outcome = wire.Reply | wire.PushError
 """The reply to a push that was stored, or the limit that it would have passed."""
@@ -52,9 +53,9 @@ def _ingest_stream(
 ) -> dict[int, Outcome]:
     """Store one stream's pushes. They and their outcomes are keyed by position in the batch."""
     update = StepUpdate(tx, stream, now)
-    roster = Roster(tx, stream.id, [checked.push for checked in pushes.values()])
+    roster = Roster(tx, stream.id, [checked.push for checked in pushes.values()], now)
     outcomes: dict[int, Outcome] = {}
-    accepted: dict[int, list[StoredRecord]] = {}
+    accepted: dict[int, tuple[Sender, list[StoredRecord]]] = {}
     for index, checked in pushes.items():
         try:
             accepted[index] = _accept(tx, roster, update, checked)
@@ -64,61 +65,94 @@ def _ingest_stream(
         stream.heard_at = now
         roster.save()  # First, because closing reads the senders' progress from the database.
         update.apply()
-    for index, records in accepted.items():
+    for index, (sender, records) in accepted.items():
         push = pushes[index].push
         superseded = sum(map(update.is_superseded, records))
         if push.closed:
-            superseded += update.count_steps_never_taken_over(push.attempt)
-        outcomes[index] = wire.Reply(len(records), len(push.records) - len(records), superseded)
+            superseded += update.count_steps_never_taken_over(sender.attempt)
+        reply = wire.Reply(len(records), len(push.records) - len(records), superseded)
+        reply.warnings += update.warnings_for(sender)
+        outcomes[index] = reply
     return outcomes
 
 
 def _accept(
     tx: Transaction, roster: Roster, update: StepUpdate, checked: CheckedPush
-) -> list[StoredRecord]:
-    """Update the push's sender, give `update` the records that are not repeats, and return them."""
+) -> tuple[Sender, list[StoredRecord]]:
+    """Update the push's sender, and give `update` the records that are not repeats. Return both."""
     push, stream, now = checked.push, update.stream, update.now
     # Only these two calls can refuse the push, and nothing has changed when one does.
     entry, aliases = roster.identify(push)
     admission.admit(stream.contents, checked)
 
-    sender = entry.sender
-    finished_before = sender.finished_through
+    update.watch(entry.sender)
+    if push.gapless and entry.history.numbering is None and not aliases:
+        entry.history.numbering = Numbering()
+    is_evaluation = stream.role == EVAL_ROLE
+    # A reporter that numbers without gaps sees its own rollbacks, and a file has had them seen.
+    may_roll_back = not (push.gapless or push.imported or is_evaluation)
     records = []
     for record, readings, data in zip(push.records, checked.readings, checked.encoded, strict=True):
+        in_order = True
         if (seq := record.seq) is not None:
             if has_seq(entry.seen, seq) or any(has_seq(alias.seen, seq) for alias in aliases):
                 continue
             add_seq(entry.seen, seq)
-        sender.high_step = max(sender.high_step, record.step)
-        if record.last:
-            sender.last_step = max(sender.last_step or 0, record.step)
-        records.append(
-            StoredRecord(
-                id=tx.new_id(),
-                stream=stream.id,
-                step=record.step,
-                attempt=push.attempt,
-                sender=sender.number,
-                seq=seq,
-                last=record.last,
-                time=now if record.time is None else record.time,
-                data=data,
-                merged=encode_bits(1 << sender.number) if record.merged else None,
-                decoded=readings,
-            )
+            in_order = seq == entry.seen[-1] - 1
+        stored = StoredRecord(
+            id=tx.new_id(),
+            stream=stream.id,
+            step=record.step,
+            attempt=entry.sender.attempt,
+            sender=entry.sender.number,
+            seq=seq,
+            last=record.last,
+            time=now if record.time is None else record.time,
+            data=data,
+            merged=encode_bits(1 << entry.sender.number) if record.merged else None,
+            decoded=readings,
         )
+        records.append(stored)
+        update.add(stored)
+        if record.last and may_roll_back and in_order:
+            entry = rollbacks.follow(roster, update, entry, stored)
+        _note_record(entry, record, now, in_order, is_evaluation)
 
     stream.contents.unpooled |= checked.metrics.intersection(push.unpooled)
     stream.contents.imported = push.imported
+    _note_push(entry, push, now, has_new_records=bool(records))
+    roster.mark_changed(entry)
+    return entry.sender, records
+
+
+def _note_record(
+    entry: RosterEntry, record: wire.Record, now: float, in_order: bool, is_evaluation: bool
+) -> None:
+    sender, step = entry.sender, record.step
+    if (numbering := entry.history.numbering) is not None and record.seq is not None:
+        # An old step that is amended says nothing of where the sender has got to.
+        amends = in_order and step < sender.finished_through and sender.prior_step is not None
+        numbering.add(record.seq, step, record.last and not amends)
+    sender.advance(step, record.last, in_order and not is_evaluation)
+    if record.last and not is_evaluation:
+        sender.resume_step = step if sender.resume_step is None else min(sender.resume_step, step)
+    measured_at = now if record.time is None else min(now, record.time + sender.clock_offset)
+    sender.active_at = max(sender.active_at, measured_at)
+
+
+def _note_push(entry: RosterEntry, push: wire.Push, now: float, has_new_records: bool) -> None:
+    sender = entry.sender
     sender.heard_at = now
     is_heartbeat = not (push.records or push.closed or push.error)
     sender.heartbeats = bool(sender.heartbeats) or is_heartbeat
-    # Without `started`, records after the closing push can only be from a new process.
-    relaunched = push.started is None and bool(records)
-    sender.closed = push.closed or (bool(sender.closed) and not relaunched)
-    sender.error = push.error or (None if relaunched else sender.error)
-    sender.closed = sender.closed and sender.error is None
-    roster.mark_changed(entry)
-    update.add(push.attempt, records, finished_before, sender.finished_through)
-    return records
+    if push.started is None and has_new_records:
+        # Without `started`, records after the ending can only be from a new process.
+        sender.closed, sender.error = False, None
+    sender.error = push.error or sender.error
+    sender.closed = (push.closed or bool(sender.closed)) and sender.error is None
+    if (numbering := entry.history.numbering) is not None:
+        numbering.next_seq = max(numbering.next_seq, push.next_seq or 0)
+        numbering.forget_inner_marks(entry.seen)
+        sender.gaps = numbering.gaps(entry.seen) or None
+    elif push.gaps:
+        sender.gaps = push.gaps

@@ -30,11 +30,11 @@ class Step(msgspec.Struct, gc=False):
     """One step of one attempt: a row of `steps`.
 
     Attributes:
-        counted: Whether this attempt is the one that reads show at this step.
+        counted: Whether reads show it: no later attempt or process has superseded it.
         reporters: A bit for each sender that reported it.
         finished_at: When the first rank finished it. The timeout for the others runs from then.
         announced: None unless the log says that it is closed and counts. Then it is the newest
-            `started` among the senders that closed it, which tells a relaunch from a late record.
+            `began` among the senders that closed it, which tells a relaunch from a late record.
         change: The id of the log entry that holds its pooled values, once it has closed.
         tallied: The id of the last of its records that has been added to the stream's totals.
     """

@@ -11,7 +11,7 @@ from sqlalchemy import bindparam
 from rlvitals.summary import UNLABELLED, Summary, merge, split
 from rlvitals.wire import MAX_INTEGER
 from rlvitals_service.intake import codec
-from rlvitals_service.steps import State, counted_senders
+from rlvitals_service.steps import State
 from rlvitals_service.store import blocks, columns, records, schema, streams
 from rlvitals_service.store.columns import Column, Table
 from rlvitals_service.store.database import Transaction, matching
@@ -49,14 +49,14 @@ def scan(
     step has one pooled part, whose rank is None, unless `by_rank` asks for its records. A record
     that compaction has merged has no rank either.
     """
-    senders_of_attempt = streams.sender_cache(tx, window.stream)
+    lineup_of = streams.lineup_cache(tx, window.stream)
     statement = _COUNTED if window.attempt is None else _OF_ATTEMPT
     for row in tx.scan(statement, **vars(window)):
         step = Step.from_row(row[:-1])
         if step.state != State.OPEN and not by_rank:
             yield step, [(None, row[-1])]
         else:
-            counted = counted_senders(senders_of_attempt(step.attempt), step.reporters)
+            counted = lineup_of(step.attempt).counted(step.step, step.reporters)
             ranked = records.sent_by(records.of_step(tx, step), counted)
             yield step, [(None if each.merged else rank, each.data) for rank, each in ranked]
 

@@ -1,13 +1,14 @@
 """Streams, each one role of one run, and the processes that send to them."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 
 import msgspec
 import sqlalchemy as sa
 from sqlalchemy import bindparam
 
-from rlvitals_service.steps import Sender
+from rlvitals_service import launches
+from rlvitals_service.steps import Sender, StepRange
 from rlvitals_service.store import schema
 from rlvitals_service.store.database import Row, Transaction, Upsert, matching
 
@@ -67,7 +68,18 @@ _HEARD_SINCE = _ALL.where(_streams.c.heard_at >= bindparam("since"))
 _SAVE = Upsert(_streams, fixed=("run", "role"))
 SENDER_COLUMNS = [_senders.c[name] for name in Sender.__struct_fields__]
 _SENDERS = sa.select(*SENDER_COLUMNS).where(matching(_senders, "stream", "attempt"))
+_working = _senders.alias()
+_LATEST_WITH_RECORDS = (
+    sa.select(_working.c.attempt)
+    .where(_working.c.stream == bindparam("stream"), _working.c.high_step >= 0)
+    .order_by(_working.c.attempt.desc())
+    .limit(1)
+)
+_SENDERS_FROM = sa.select(*SENDER_COLUMNS).where(
+    matching(_senders, "stream"), _senders.c.attempt >= bindparam("attempt")
+)
 
+_decode_gaps = msgspec.msgpack.Decoder(list[StepRange]).decode
 _decode_contents = msgspec.msgpack.Decoder(Contents).decode
 
 
@@ -94,12 +106,26 @@ def save(tx: Transaction, stream: Stream) -> None:
 
 
 def senders(tx: Transaction, stream_id: int, attempt: int) -> list[Sender]:
-    return [Sender(*row) for row in tx.rows(_SENDERS, stream=stream_id, attempt=attempt)]
+    return [sender_from_row(row) for row in tx.rows(_SENDERS, stream=stream_id, attempt=attempt)]
 
 
-def sender_cache(tx: Transaction, stream_id: int) -> Callable[[int], list[Sender]]:
-    """A function from an attempt to its `senders`, which reads each attempt only once."""
-    return cache(partial(senders, tx, stream_id))
+def current_senders(tx: Transaction, stream: Stream, silent_before: float) -> list[Sender]:
+    """The processes that say how a stream is doing. See `launches.current_senders`."""
+    attempt = tx.value(_LATEST_WITH_RECORDS, stream=stream.id) or 0
+    rows = tx.rows(_SENDERS_FROM, stream=stream.id, attempt=attempt)
+    return launches.current_senders([sender_from_row(row) for row in rows], silent_before)
+
+
+def lineup_cache(tx: Transaction, stream_id: int) -> Callable[[int], launches.Lineup]:
+    """A function from an attempt to its senders, which reads each attempt only once."""
+    return cache(lambda attempt: launches.Lineup(senders(tx, stream_id, attempt)))
+
+
+def sender_from_row(row: Row) -> Sender:
+    sender = Sender(*row)
+    if row[-1] is not None:
+        sender.gaps = _decode_gaps(row[-1])
+    return sender
 
 
 def _from_row(row: Row) -> Stream:

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rlvitals_service.steps import add_seq, has_seq
+from rlvitals_service.numbering import add_seq, has_seq
 from rlvitals_service.store import blocks
 from tests.support import model
 

@@ -1,0 +1,114 @@
+"""What a transaction's pushes change about an attempt's senders, and which steps that reaches."""
+
+from collections.abc import Iterable, Iterator
+from copy import copy
+from functools import cached_property
+
+import sqlalchemy as sa
+from sqlalchemy import bindparam
+
+from rlvitals_service import launches
+from rlvitals_service.steps import Sender, StepRange
+from rlvitals_service.store import schema, streams
+from rlvitals_service.store.database import Transaction
+
+_senders = schema.senders
+_PLACE = (
+    sa.update(_senders)
+    .where(_senders.c.stream == bindparam("of_stream"))
+    .where(_senders.c.attempt == bindparam("of_attempt"), _senders.c.number == bindparam("sender"))
+    .values(finishes_from=bindparam("finishes"), superseded_from=bindparam("superseded"))
+)
+
+
+class ChangedSenders:
+    """An attempt's senders once the roster is saved, placed anew among each other.
+
+    Args:
+        before: The senders that pushed, as they were, by number.
+
+    Attributes:
+        passed: Steps that some sender has newly finished, which matters to the incomplete ones.
+        disturbed: Steps that may change even if they are complete.
+    """
+
+    def __init__(
+        self, tx: Transaction, stream_id: int, attempt: int, before: dict[int, Sender]
+    ) -> None:
+        self.lineup = launches.Lineup(streams.senders(tx, stream_id, attempt))
+        self.before = before
+        self.passed: list[StepRange] = []
+        self.disturbed: list[StepRange] = []
+        if before and self.lineup.has_relaunch:
+            where = {"of_stream": stream_id, "of_attempt": attempt}
+            tx.run_many(_PLACE, [where | row for row in self._place()])
+        for sender in self.lineup.senders:
+            if sender.number in before:
+                self._compare(before[sender.number], sender)
+
+    @cached_property
+    def lineup_before(self) -> launches.Lineup:
+        return launches.Lineup(self.before.get(each.number, each) for each in self.lineup.senders)
+
+    @cached_property
+    def by_number(self) -> dict[int, Sender]:
+        return {sender.number: sender for sender in self.lineup.senders}
+
+    def replaced_from_the_start(self) -> list[Sender]:
+        """The senders that have just been superseded from the attempt's first steps on."""
+        resumes = [each.resume_step for each in self.lineup_before.senders]
+        start = min((step for step in resumes if step is not None), default=0) + 1
+        return [
+            self.by_number[number]
+            for number, old in self.before.items()
+            if self.by_number[number].is_superseded_at(start) and not old.is_superseded_at(start)
+        ]
+
+    def _place(self) -> Iterator[dict[str, int | None]]:
+        placed = launches.place(self.lineup.senders)
+        for sender in self.lineup.senders:
+            stored = (sender.finishes_from, sender.superseded_from)
+            if (found := placed.get(sender.number, stored)) != stored:
+                self.before.setdefault(sender.number, copy(sender))
+                sender.finishes_from, sender.superseded_from = found
+                yield {"sender": sender.number, "finishes": found[0], "superseded": found[1]}
+
+    def _compare(self, old: Sender, new: Sender) -> None:
+        was = (old.finishes_from, old.finished_through)
+        now = (new.finishes_from, new.finished_through)
+        if was != now:
+            self.passed += _without(now, was)
+            # A sender's first `last` can take back steps that it seemed to finish by moving on.
+            self.disturbed += _without(was, now)
+        if old.gaps != new.gaps:
+            self.disturbed += set(old.gaps or ()) ^ set(new.gaps or ())
+        if not (old.has_records and self.lineup.has_relaunch):
+            return
+        if old.superseded_from != new.superseded_from:
+            starts = [each.superseded_from for each in (old, new)]
+            self.disturbed.append((min(s for s in starts if s is not None), old.high_step))
+        if old.resume_step is None and new.resume_step is not None:
+            # What it reported so far may now lie below the step at which it resumed.
+            self.disturbed.append((old.high_step, old.high_step))
+            if old.prior_step is not None:
+                self.disturbed.append((0, old.prior_step))
+        elif old.resume_step is not None and old.resume_step != new.resume_step:
+            self.disturbed.append((new.resume_step or 0, old.resume_step))
+
+
+def merged_ranges(ranges: Iterable[StepRange]) -> list[StepRange]:
+    """The same steps in as few ranges as can hold them: 1-2, 3-3 and 7-7 give 1-3 and 7-7."""
+    merged: list[StepRange] = []
+    for first, last in sorted(each for each in ranges if each[0] <= each[1]):
+        if merged and first <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(last, merged[-1][1]))
+        else:
+            merged.append((first, last))
+    return merged
+
+
+def _without(steps: StepRange, others: StepRange) -> list[StepRange]:
+    (first, last), (start, end) = steps, others
+    if start > end:
+        return [steps]
+    return [(first, min(last, start - 1)), (max(first, end + 1), last)]
