@@ -7,6 +7,7 @@ reads the result for one step. docs/launches.md has the same rules in words.
 
 from bisect import insort
 from collections.abc import Iterable, Sequence
+from math import inf
 from typing import NamedTuple
 
 from rlvitals import wire
@@ -88,12 +89,11 @@ def place(senders: Iterable[Sender]) -> dict[int, tuple[int, int | None]]:
     """The `finishes_from` and `superseded_from` of an attempt's senders, by their numbers.
 
     A process supersedes older ones from the step at which it resumed: those of its own rank, those
-    of another world size, and those that `_was_left_behind`. One that came with a relaunch finishes
-    nothing below that step, since what its predecessor measured there may yet arrive.
+    of another world size, and those that `_was_left_behind`. One that began after any had ended a
+    step finishes nothing below its own first, since its rank's earlier process may yet be heard.
     """
     processes = _oldest_first(senders)
-    replaced = [each.predecessor.active_at for each in processes if each.predecessor]
-    first_stop = min(replaced, default=float("inf"))
+    first_end = min((p.sender.resumed_at or inf for p in processes), default=inf)
     placed = {}
     rank_resumes: dict[int, int] = {}
     # The ranks of one launch share a key, so a sender is compared with one process of each launch.
@@ -110,8 +110,10 @@ def place(senders: Iterable[Sender]) -> dict[int, tuple[int, int | None]]:
                 break
             if _was_left_behind(process, openers[key]):
                 superseded_from = resume
-        is_late = process.generation > 0 or sender.began > first_stop
-        placed[sender.number] = ((sender.resume_step or 0) if is_late else 0, superseded_from)
+        finishes_from = 0
+        if first_end < inf and (process.generation > 0 or sender.began > first_end):
+            finishes_from = wire.MAX_INTEGER if sender.resume_step is None else sender.resume_step
+        placed[sender.number] = (finishes_from, superseded_from)
         if (own_resume := sender.resume_step) is not None:
             rank_resumes[sender.rank] = min(own_resume, rank_resumes.get(sender.rank, own_resume))
             key = (own_resume, process.generation, sender.world_size)
@@ -160,12 +162,12 @@ class Progress(NamedTuple):
 
 
 class Lineup:
-    """One attempt's senders. In its methods, `reporters` has a bit for each that reported `step`."""
+    """One attempt's senders. `reporters` always has a bit for each that reported the step."""
 
     def __init__(self, senders: Iterable[Sender]) -> None:
         self.senders = list(senders)
-        working = [sender for sender in self.senders if sender.high_step >= 0]
-        self._working = working
+        self._working = working = [sender for sender in self.senders if sender.high_step >= 0]
+        self._has_latecomer = any(sender.finishes_from for sender in working)
         self.has_relaunch = (
             len({sender.rank for sender in working}) < len(working)
             or len({sender.world_size for sender in working}) > 1
@@ -196,7 +198,7 @@ class Lineup:
     def progress(self, step: int, counted: Sequence[Sender]) -> Progress:
         """A rank can pass a step without reporting it, by finishing a later one."""
         candidates = self._working
-        if self.has_relaunch:
+        if self.has_relaunch or self._has_latecomer:
             reporter = {sender.rank: sender for sender in counted}
             candidates = [
                 sender
@@ -229,9 +231,9 @@ def current_senders(senders: Sequence[Sender], silent_before: float) -> list[Sen
         senders: Those of the latest attempt that has records, and of any higher attempt.
         silent_before: A sender that was last heard before this time has stopped.
     """
-    working = counted_senders([sender for sender in senders if sender.has_records], ALL_SENDERS)
-    if not working:
+    if not (working := [sender for sender in senders if sender.has_records]):
         return _newest_launch(senders)
+    working = counted_senders(working, ALL_SENDERS)
     launch = (working[0].attempt, working[0].world_size)
     by_rank = {sender.rank: sender for sender in working}
     idle = sorted((each for each in senders if not each.has_records), key=lambda each: each.order)
@@ -251,9 +253,11 @@ def current_senders(senders: Sequence[Sender], silent_before: float) -> list[Sen
     for sender in idle:
         if (sender.attempt, sender.world_size) == launch:
             before = by_rank.get(sender.rank)
-            if before is None or not before.has_records:
-                by_rank[sender.rank] = sender
-            elif not is_live(before) and follows(sender, before.active_at, before.heard_at):
+            if (
+                before is None
+                or not before.has_records
+                or (not is_live(before) and follows(sender, before.active_at, before.heard_at))
+            ):
                 by_rank[sender.rank] = sender
     return list(by_rank.values())
 

@@ -19,8 +19,8 @@ def reused_name(run: str, role: str, hidden: Sequence[Sender], attempt: int) -> 
         route = f"/v1/export?{urlencode(where)}&format=jsonl"
     return (
         f"The run {run!r} had already finished, at step {max(s.high_step for s in latest)}. This "
-        f"job starts it over, so the earlier steps are hidden. They are kept: read them at {route}. "
-        "To see both jobs, give each its own run name."
+        "job starts it over, so the earlier steps are hidden. They are kept: read them at "
+        f"{route}. To see both jobs, give each its own run name."
     )
 
 

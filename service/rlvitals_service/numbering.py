@@ -54,7 +54,7 @@ class Numbering(msgspec.Struct, omit_defaults=True):
     def forget_inner_marks(self, seen: Sequence[int]) -> None:
         """Keep the marks that border on a gap, or may come to."""
         marks = self.ends or self.records
-        ranges = [-1, *(bisect_right(seen, seq) for seq, _ in marks), -1]
+        ranges = [-1, *(bisect_right(seen, seq) for seq, _ in marks), -2]
         marks[:] = [mark for index, mark in enumerate(marks) if ranges[index] != ranges[index + 2]]
 
     def gaps(self, seen: Sequence[int]) -> list[StepRange]:

@@ -5,7 +5,7 @@ and lost records. All three are pure. `store.closing` applies them, and docs/lau
 in words.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import IntEnum
 
 import msgspec
@@ -54,6 +54,7 @@ class Sender(msgspec.Struct, gc=False):
         clock_offset: The seconds to add to its times to put them on the sidecar's clock.
         active_at: When it measured its latest record, by the sidecar's clock.
         resume_step: The lowest step that it marked `last`. It stays None for evaluations.
+        resumed_at: When it first ended a step, by the sidecar's clock.
         prior_step: The second highest step that it marked `last`, or reported if it marks none.
         strayed: Whether it leapt to a far step, and then went on from where it had been.
         finishes_from: It says nothing of a lower step that it did not report. See `launches.place`.
@@ -77,6 +78,7 @@ class Sender(msgspec.Struct, gc=False):
     clock_offset: float = 0.0
     active_at: float = 0.0
     resume_step: int | None = None
+    resumed_at: float | None = None
     prior_step: int | None = None
     strayed: bool = False
     finishes_from: int = 0
@@ -122,14 +124,18 @@ class Sender(msgspec.Struct, gc=False):
         if last and self.last_step is None:
             self.last_step, self.prior_step, self.strayed = step, None, False
         elif last or self.last_step is None:
-            top = self.top_step
+            top, prior = self.top_step, self.prior_step
             if step > top:
-                self.prior_step, self.strayed = (top if top >= 0 else None), False
-                self.last_step = step if last else None
-            elif step < top and (self.prior_step is None or step > self.prior_step):
+                if not self.strayed:
+                    self.prior_step = top if top >= 0 else None
+                self.last_step, self.strayed = (step if last else None), False
+            elif step < top and (prior is None or step > prior) and not self.is_stray(step):
                 self.prior_step = step
                 self.strayed = (in_order or bool(self.strayed)) and is_leap(step, top)
         self.high_step = max(self.high_step, step)
+
+    def is_stray(self, step: int) -> bool:
+        return bool(self.strayed) and is_leap(self.prior_step or 0, step)
 
     def is_superseded_at(self, step: int) -> bool:
         return self.superseded_from is not None and step >= self.superseded_from
@@ -137,18 +143,21 @@ class Sender(msgspec.Struct, gc=False):
 
 def is_leap(start: int, end: int) -> bool:
     """Whether `end` is so far beyond `start` that it may be a stray step."""
-    return end > start + _LEAP_STEPS and end > 2 * start
+    return end > _within_reach(start)
 
 
-def highest_real_step(senders: Iterable[Sender]) -> int:
+def _within_reach(step: int) -> int:
+    return max(step + _LEAP_STEPS, 2 * step)
+
+
+def highest_real_step(senders: Sequence[Sender]) -> int:
     """A bound that leaves out these senders' stray steps, and none that they really reached."""
-    bound = MAX_INTEGER
+    reached, has_stray = 0, False
     for sender in senders:
-        if sender.strayed:
-            bound = min(bound, sender.top_step - 1)
-        elif is_leap(sender.top_step, sender.high_step):  # It logged there, but ended nothing near.
-            bound = min(bound, sender.high_step - 1)
-    return bound
+        real = (sender.prior_step or 0) if sender.strayed else sender.top_step
+        reached = max(reached, real)
+        has_stray |= is_leap(real, sender.high_step)
+    return _within_reach(reached) if has_stray else MAX_INTEGER
 
 
 def counted_senders(senders: Iterable[Sender], reporters: int) -> list[Sender]:

@@ -59,7 +59,7 @@ class AlertPipeline:
             listened: False just after the sidecar's own absence. Only an exception is news then.
         """
         pace = self.state.roles.setdefault(stream.role, RoleState()).pace
-        senders = runs.current_senders(tx, stream)
+        senders = streams.current_senders(tx, stream, now - timeout)
         raised = endings.raised(senders)
         if not (listened or raised):
             return False

@@ -86,7 +86,9 @@ class PushEndpoint:
         else:
             checked = parse.parse_push(body)
             answer = await writer.store(checked)
-        if not checked.push.records and not checked.push.closed:
+        if checked.push.error:
+            self._sidecar.liveness.wake()
+        elif not checked.push.records and not checked.push.closed:
             # Ask for heartbeats often enough that a few can be lost before any timeout.
             shortest = min(settings.step_timeout, settings.stale_after)
             answer.heartbeat_seconds = min(_MAX_HEARTBEAT_SECONDS, shortest / 4)

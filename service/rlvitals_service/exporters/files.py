@@ -12,7 +12,7 @@ import msgspec
 from rlvitals import catalog, wire
 from rlvitals.readings import pool
 from rlvitals_service.intake import codec
-from rlvitals_service.steps import Sender, State
+from rlvitals_service.steps import Sender, State, StepRange
 from rlvitals_service.store import records, series, streams
 from rlvitals_service.store.database import Database, Transaction
 from rlvitals_service.store.series import Window
@@ -21,6 +21,7 @@ FIELDS = ("count", "sum", "mean", "variance", "min", "max", "nonfinite", "mean_o
 CSV_HEADER = ("run", "role", "step", "state", "metric", *FIELDS)
 
 _STEPS_PER_PAGE = 500
+_MAX_GAPS = 100  # Every line of a sender repeats them.
 _CSV_ROWS_PER_PAGE = 5000
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 _FIRST_ADDED_SEQ = 2**52  # Far above any `seq` that a sender counts up to.
@@ -72,8 +73,10 @@ def pushes(database: Database, stream: streams.Stream, window: Window) -> Iterat
         wanted = [record for record in page if window.attempt in (None, record.attempt)]
         sent = [(senders[r.attempt, r.sender], _to_wire(r, first_seq)) for r in wanted]
         sent += _stand_in_records(wanted, senders)
+        sent.sort(key=lambda pair: pair[1].step)
         yield b"".join(_push_line(stream, sender, [record]) for sender, record in sent)
-    ended = [s for s in senders.values() if s.closed and window.attempt in (None, s.attempt)]
+    wanted_senders = [s for s in senders.values() if window.attempt in (None, s.attempt)]
+    ended = [sender for sender in wanted_senders if sender.closed or sender.error]
     yield b"".join(_push_line(stream, sender, []) for sender in ended)
 
 
@@ -99,20 +102,23 @@ def _stand_in_records(
 ) -> Iterator[tuple[Sender, wire.Record]]:
     """Empty records that stand in for those that compaction merged into another sender's.
 
-    They say how far each of those senders got. One at a sender's latest step is enough, so the
-    page is read backwards. Sets of senders are bit masks.
+    They say how far each of those senders got, and where it began. So one at each end of a
+    sender's steps in the page is enough. Sets of senders are bit masks.
     """
-    covered: defaultdict[int, int] = defaultdict(int)
-    for record in reversed(page):
-        own = 1 << record.sender
-        absorbed = records.decode_bits(record.merged) & ~own & ~covered[record.attempt]
-        covered[record.attempt] |= absorbed | own if record.last else 0
-        for number in range(absorbed.bit_length()):
-            if absorbed >> number & 1:
-                sender = senders[record.attempt, number]
-                ended = sender.last_step is not None and sender.last_step >= record.step
-                last = ended and bool(record.last)
-                yield sender, wire.Record(record.step, last=last, time=record.time)
+    written: set[tuple[int, int]] = set()
+    for in_order in (page, page[::-1]):
+        covered: defaultdict[int, int] = defaultdict(int)
+        for record in in_order:
+            own = 1 << record.sender
+            absorbed = records.decode_bits(record.merged) & ~own & ~covered[record.attempt]
+            covered[record.attempt] |= absorbed | own if record.last else 0
+            for number in range(absorbed.bit_length()):
+                if absorbed >> number & 1 and (record.id, number) not in written:
+                    written.add((record.id, number))
+                    sender = senders[record.attempt, number]
+                    ended = sender.last_step is not None and sender.last_step >= record.step
+                    last = ended and bool(record.last) and (sender.resume_step or 0) <= record.step
+                    yield sender, wire.Record(record.step, last=last, time=record.time)
 
 
 def _push_line(stream: streams.Stream, sender: Sender, sent: list[wire.Record]) -> bytes:
@@ -124,10 +130,21 @@ def _push_line(stream: streams.Stream, sender: Sender, sent: list[wire.Record]) 
         sender.world_size,
         sender.attempt,
         sender.started,
-        closed=not sent,
+        closed=not sent and bool(sender.closed),
         unpooled=sorted(stream.contents.unpooled) if sent else [],
+        error=None if sent else sender.error,
+        default_attempt=None if sender.given_attempt is None else False,  # It is filed already.
+        rollbacks=sender.rollbacks,
+        clock_offset=sender.clock_offset or None,
+        gaps=_widest(sender.gaps or []),
     )
     return msgspec.json.encode(push) + b"\n"
+
+
+def _widest(gaps: list[StepRange]) -> list[StepRange]:
+    """At most `_MAX_GAPS`. The last then covers all the others, so no partial step turns whole."""
+    kept, rest = gaps[: _MAX_GAPS - 1], gaps[_MAX_GAPS - 1 :]
+    return [*kept, (rest[0][0], max(last for _, last in rest))] if rest else kept
 
 
 def _escape_formula(value: str) -> str:

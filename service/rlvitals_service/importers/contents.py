@@ -24,6 +24,7 @@ class RecordSource(NamedTuple):
     world_size: int
     attempt: int
     started: float
+    rollbacks: int = 0
 
 
 SourcedRecord = tuple[RecordSource, wire.Record]
@@ -48,6 +49,8 @@ class ImportedRun:
     roles: defaultdict[str, ImportedRole] = field(default_factory=lambda: defaultdict(ImportedRole))
     closable: set[RecordSource] = field(default_factory=set)
     """The processes that ended a step or closed. Closing others would complete unfinished steps."""
+    exported: dict[RecordSource, dict[str, Any]] = field(default_factory=dict)
+    """What an export says of a process beyond its records, as fields of a push."""
 
     def describe(self) -> dict[str, Any]:
         """The summary that `rlvitals import --json` prints."""
@@ -69,6 +72,9 @@ class ImportedRun:
         push, source = checked.push, source_of(checked.push)
         if push.closed or any(record.last for record in push.records):
             self.closable.add(source)
+        for name in ("clock_offset", "gaps", "error"):
+            if value := getattr(push, name):
+                self.exported.setdefault(source, {})[name] = value
         if not push.records:
             return
         role = self.roles[push.role]
@@ -136,4 +142,6 @@ def _choose(runs: dict[str, ImportedRun], name: str, path: Path) -> ImportedRun:
 
 
 def source_of(push: wire.Push) -> RecordSource:
-    return RecordSource(push.role, push.rank, push.world_size, push.attempt, push.started or 0.0)
+    return RecordSource(
+        push.role, push.rank, push.world_size, push.attempt, push.started or 0.0, push.rollbacks
+    )

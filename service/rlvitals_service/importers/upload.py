@@ -40,7 +40,12 @@ def batches(run: ImportedRun, entries: list[SourcedRecord]) -> Iterator[wire.Pus
                 names = {name for record in records for name in record.stats}
                 unpooled = sorted(names & run.roles[sender.role].unpooled)
                 closed = last_index[sender] <= index and sender in run.closable
-                yield wire.Push(run.name, records, *sender, closed, unpooled, True)
+                fields = sender._asdict() | run.exported.get(sender, {})
+                if last_index[sender] > index:
+                    fields.pop("error", None)
+                yield wire.Push(
+                    run.name, records, closed=closed, unpooled=unpooled, imported=True, **fields
+                )
             waiting.clear()
             size = count = 0
 

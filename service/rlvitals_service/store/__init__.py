@@ -6,7 +6,7 @@ The terms used here:
 - A *record* is part or all of what one sender measured in one step.
 - A step *closes* when every rank has finished it, or when it times out. Its records are then
   *pooled* into one set of values, which is written to the *log*.
-- A job that restarts is a new *attempt*. It *supersedes* the steps that it redoes. They stay in the
+- A job that restarts is a new *launch*. It *supersedes* the steps that it redoes. They stay in the
   database, but no longer *count*: only a read that names their attempt shows them.
 
 A push takes this path, and all but the first module work inside one transaction:
@@ -14,6 +14,7 @@ A push takes this path, and all but the first module work inside one transaction
     writer      batches the pushes that arrive together
     ingest      finds the sender in the `roster`, and drops repeated records
     admission   drops the names and slices that pass a limit
+    rollbacks   gives a process that went back to earlier steps a new sender
     closing     closes, amends and supersedes steps, then updates the `log` and the `totals`
 
 Background workers do the rest, each in short transactions:

@@ -9,7 +9,7 @@ from rlvitals_service.intake import codec, excess, limits
 from rlvitals_service.intake.check import CheckedPush
 from rlvitals_service.store.database import Transaction
 from rlvitals_service.store.log import Follower
-from rlvitals_service.store.streams import Contents, Stream
+from rlvitals_service.store.streams import Stream
 
 _WINDOWS = Follower("admission")  # Holds an `excess.WindowUse` for each role and window of steps.
 
@@ -67,9 +67,3 @@ class Admission:
 def _log_once(warning: str) -> None:
     """The reply has it too, but not every sender reads that."""
     logger.warning("%s", warning)
-
-
-def admit(contents: Contents, checked: CheckedPush) -> None:
-    contents.metrics |= checked.metrics
-    for readings in checked.readings:
-        contents.labels.update(label for each in readings.stats.values() for label in each.by or ())

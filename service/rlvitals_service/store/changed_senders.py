@@ -39,9 +39,10 @@ class ChangedSenders:
         self.before = before
         self.passed: list[StepRange] = []
         self.disturbed: list[StepRange] = []
-        if before and self.lineup.has_relaunch:
+        if before and (self.lineup.has_relaunch or self._has_new_start()):
             where = {"of_stream": stream_id, "of_attempt": attempt}
             tx.run_many(_PLACE, [where | row for row in self._place()])
+            self.lineup = launches.Lineup(self.lineup.senders)
         for sender in self.lineup.senders:
             if sender.number in before:
                 self._compare(before[sender.number], sender)
@@ -64,6 +65,15 @@ class ChangedSenders:
             if self.by_number[number].is_superseded_at(start) and not old.is_superseded_at(start)
         ]
 
+    def _has_new_start(self) -> bool:
+        """Without a relaunch, only a sender's first record or first `last` can move any."""
+        return any(
+            (old.has_records, old.resume_step, old.resumed_at)
+            != (new.has_records, new.resume_step, new.resumed_at)
+            for new in self.lineup.senders
+            if (old := self.before.get(new.number))
+        )
+
     def _place(self) -> Iterator[dict[str, int | None]]:
         placed = launches.place(self.lineup.senders)
         for sender in self.lineup.senders:
@@ -77,7 +87,7 @@ class ChangedSenders:
         was = (old.finishes_from, old.finished_through)
         now = (new.finishes_from, new.finished_through)
         if was != now:
-            self.passed += _without(now, was)
+            self.passed += [*_without(now, was), (was[1] + 1, now[1])]
             # A sender's first `last` can take back steps that it seemed to finish by moving on.
             self.disturbed += _without(was, now)
         if old.gaps != new.gaps:

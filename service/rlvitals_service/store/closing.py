@@ -342,7 +342,7 @@ class StepUpdate:
 
     def _announce(self, step: Step, counted: Sequence[Sender]) -> Kind:
         """Decide whether followers should take a counted step as newly closed, or as amended."""
-        if any(sender.strayed and sender.top_step == step.step for sender in counted):
+        if any(sender.is_stray(step.step) for sender in counted):
             if step.announced is None:
                 return Kind.UNCOUNTED
         elif rules.is_leap(step.step, self._totals.step or 0):
@@ -359,12 +359,12 @@ class StepUpdate:
         return Kind.CLOSED
 
     def _withdraw_stray_steps(self, attempt: int) -> None:
-        """Take back from followers a far step that its sender has not gone on from."""
+        """Take back from followers the far steps that no sender has gone on from."""
         senders = self._senders_of(attempt).lineup.senders
-        for number in {sender.top_step for sender in senders if sender.strayed}:
-            self._load(_OF_ONE_ATTEMPT, [(number, number)], attempt)
-            stray = self._steps[number, attempt]
-            if stray.announced is not None:
+        bound = rules.highest_real_step([each for each in senders if each.superseded_from is None])
+        self._load(_OF_ONE_ATTEMPT, [(bound + 1, MAX_INTEGER)], attempt)
+        for (number, its_attempt), stray in self._steps.items():
+            if its_attempt == attempt and number > bound and stray.announced is not None:
                 stray.announced = None
                 self._withdraw(Kind.REPLACED, number, attempt)
 

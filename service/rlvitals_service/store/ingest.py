@@ -8,7 +8,8 @@ from rlvitals_service.intake import limits
 from rlvitals_service.intake.check import CheckedPush
 from rlvitals_service.numbering import Numbering, add_seq, has_seq
 from rlvitals_service.steps import EVAL_ROLE, Sender
-from rlvitals_service.store import admission, rollbacks, streams
+from rlvitals_service.store import deleting, rollbacks, streams
+from rlvitals_service.store.admission import Admission
 from rlvitals_service.store.closing import StepUpdate
 from rlvitals_service.store.database import Transaction
 from rlvitals_service.store.records import StoredRecord, encode_bits
@@ -25,6 +26,9 @@ def ingest(tx: Transaction, batch: Sequence[CheckedPush], now: float) -> list[Ou
         by_stream[checked.push.run, checked.push.role][index] = checked
     outcomes: dict[int, Outcome] = {}
     for (run, role), pushes in by_stream.items():
+        if deleting.stays_deleted(tx, run, role, pushes.values()):
+            outcomes |= {index: wire.Reply(0, 0) for index in pushes}
+            continue
         try:
             stream = _find_or_create_stream(tx, run, role, now)
         except wire.PushError as refusal:
@@ -54,37 +58,43 @@ def _ingest_stream(
     """Store one stream's pushes. They and their outcomes are keyed by position in the batch."""
     update = StepUpdate(tx, stream, now)
     roster = Roster(tx, stream.id, [checked.push for checked in pushes.values()], now)
+    admission = Admission(tx, stream)
     outcomes: dict[int, Outcome] = {}
-    accepted: dict[int, tuple[Sender, list[StoredRecord]]] = {}
+    accepted: dict[int, tuple[Sender, list[StoredRecord], list[str]]] = {}
     for index, checked in pushes.items():
         try:
-            accepted[index] = _accept(tx, roster, update, checked)
+            entry, aliases = roster.identify(checked.push)
         except wire.PushError as refusal:
             outcomes[index] = refusal
+        else:
+            checked, warnings = admission.admit(checked)
+            accepted[index] = (*_accept(tx, roster, update, checked, entry, aliases), warnings)
     if accepted:
         stream.heard_at = now
+        admission.save()
         roster.save()  # First, because closing reads the senders' progress from the database.
         update.apply()
-    for index, (sender, records) in accepted.items():
+    for index, (sender, records, warnings) in accepted.items():
         push = pushes[index].push
         superseded = sum(map(update.is_superseded, records))
         if push.closed:
             superseded += update.count_steps_never_taken_over(sender.attempt)
         reply = wire.Reply(len(records), len(push.records) - len(records), superseded)
-        reply.warnings += update.warnings_for(sender)
+        reply.warnings = warnings + update.warnings_for(sender)
         outcomes[index] = reply
     return outcomes
 
 
 def _accept(
-    tx: Transaction, roster: Roster, update: StepUpdate, checked: CheckedPush
+    tx: Transaction,
+    roster: Roster,
+    update: StepUpdate,
+    checked: CheckedPush,
+    entry: RosterEntry,
+    aliases: Sequence[RosterEntry],
 ) -> tuple[Sender, list[StoredRecord]]:
     """Update the push's sender, and give `update` the records that are not repeats. Return both."""
     push, stream, now = checked.push, update.stream, update.now
-    # Only these two calls can refuse the push, and nothing has changed when one does.
-    entry, aliases = roster.identify(push)
-    admission.admit(stream.contents, checked)
-
     update.watch(entry.sender)
     if push.gapless and entry.history.numbering is None and not aliases:
         entry.history.numbering = Numbering()
@@ -134,16 +144,19 @@ def _note_record(
         amends = in_order and step < sender.finished_through and sender.prior_step is not None
         numbering.add(record.seq, step, record.last and not amends)
     sender.advance(step, record.last, in_order and not is_evaluation)
-    if record.last and not is_evaluation:
-        sender.resume_step = step if sender.resume_step is None else min(sender.resume_step, step)
     measured_at = now if record.time is None else min(now, record.time + sender.clock_offset)
     sender.active_at = max(sender.active_at, measured_at)
+    if record.last and not is_evaluation:
+        sender.resume_step = step if sender.resume_step is None else min(sender.resume_step, step)
+        sender.resumed_at = min(sender.resumed_at or measured_at, measured_at)
 
 
 def _note_push(entry: RosterEntry, push: wire.Push, now: float, has_new_records: bool) -> None:
     sender = entry.sender
     sender.heard_at = now
-    is_heartbeat = not (push.records or push.closed or push.error)
+    # A spool that another process delivers can end in a push without records, but has no clock.
+    is_live = push.sent_at is not None or push.next_seq is None
+    is_heartbeat = is_live and not (push.records or push.closed or push.error)
     sender.heartbeats = bool(sender.heartbeats) or is_heartbeat
     if push.started is None and has_new_records:
         # Without `started`, records after the ending can only be from a new process.

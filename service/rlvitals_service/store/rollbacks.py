@@ -30,6 +30,7 @@ def follow(
     update.watch(sender)
     update.reassign(entry.sender, sender, (first_step, end.step), after_id)
     sender.advance(first_step, last=True, in_order=True)
+    sender.resumed_at = entry.sender.active_at
     sender.resume_step, successor.history.last_end = first_step, end.id
     return successor
 

@@ -55,7 +55,7 @@ class SenderHistory(msgspec.Struct, omit_defaults=True):
 
 
 class RosterEntry(msgspec.Struct, gc=False):
-    """A sender, and the ranges of `seq` that it has delivered, as `numbering.has_seq` reads them."""
+    """A sender, and the ranges of `seq` that it has delivered, as `has_seq` reads them."""
 
     sender: Sender
     seen: list[int]

@@ -6,7 +6,7 @@ from itertools import groupby
 import msgspec
 import sqlalchemy as sa
 
-from rlvitals_service.steps import ALL_SENDERS, EVAL_ROLE, Sender, counted_senders
+from rlvitals_service.steps import EVAL_ROLE, Sender, highest_real_step
 from rlvitals_service.store import endings, metric_names, schema, streams
 from rlvitals_service.store.database import Transaction, matching
 from rlvitals_service.store.endings import Activity, Ending
@@ -14,7 +14,7 @@ from rlvitals_service.store.endings import Activity, Ending
 _steps = schema.steps
 _LATEST_STEP = (
     sa.select(_steps.c.step)
-    .where(matching(_steps, "stream"), _steps.c.counted)
+    .where(matching(_steps, "stream"), _steps.c.counted, _steps.c.step <= sa.bindparam("bound"))
     .order_by(_steps.c.step.desc())
     .limit(1)
 )
@@ -60,12 +60,6 @@ class Run(msgspec.Struct):
     error: str | None = None
 
 
-def current_senders(tx: Transaction, stream: streams.Stream) -> list[Sender]:
-    """The latest process of each rank of the latest launch."""
-    senders = streams.senders(tx, stream.id, max(stream.contents.resumes))
-    return counted_senders(senders, ALL_SENDERS)
-
-
 def ending(tx: Transaction, run_streams: Sequence[streams.Stream], silent_before: float) -> Ending:
     """The state and error of one run, given all of its streams. It reads only their senders."""
     return endings.of_run(_senders_by_role(tx, run_streams, silent_before), silent_before)
@@ -105,7 +99,10 @@ def _main_role_first(run_streams: Iterable[streams.Stream]) -> list[streams.Stre
 def _senders_by_role(
     tx: Transaction, run_streams: Iterable[streams.Stream], silent_before: float
 ) -> dict[str, list[Sender]]:
-    return {each.role: current_senders(tx, each) for each in _main_role_first(run_streams)}
+    return {
+        each.role: streams.current_senders(tx, each, silent_before)
+        for each in _main_role_first(run_streams)
+    }
 
 
 def _describe_role(
@@ -116,7 +113,7 @@ def _describe_role(
     return Role(
         stream.role,
         state,
-        tx.value(_LATEST_STEP, stream=stream.id),
+        tx.value(_LATEST_STEP, stream=stream.id, bound=highest_real_step(senders)),
         senders[0].attempt,
         len(endings.alive(senders, silent_before)),
         senders[0].world_size,

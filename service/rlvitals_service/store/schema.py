@@ -86,6 +86,7 @@ senders = sa.Table(
     sa.Column("clock_offset", sa.Double, nullable=False, server_default="0"),
     sa.Column("active_at", sa.Double, nullable=False, server_default="0"),
     sa.Column("resume_step", sa.BigInteger),
+    sa.Column("resumed_at", sa.Double),
     sa.Column("prior_step", sa.BigInteger),
     sa.Column("strayed", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("finishes_from", sa.BigInteger, nullable=False, server_default="0"),
@@ -161,7 +162,7 @@ blocks = sa.Table(
     sa.Index("blocks_by_end", "stream", "last_step"),
 )
 
-# What alerts and exporters remember about a run.
+# What alerts, exporters and the store itself remember about a run.
 follower_state = sa.Table(
     "follower_state",
     metadata,

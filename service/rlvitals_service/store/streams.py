@@ -21,9 +21,6 @@ class Contents(msgspec.Struct):
         unpooled: The metrics that came as averages without counts.
         imported: Whether the latest push was history from a file, whose alerts notify nobody.
         labels: The names of the slice labels.
-        sliced: The metrics that have a slice.
-        slice_hashes: A hash of each slice seen in the current window of steps, for `admission`.
-        slice_window: The first step of that window.
     """
 
     resumes: dict[int, int | None] = {}
@@ -31,9 +28,6 @@ class Contents(msgspec.Struct):
     unpooled: set[str] = set()
     imported: bool = False
     labels: set[str] = set()
-    sliced: set[str] = set()
-    slice_hashes: set[int] = msgspec.field(default_factory=set, name="slices")
-    slice_window: int = msgspec.field(default=0, name="slices_from")
 
 
 class Stream(msgspec.Struct):

@@ -51,15 +51,16 @@ def test_without_an_attempt_a_rank_s_latest_process_counts(store):
     store.step(1, {}, rank=0, world_size=2, started=20)
     store.step(1, {"a": 7}, rank=1, world_size=2, started=21)
     assert (store.column("mean"), store.column("count")) == ({1: 6}, {1: 2})
-    assert store.log() == [("closed", 1), ("amended", 1), ("rollback", 1), ("closed", 1)]
+    assert store.log() == [("closed", 1), ("rollback", 1), ("closed", 1)]
     assert store.step(1, {"a": 1}, rank=1, world_size=2, started=11).superseded == 1
 
 
 @st.composite
 def launches(draw):
     records = []
-    for launch in range(draw(st.integers(1, 4))):
-        attempt, world_size = draw(st.integers(0, 2)), draw(st.integers(1, 3))
+    attempts = draw(st.lists(st.integers(0, 3), min_size=1, unique=True))
+    for launch, attempt in enumerate(attempts):
+        world_size = draw(st.integers(1, 3))
         for rank in range(world_size):
             logged = draw(st.lists(st.tuples(st.integers(0, 6), st.booleans()), max_size=6))
             who = (attempt, rank, world_size, 10.0 * launch + rank + 1)

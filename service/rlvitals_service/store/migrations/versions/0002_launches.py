@@ -17,6 +17,7 @@ def upgrade() -> None:
         sa.Column("clock_offset", sa.Double, nullable=False, server_default="0"),
         sa.Column("active_at", sa.Double, nullable=False, server_default="0"),
         sa.Column("resume_step", sa.BigInteger),
+        sa.Column("resumed_at", sa.Double),
         sa.Column("prior_step", sa.BigInteger),
         sa.Column("strayed", sa.Boolean, nullable=False, server_default=sa.false()),
         sa.Column("finishes_from", sa.BigInteger, nullable=False, server_default="0"),
