@@ -272,7 +272,8 @@ class Pipeline:
             transport.push_without_waiting(last_push)
 
     def _drain(self, uploader: Uploader) -> None:
-        began = time.monotonic()
+        # A sidecar that is known to be down has had its time while the queue was spooled.
+        began = self._close_began if uploader.has_warned else time.monotonic()
         uploader.finish()
         while uploader.thread.is_alive():
             self._last_progress = now = time.monotonic()

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from rlvitals.http import is_local
+from rlvitals.http import in_ranges, is_local
 from rlvitals.reporting import pipeline, transport
 from rlvitals.reporting.pipeline import LINGER_SECONDS, SIDECAR_PATIENCE_SECONDS
 from tests.core.reporting.stub import accept, each_once, log_steps, means, until_spooled
@@ -250,3 +250,33 @@ def test_a_remote_address_follows_the_proxy_settings(new_reporter, new_stub, mon
 def test_which_hosts_are_local():
     assert all(map(is_local, ["localhost", "a.localhost", "127.0.0.2", "[::1]"]))
     assert not any(map(is_local, ["localhost.example", "192.0.2.1"]))
+
+
+def test_no_proxy_takes_ranges(new_reporter, new_stub, monkeypatch):
+    stub, proxy = new_stub(), new_stub()
+    monkeypatch.setattr("rlvitals.http.is_local", lambda host: False)
+    monkeypatch.setenv("http_proxy", proxy.url)
+    monkeypatch.setenv("NO_PROXY", ".example, 127.0.0.0/8")
+    reporter = new_reporter(stub.url)
+    log_steps(reporter, [1])
+    assert reporter.flush(30)
+    assert (stub.steps, proxy.requests) == ([1], [])
+
+
+def test_which_hosts_are_in_a_range():
+    ranges = "name, 192.0.2.7/25,2001:db8::/32,,198.51.100.0/99"
+    assert all(in_ranges(host, ranges) for host in ["192.0.2.127", "[2001:db8::1]"])
+    assert not any(in_ranges(host, ranges) for host in ["192.0.2.128", "198.51.100.0", "name"])
+
+
+@pytest.mark.parametrize("status", [403, 407, 502, None])
+def test_a_proxys_error_names_the_proxy(
+    new_reporter, new_stub, nowhere, warned, monkeypatch, status
+):
+    proxy = new_stub(lambda push: (status, b"<html>No</html>")).url if status else nowhere
+    monkeypatch.setattr("rlvitals.http.is_local", lambda host: False)
+    monkeypatch.setenv("http_proxy", proxy.replace("//", "//me:s3cret@"))
+    new_reporter(new_stub().url)
+    [warning] = eventually(warned)
+    assert f"the proxy {proxy}" in warning and "no_proxy" in warning
+    assert "RLVITALS_TOKEN" not in warning and "s3cret" not in warning
