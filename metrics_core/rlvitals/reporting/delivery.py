@@ -1,5 +1,6 @@
 """Getting one sender's records stored, and what to do with those that the sidecar refuses."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,6 @@ from rlvitals import wire
 from rlvitals.reporting import files
 from rlvitals.reporting.folders import SenderEnding
 from rlvitals.reporting.identity import Identity
-from rlvitals.reporting.records import without_slices
 from rlvitals.reporting.transport import Refused
 from rlvitals.warn_once import WarnOnce
 
@@ -56,11 +56,11 @@ class SenderDelivery:
         if len(records) > 1 and outcome.field not in Identity.__struct_fields__:
             self.send(records[: len(records) // 2])
             self.send(records[len(records) // 2 :])
-        elif len(records) == 1 and self._send_totals(records[0]):
+        elif len(records) == 1 and self._send_with_fewer_slices(records[0]):
             self.warnings.lose(
                 "slices",
-                f"sent records without their slices, which the sidecar refused: {outcome.problem} "
-                "Give each label fewer values, and pass sample ids as ids=.",
+                "sent records without some of their slices, which the sidecar refused: "
+                f"{outcome.problem} Give each label fewer values, and pass sample ids as ids=.",
             )
         else:
             # Their numbers stay missing, so the sidecar calls their steps partial.
@@ -71,10 +71,13 @@ class SenderDelivery:
         if ending and ending.is_news:
             self.push(push_fields(self.identity, [], ending))
 
-    def _send_totals(self, record: bytes) -> bool:
-        """Send a record without its slices, so that too many don't cost a step its totals."""
-        totals = without_slices(record)
-        return isinstance(totals and self.push(push_fields(self.identity, [totals])), wire.Reply)
+    def _send_with_fewer_slices(self, record: bytes) -> bool:
+        """Leave out one slice label after another, so that too many slices cost nothing else."""
+        while smaller := _without_largest_label(record):
+            if isinstance(self.push(push_fields(self.identity, [smaller])), wire.Reply):
+                return True
+            record = smaller
+        return False
 
     def _set_aside(self, records: list[bytes]) -> str:
         """Keep a refused push where the user can mend and resend it, and say where."""
@@ -86,3 +89,22 @@ class SenderDelivery:
         except OSError as error:
             return f"They could not be set aside: {error}."
         return f"They are set aside in {path}."
+
+
+def _without_largest_label(encoded: bytes) -> bytes | None:
+    """The record without the label that has the most slices. None if it has none, or is damaged."""
+    try:
+        record = msgspec.json.decode(encoded, type=wire.Record)
+    except msgspec.DecodeError:
+        return None
+    breakdowns = [s.by for s in record.stats.values() if isinstance(s, wire.Stat) and s.by]
+    sizes = Counter(dict.fromkeys(record.slice, len(record.stats)))
+    for by in breakdowns:
+        sizes.update({label: len(parts) for label, parts in by.items()})
+    if not sizes:
+        return None
+    largest = max(sizes, key=lambda label: sizes[label])
+    record.slice.pop(largest, None)
+    for by in breakdowns:
+        by.pop(largest, None)
+    return msgspec.json.encode(record)

@@ -62,6 +62,15 @@ def test_a_refused_record_makes_its_step_partial(new_reporter, new_stub, sidecar
     assert {3} <= set(partial_steps(sidecar, run)) <= {2, 3}
 
 
+def test_a_record_that_is_too_large_loses_only_its_largest_label(new_reporter, new_stub):
+    stub = new_stub(lambda push: (413, b"") if "sample" in str(push["records"]) else accept(push))
+    reporter = new_reporter(stub.url)
+    by = {"sample": {name: {"count": 1, "sum": 1} for name in "xyz"}}
+    reporter.log(0, {"a": {"count": 3, "sum": 3, "by": by}}, slice={"env": "math"})
+    assert not reporter.flush(30)
+    assert [(r["slice"], r["stats"]["a"]["count"]) for r in stub.records] == [({"env": "math"}, 3)]
+
+
 def test_calls_dropped_from_a_full_queue_make_their_step_partial(
     new_reporter, sidecar, run, monkeypatch
 ):
