@@ -59,7 +59,7 @@ class SenderDelivery:
         elif len(records) == 1 and self._send_with_fewer_slices(records[0]):
             self.warnings.lose(
                 "slices",
-                "sent records without some of their slices, which the sidecar refused: "
+                "sent records without their slices for some labels, which the sidecar refused: "
                 f"{outcome.problem} Give each label fewer values, and pass sample ids as ids=.",
             )
         else:
