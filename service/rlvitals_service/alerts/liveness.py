@@ -38,7 +38,7 @@ class Pace(msgspec.Struct):
 
     def see_launch(self, senders: Sequence[Sender], now: float) -> bool:
         """Give a new launch time to start up. Return whether this is one."""
-        launch = (senders[0].attempt, max(sender.started for sender in senders))
+        launch = (senders[0].attempt, max(sender.began for sender in senders))
         if launch == self.launch:
             return False
         if self.closed_at is not None and self.closed_at < launch[1]:

@@ -62,7 +62,7 @@ def of_run(roles: Mapping[str, Sequence[Sender]], silent_before: float) -> Endin
     """
     main, *_ = roles.values()
     ending = of_role(main, silent_before)
-    relaunched_at = min(sender.started for sender in main)
+    relaunched_at = min(sender.began for sender in main)
     failed = raised(
         [
             sender

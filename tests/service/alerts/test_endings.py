@@ -142,6 +142,61 @@ def test_an_evaluations_exception_does_not_end_the_run(job):
     assert [role.error for role in job.run().roles] == [None, OOM]
 
 
+@pytest.mark.parametrize("end", [{"closed": True}, {"error": OOM}, None], ids=str)
+def test_an_idle_process_neither_ends_a_live_run_nor_hides_its_death(job, end):
+    job.train(ranks := job.launch(2), range(5))
+    idle = job.launch()
+    job.beat(idle, **end or {})
+    assert (job.ending(), job.alerts()) == (("running", None), [])
+    job.train(ranks, range(5, 30))
+    job.wait(TIMEOUT + 20, beating=[] if end else idle)
+    assert (job.ending(), job.run().roles[0].world_size) == (("silent", None), 2)
+    assert [(each.rule, "killed" in each.message) for each in job.alerts()] == [("silent", True)]
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_steps_after_a_stray_one_are_still_judged(job, world_size):
+    job.train(ranks := job.launch(world_size), range(40))
+    job.train(ranks[:1], [1_000_000])
+    job.train(ranks, range(40, 50))
+    job.wait(TIMEOUT - 20, beating=ranks)
+    job.train(ranks, range(50, 70))  # The other rank's time for the stray step runs out.
+    job.train(ranks, range(70, 75), rate=0.77)
+    assert [(each.rule, each.step) for each in job.alerts()] == [("mask_rate", 70)]
+    assert job.run().step == 74
+
+
+@pytest.mark.parametrize("new_size", [1, 2, 6])
+def test_a_relaunch_at_another_size_may_take_its_time_and_is_then_followed(job, new_size):
+    job.train(ranks := job.launch(4), range(60))
+    job.train(ranks[:3], [60])  # This step times out while the relaunch is loading.
+    ranks = job.launch(new_size)
+    job.wait(3 * TIMEOUT, beating=ranks)
+    job.train(ranks, range(40, 50))
+    job.train(ranks, range(50, 53), rate=0.8)
+    assert [(each.rule, each.step) for each in job.alerts()] == [("mask_rate", 50)]
+    assert (job.run().step, job.run().roles[0].ranks) == (52, new_size)
+
+
+def test_a_rollback_inside_the_processes_is_followed(job):
+    job.train(job.launch(2), range(60))
+    job.train(ranks := job.launch(2, rollbacks=1), range(40, 50))
+    job.train(ranks, range(50, 53), rate=0.8)
+    job.wait(TIMEOUT - 20, beating=ranks)
+    assert [(each.rule, each.step) for each in job.alerts()] == [("mask_rate", 50)]
+    assert (job.run().step, job.ending()) == (52, ("running", None))
+
+
+def test_a_synced_run_raises_only_its_exception(job):
+    offline = {"started": job.store.now - 9000, "gapless": True}
+    job.store.push({"step": 0, "seq": 0, "last": True, "stats": {"a": 1}}, **offline)
+    job.store.push(next_seq=1, **offline)
+    job.wait(2 * TIMEOUT)
+    assert (job.ending(), job.alerts()) == (("silent", None), [])
+    job.store.push(error=OOM, **offline)
+    assert [OOM in each.message for each in job.alerts()] == [True]
+
+
 @pytest.mark.parametrize("restarts", [False, True], ids=["suspended", "restarted"])
 @pytest.mark.parametrize("was_silent", [False, True])
 def test_the_sidecars_absence_changes_no_state(job, restarts, was_silent):
