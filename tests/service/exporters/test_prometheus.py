@@ -95,6 +95,17 @@ def test_a_counter_that_was_stored_frozen_moves_again():
     assert (tally.positive, tally.count, tally.nonfinite) == (1.5, 1, 2)
 
 
+@pytest.mark.parametrize("before", [0, 1, 3])
+def test_the_gauges_follow_the_run_after_a_stray_step(store, before):
+    for step in range(before):
+        store.step(step, {"k3": 0.02})
+    store.step(1_000_000, {"k3": 0.5})
+    for step in range(before, before + 3):
+        store.step(step, {"k3": 0.77})
+    found = trainer(store)
+    assert (found["rlvitals_step"], found["rlvitals_k3"]) == (before + 2, 0.77)
+
+
 @pytest.mark.parametrize("steps", [(0, 5000, 0), (5000, 5001, 0, 1, 2), (1, 3, 2)])
 def test_late_records_of_earlier_steps_leave_the_gauges_alone(store, steps):
     for step in steps:
