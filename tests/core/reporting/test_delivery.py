@@ -143,11 +143,13 @@ def test_only_what_the_sidecar_refuses_is_set_aside(
     assert not reporter.flush(30)
     assert means(sidecar, run) == each_once(step for step in range(20) if step != 13)
     [path] = spool.rglob("*.refused")
-    [warning] = warned()
-    assert str(path) in warning and "Send a number" in warning
+    refusal, gap = warned()
+    assert str(path) in refusal and "Send a number" in refusal
+    assert "partial" in gap
 
     assert sidecar.request("POST", "/v1/push", json=json.loads(path.read_text())).status == 200
     assert means(sidecar, run) == each_once(range(20))
+    assert {point["state"] for point in sidecar.points(run, "a")} == {"complete"}
 
 
 def test_a_refused_sender_is_not_retried_record_by_record(new_reporter, stub, spool):
