@@ -207,10 +207,4 @@ def test_overload_is_told_when_to_come_back_and_loses_nothing(new_sidecar):
     assert (refused.status, refused.headers["Retry-After"]) == (503, "2")
     accepted = sum(push.result().status == 200 for push in pushes)
     assert 0 < accepted == sidecar.points("r", "a")[0]["count"]
-
-
-def test_slices_times_metrics_is_limited_across_pushes(store):
-    assert store.push({"step": 1, "slice": {"a": 0}, "stats": _names(2500)}).accepted == 1
-    records = [{"step": 1, "slice": {"a": n}, "stats": {"0": 1}} for n in range(101)]
-    assert "250,000 for sliced metrics" in str(store.push(*records))
     assert store.push(*records[:100]).accepted == 100

@@ -69,6 +69,15 @@ def test_a_growing_label_is_charged_only_for_its_own_metrics(store):
     assert len(counts(store, "m0", "version", first=1)) == 1199
 
 
+def test_slices_times_metrics_is_limited_apart_from_the_main_metrics(store):
+    store.push({"step": 1, "slice": {"a": 0}, "stats": names(2500)})
+    records = [{"step": 1, "slice": {"a": n}, "stats": {"m0": 1, "k3": 1}} for n in range(1, 102)]
+    (warning,) = store.push(*records).warnings
+    assert "250,000 slices times metrics" in warning
+    assert counts(store, "m0", "a") == {str(n): 1 for n in range(100)} | {None: 2}
+    assert counts(store, "k3", "a") == {str(n): 1 for n in range(1, 102)}
+
+
 def test_too_many_labels_cost_only_the_new_labels(store):
     store.push({"step": 0, "last": True, "slice": names(limits.MAX_LABELS), "stats": {"a": 1}})
     labels = {"m0": "x", "late": "x", "env": "x"}
