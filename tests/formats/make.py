@@ -23,6 +23,7 @@ QUERIES = [
     "/v1/series?run=old&metric=k3&role=driver&by=task",
     "/v1/detail?run=old&role=driver",
     "/v1/alerts?run=old",
+    "/v1/series?run=relaunched&metric=rejection_fraction",
 ]
 
 
@@ -40,6 +41,15 @@ def log_a_batch(run, url, **options):
         reporter.end_step(1)
 
 
+def relaunch_and_lose_a_record(sidecar):
+    """Both launches say attempt 0. The second is smaller, and its step 7 never arrives."""
+    for size, started, steps in ((2, 1, range(12)), (1, 2, (4, 5, 6, 8, 9))):
+        for rank in range(size):
+            records = [record(step, 2) | {"seq": step - steps[0]} for step in steps]
+            who = {"rank": rank, "world_size": size, "started": started}
+            sidecar.push("relaunched", *records, gapless=True, **who)
+
+
 def main(target, scratch):
     """It holds blocks, compacted steps, a rollback, a firing alert and a queued notification."""
     nowhere = f"http://127.0.0.1:{free_port()}"
@@ -48,6 +58,7 @@ def main(target, scratch):
         for rank in (0, 1):
             records = [record(step, 90 if attempt == 2 and rank else 2) for step in steps]
             sidecar.push("old", *records, rank=rank, world_size=2, attempt=attempt, started=attempt)
+    relaunch_and_lose_a_record(sidecar)
     log_a_batch("old", sidecar.url, spool_dir=scratch / "spool")
     eventually(lambda: len(sidecar.get(QUERIES[1])["series"]) == 3)
     log_a_batch("spooled", nowhere, spool_dir=target / "spool")
