@@ -144,14 +144,14 @@ def _was_left_behind(older: _Process, newer: _Process) -> bool:
         return old.order < new.order
     if replaced is None:
         return False
-    if older.generation == newer.generation and old.resume_step in (None, new.resume_step):
-        return False  # They were relaunched together.
-    went_further = old.high_step > replaced.high_step
+    came_after = old.began > replaced.active_at
+    is_alike = older.generation == newer.generation and old.resume_step in (None, new.resume_step)
+    if is_alike and (came_after or old.rollbacks == new.rollbacks > 0):
+        return False  # They were relaunched, or rolled back, together.
+    went_further = old.reached_step > replaced.reached_step
     if old.active_at < new.began:
         return not (old.closed and went_further)
-    return not (
-        went_further or older.generation >= newer.generation or old.began > replaced.active_at
-    )
+    return not (went_further or came_after or older.generation >= newer.generation)
 
 
 class Progress(NamedTuple):

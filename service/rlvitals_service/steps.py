@@ -105,6 +105,14 @@ class Sender(msgspec.Struct, gc=False):
         return self.high_step if self.last_step is None else self.last_step
 
     @property
+    def reached_step(self) -> int:
+        """The highest step that it reported, short of any leap."""
+        top = self.top_step
+        if self.prior_step is not None and is_leap(self.prior_step, top):
+            return self.prior_step
+        return top if is_leap(top, self.high_step) else self.high_step
+
+    @property
     def finished_through(self) -> int:
         """The step up to and including which this process has finished everything.
 

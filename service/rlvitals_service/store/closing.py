@@ -94,6 +94,7 @@ class StepUpdate:
         self._created: set[StepKey] = set()
         self._counted: dict[StepKey, list[Sender]] = {}
         self._recounted: set[StepKey] = set()  # Those whose counted senders have changed.
+        self._contested: set[int] = set()  # The steps at which another attempt may now count.
         self._notices: dict[int, str] = {}  # By attempt.
         self._log_rows: list[dict[str, Any]] = []
         self._withdrawn_steps: list[int] = []
@@ -131,10 +132,10 @@ class StepUpdate:
 
     def apply(self) -> None:
         """Work out what happens to each affected step, and write it all."""
-        contested = self._supersede_earlier_attempts()
+        self._supersede_earlier_attempts()
         self._load_affected_steps()
         self._supersede_earlier_processes()
-        self._choose_counted_attempts(contested | {n for n, _ in self._created | self._recounted})
+        self._choose_counted_attempts(self._contested | {number for number, _ in self._created})
         for key in sorted(self._steps):
             self._update_step(self._steps[key])
         self._save()
@@ -171,11 +172,10 @@ class StepUpdate:
             return 0
         return int(self._tx.value(_COUNT_UNCOUNTED, stream=self.stream.id, attempt=attempt))
 
-    def _supersede_earlier_attempts(self) -> set[int]:
-        """Roll back to where each attempt resumed. Return the steps that may now count instead."""
-        contested: set[int] = set()
+    def _supersede_earlier_attempts(self) -> None:
+        """Roll back to where each attempt resumed."""
         if self.stream.role == EVAL_ROLE or len(self._resumes) == 1:
-            return contested
+            return
         tx, stream = self._tx, self.stream
         for attempt in sorted(self._resumed_attempts):
             resume_step = self._resumes[attempt] or 0
@@ -185,8 +185,7 @@ class StepUpdate:
                 self._withdraw(Kind.ROLLBACK, resume_step, attempt)
                 self._notice_reused_name(attempt)
             rows = tx.rows(_UNCOUNTED_FROM_ATTEMPT, stream=stream.id, attempt=attempt, **onwards)
-            contested.update(Step.from_row(row).step for row in rows)
-        return contested
+            self._contested.update(Step.from_row(row).step for row in rows)
 
     def _notice_reused_name(self, attempt: int) -> None:
         """Warn an attempt that has started from the beginning of a run that had finished."""
@@ -241,8 +240,10 @@ class StepUpdate:
         after = {each.number for each in self._counted_senders(step)}
         stood = senders.lineup_before.stands(number, reporters_before)
         stands = senders.lineup.stands(number, step.reporters)
-        if before != after or stood != stands:
+        if before != after:
             self._recounted.add((number, step.attempt))
+        if stood != stands:
+            self._contested.add(number)
         if before - after:
             step.reopen()  # A new process is redoing it.
         return [senders.by_number[each] for each in (before - after if stands else before)]

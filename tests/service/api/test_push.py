@@ -13,7 +13,7 @@ from tests.support.needs import ROOT, program
 def test_means_pool_by_their_counts(sidecar, run):
     for rank, (mean, count) in enumerate([(1, 4), (3, 2)]):
         reply = sidecar.step(run, 1, {"a": {"mean": mean, "count": count}}, rank=rank, world_size=2)
-    assert reply == {"accepted": 1, "duplicates": 0}
+    assert reply == {"accepted": 1, "duplicates": 0, "database": sidecar.push(run)["database"]}
     [point] = sidecar.points(run, "a")
     assert (point["mean"], point["mean_of_means"]) == (5 / 3, 2)
 
