@@ -54,7 +54,8 @@ class Pipeline:
     stuck on a disk, a device or the network, and they are safe in a signal handler.
 
     Without a `transport` it is offline, and only spools. A `first_seq` above 0 continues a sender
-    that an earlier pipeline began.
+    that an earlier pipeline began. `is_rolling_back` says whether the sender with a given start is
+    redoing old steps, or has given way to a later one.
     """
 
     def __init__(
@@ -66,11 +67,14 @@ class Pipeline:
         translate: Translate | None = None,
         *,
         first_seq: int = 0,
+        is_rolling_back: Callable[[float], bool] = lambda started: False,
     ) -> None:
         self._root, self._transport, self._warnings = root, transport, warnings
         self._translate = translate or (lambda entries: to_records(entries, warnings))
         self._spool = Spool(root, identity, warnings, offline=not transport, first_seq=first_seq)
-        self._uploader = Uploader(self._spool, transport, warnings) if transport else None
+        self._uploader = (
+            Uploader(self._spool, transport, warnings, is_rolling_back) if transport else None
+        )
         self._queue: deque[Entry] = deque()
         self._queued_bytes = 0
         self._dropping = False

@@ -51,21 +51,6 @@ def to_records(entries: Iterable[Entry], warnings: WarnOnce) -> Iterator[wire.Re
     yield from _merge_groups(groups, times)
 
 
-def without_slices(encoded: bytes) -> bytes | None:
-    """The same record with its totals only. None if it has no slices, or can't be read."""
-    try:
-        record = msgspec.json.decode(encoded, type=wire.Record)
-    except msgspec.DecodeError:
-        return None
-    sliced = [stat for stat in record.stats.values() if isinstance(stat, wire.Stat) and stat.by]
-    if not (record.slice or sliced):
-        return None
-    record.slice = {}
-    for stat in sliced:
-        stat.by = None
-    return msgspec.json.encode(record)
-
-
 def _merge_groups(
     groups: dict[_StepAndSlice, list[Readings]], times: dict[_StepAndSlice, float]
 ) -> list[wire.Record]:

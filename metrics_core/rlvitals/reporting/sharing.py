@@ -192,8 +192,17 @@ class SharedSender:
         root, transport = self.destination.spool_root, self.destination.transport()
         translate = self._timeline.translate
         return Pipeline(
-            self.identity, root, transport, self.warnings, translate, first_seq=first_seq
+            self.identity,
+            root,
+            transport,
+            self.warnings,
+            translate,
+            first_seq=first_seq,
+            is_rolling_back=self._is_rolling_back,
         )
+
+    def _is_rolling_back(self, started: float) -> bool:
+        return self._timeline.is_redoing or started != self.identity.started
 
     def _next_identity(self, new_training: bool) -> Identity:
         """Every rank begins a `train()`, so they agree if each adds one to a default attempt."""

@@ -97,6 +97,11 @@ class Timeline:
         self._held_step = 0
         self._awaited: set[StepHistory] = set()
 
+    @property
+    def is_redoing(self) -> bool:
+        """Whether old steps are being logged again, which may turn out to be a rollback."""
+        return bool(self._kept)
+
     def translate(self, entries: list[Entry]) -> Iterator[wire.Record | Identity]:
         """The records of `entries`. Those after an `Identity` belong to that new sender."""
         for (history, marker), calls in groupby(entries, _source):
@@ -176,8 +181,9 @@ class Timeline:
     def _begin_again(self, step: int, *, new_training: bool = False) -> Identity:
         for history in self._histories:
             history.forget_from(step)
-        self._kept = []
-        return self._next_sender(new_training)
+        identity = self._next_sender(new_training)
+        self._kept = []  # Only now, because the uploader's thread reads `is_redoing`.
+        return identity
 
 
 def _source(entry: Entry) -> tuple[StepHistory, Marker | None]:

@@ -4,6 +4,7 @@ import random
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 
 import msgspec
 
@@ -41,12 +42,19 @@ class Uploader:
         hurried: A `flush` or `close` is waiting, so retries come quickly.
     """
 
-    def __init__(self, spool: Spool, transport: Transport, warnings: WarnOnce) -> None:
+    def __init__(
+        self,
+        spool: Spool,
+        transport: Transport,
+        warnings: WarnOnce,
+        is_rolling_back: Callable[[float], bool],
+    ) -> None:
         self.caught_up = self.finished = self.hurried = self.uncounted = False
         self.last_progress = 0.0
         self.thread = threading.Thread(target=self._run, name="rlvitals-uploader", daemon=True)
         self.spools = deque([spool])
         self._transport, self._warnings = transport, warnings
+        self._is_rolling_back = is_rolling_back
         self._database: str | None = None
         self._announced: Spool | None = None
         self._work = threading.Event()
@@ -147,7 +155,8 @@ class Uploader:
         outcome = self._push(fields, own=True)
         if isinstance(outcome, wire.Reply) and (outcome.accepted or outcome.superseded):
             self.uncounted = bool(outcome.superseded)
-            if self.uncounted:
+            # Another rank may show a rollback first. This one then sends these records again.
+            if self.uncounted and not self._is_rolling_back(fields["started"]):
                 self._warnings.lose(
                     "superseded",
                     f"new records of attempt {fields['attempt']} don't count, because their steps "

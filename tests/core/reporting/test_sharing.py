@@ -79,7 +79,7 @@ def test_a_cell_that_is_run_again_supersedes(sidecar, run, spool, closed):
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_a_rollback_replaces_the_steps_that_it_redoes(new_reporter, sidecar, run, world_size):
     ranks = [new_reporter(sidecar.url, rank=r, world_size=world_size) for r in range(world_size)]
-    for steps, value in (range(6), 1), (range(3, 6), 9):
+    for steps, value in (range(8), 1), (range(3, 6), 9):
         for reporter in ranks:
             train(reporter, steps, a=value)
             assert reporter.flush(30)
