@@ -48,13 +48,15 @@ def has_default_attempt(push: wire.Push) -> bool:
 class FiledLaunches(NamedTuple):
     """The senders of an attempt that share a `given_attempt`.
 
-    The times are when the first and last of them with records began, or None if none has any.
+    Attributes:
+        first_began: When the first of them with records began, if any has records.
+        last_began: When the last of them began. One that is still loading outranks a late spool.
     """
 
     attempt: int
     given_attempt: int | None
     first_began: float | None
-    last_began: float | None
+    last_began: float
 
 
 def file_attempt(push: wire.Push, began: float, filed: Iterable[FiledLaunches]) -> int:
@@ -70,7 +72,7 @@ def file_attempt(push: wire.Push, began: float, filed: Iterable[FiledLaunches]) 
         if each.given_attempt is not None or push.default_attempt:
             if each.first_began is not None and each.first_began <= began:
                 earlier.append((each.attempt, each.given_attempt == given))
-            if each.last_began is not None and each.last_began > began:
+            if each.last_began > began:
                 later.append(each.attempt)
     floor, is_alike = max(earlier, default=(-1, False))
     attempt = given if given >= floor else floor if is_alike else floor + 1
@@ -200,6 +202,7 @@ class Lineup:
         candidates = self._working
         if self.has_relaunch or self._has_latecomer:
             reporter = {sender.rank: sender for sender in counted}
+            newest = max(sender.began for sender in counted)
             candidates = [
                 sender
                 for sender in candidates
@@ -208,6 +211,8 @@ class Lineup:
                     sender.world_size == counted[0].world_size
                     and sender.finishes_from <= step
                     and not sender.is_superseded_at(step)
+                    # Nor does an earlier launch finish a step below the one at which it resumed.
+                    and not ((sender.resume_step or 0) > step and (sender.resumed_at or 0) < newest)
                     and sender.order >= reporter.get(sender.rank, sender).order
                 )
             ]

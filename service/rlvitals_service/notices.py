@@ -29,6 +29,6 @@ def lost_records(run: str, sender: Sender) -> str:
     steps = f"from {first} on" if last == MAX_INTEGER else f"from {first} to {last}"
     return (
         f"Some records of rank {sender.rank} of {run!r} are not in the sidecar's database, so its "
-        f"steps {steps} are partial unless they arrive. Check whether a spool file was lost, or "
-        "the database was replaced."
+        f"steps {steps} are partial unless they arrive. Check whether records were refused or "
+        "dropped, a spool file was lost, or the database was replaced."
     )

@@ -27,10 +27,13 @@ _senders = schema.senders
 _HIGHEST_NUMBER = sa.select(sa.func.max(_senders.c.number)).where(
     matching(_senders, "stream", "attempt")
 )
-_began = sa.case((_senders.c.high_step >= 0, _senders.c.started + _senders.c.clock_offset))
+_began = _senders.c.started + _senders.c.clock_offset
 _FILED = (
     sa.select(
-        _senders.c.attempt, _senders.c.given_attempt, sa.func.min(_began), sa.func.max(_began)
+        _senders.c.attempt,
+        _senders.c.given_attempt,
+        sa.func.min(sa.case((_senders.c.high_step >= 0, _began))),
+        sa.func.max(_began),
     )
     .where(matching(_senders, "stream"))
     .group_by(_senders.c.attempt, _senders.c.given_attempt)
@@ -170,8 +173,8 @@ class Roster:
         yield from self._filed
         for entry in self._changed.values():
             sender = entry.sender
-            began = sender.began if sender.has_records else None
-            yield launches.FiledLaunches(sender.attempt, sender.given_attempt, began, began)
+            first = sender.began if sender.has_records else None
+            yield launches.FiledLaunches(sender.attempt, sender.given_attempt, first, sender.began)
 
 
 def _load(tx: Transaction, stream_id: int, pushes: Sequence[wire.Push]) -> Iterator[RosterEntry]:
