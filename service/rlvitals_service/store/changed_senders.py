@@ -9,7 +9,7 @@ from sqlalchemy import bindparam
 
 from rlvitals_service import launches
 from rlvitals_service.steps import Sender, StepRange
-from rlvitals_service.store import schema, streams
+from rlvitals_service.store import schema
 from rlvitals_service.store.database import Transaction
 
 _senders = schema.senders
@@ -25,54 +25,65 @@ class ChangedSenders:
     """An attempt's senders once the roster is saved, placed anew among each other.
 
     Args:
+        senders: All of them, in order of `number`.
         before: The senders that pushed, as they were, by number.
 
     Attributes:
+        has_moved: Whether the senders may now rank differently among each other.
         passed: Steps that some sender has newly finished, which matters to the incomplete ones.
         disturbed: Steps that may change even if they are complete.
     """
 
     def __init__(
-        self, tx: Transaction, stream_id: int, attempt: int, before: dict[int, Sender]
+        self,
+        tx: Transaction,
+        stream_id: int,
+        attempt: int,
+        senders: list[Sender],
+        before: dict[int, Sender],
     ) -> None:
-        self.lineup = launches.Lineup(streams.senders(tx, stream_id, attempt))
+        self.lineup = launches.Lineup(senders)
         self.before = before
         self.passed: list[StepRange] = []
         self.disturbed: list[StepRange] = []
-        if before and (self.lineup.has_relaunch or self._has_new_start()):
+        self.has_moved = self._may_have_moved()
+        if self.has_moved:
             where = {"of_stream": stream_id, "of_attempt": attempt}
             tx.run_many(_PLACE, [where | row for row in self._place()])
             self.lineup = launches.Lineup(self.lineup.senders)
-        for sender in self.lineup.senders:
-            if sender.number in before:
-                self._compare(before[sender.number], sender)
+        for number, old in before.items():
+            self._compare(old, senders[number])
 
     @cached_property
     def lineup_before(self) -> launches.Lineup:
+        if not self.has_moved:
+            return self.lineup
         return launches.Lineup(self.before.get(each.number, each) for each in self.lineup.senders)
-
-    @cached_property
-    def by_number(self) -> dict[int, Sender]:
-        return {sender.number: sender for sender in self.lineup.senders}
 
     def replaced_from_the_start(self) -> list[Sender]:
         """The senders that have just been superseded from the attempt's first steps on."""
         resumes = [each.resume_step for each in self.lineup_before.senders]
         start = min((step for step in resumes if step is not None), default=0) + 1
+        changes = [(old, self.lineup.senders[number]) for number, old in self.before.items()]
         return [
-            self.by_number[number]
-            for number, old in self.before.items()
-            if self.by_number[number].is_superseded_at(start) and not old.is_superseded_at(start)
+            new
+            for old, new in changes
+            if new.is_superseded_at(start) and not old.is_superseded_at(start)
         ]
 
-    def _has_new_start(self) -> bool:
-        """Without a relaunch, only a sender's first record or first `last` can move any."""
-        return any(
-            (old.has_records, old.resume_step, old.resumed_at)
-            != (new.has_records, new.resume_step, new.resumed_at)
-            for new in self.lineup.senders
-            if (old := self.before.get(new.number))
-        )
+    def _may_have_moved(self) -> bool:
+        """False for the usual pushes, from senders that are under way in the latest launch."""
+        senders, last_resume = self.lineup.senders, -1
+        if self.lineup.has_relaunch:
+            last_resume = max([sender.resume_step or 0 for sender in senders])
+        for number, old in self.before.items():
+            new = senders[number]
+            was = (old.has_records, old.resume_step, old.resumed_at)
+            if was != (new.has_records, new.resume_step, new.resumed_at):
+                return True
+            if new.has_records and (old.superseded_from is not None or old.high_step < last_resume):
+                return True
+        return False
 
     def _place(self) -> Iterator[dict[str, int | None]]:
         placed = launches.place(self.lineup.senders)

@@ -24,7 +24,7 @@ from rlvitals_service import notices
 from rlvitals_service import steps as rules
 from rlvitals_service.intake import codec
 from rlvitals_service.steps import EVAL_ROLE, Sender, State, StepRange
-from rlvitals_service.store import blocks, records, schema, streams, totals
+from rlvitals_service.store import blocks, records, schema, sender_cache, streams, totals
 from rlvitals_service.store.changed_senders import ChangedSenders, merged_ranges
 from rlvitals_service.store.database import Row, Statement, Transaction, Upsert, matching
 from rlvitals_service.store.log import Kind
@@ -82,6 +82,7 @@ class StepUpdate:
 
         # What is collected.
         self._senders_before: defaultdict[int, dict[int, Sender]] = defaultdict(dict)  # By attempt.
+        self._senders_after: dict[tuple[int, int], Sender] = {}  # By attempt and number.
         self._new_records: list[StoredRecord] = []  # In order of id, which is fastest to insert.
         self._new_records_by_step: defaultdict[StepKey, list[StoredRecord]] = defaultdict(list)
         self._reassigned: defaultdict[StepKey, int] = defaultdict(int)  # A bit for each new owner.
@@ -89,6 +90,7 @@ class StepUpdate:
         self._timed_out: set[StepKey] = set()
 
         # What `apply` works out.
+        self._cached_senders = sender_cache.take(stream)
         self._senders: dict[int, ChangedSenders] = {}  # By attempt.
         self._steps: dict[StepKey, Step] = {}  # Every row that may change. All are saved.
         self._created: set[StepKey] = set()
@@ -103,6 +105,7 @@ class StepUpdate:
         """Note how a sender stands, before a push changes it."""
         self._resumes.setdefault(sender.attempt, None)
         self._senders_before[sender.attempt].setdefault(sender.number, copy(sender))
+        self._senders_after[sender.attempt, sender.number] = sender
 
     def add(self, record: StoredRecord) -> None:
         self._new_records.append(record)
@@ -145,7 +148,7 @@ class StepUpdate:
         step = self._steps[record.step, record.attempt]
         senders = self._senders_of(record.attempt)
         if senders.lineup.has_relaunch:
-            sender, counted = senders.by_number[record.sender], self._counted_senders(step)
+            sender, counted = senders.lineup.senders[record.sender], self._counted_senders(step)
             if sender.is_superseded_at(step.step):
                 return True
             if all(each is not sender for each in counted):
@@ -246,7 +249,7 @@ class StepUpdate:
             self._contested.add(number)
         if before - after:
             step.reopen()  # A new process is redoing it.
-        return [senders.by_number[each] for each in (before - after if stands else before)]
+        return [senders.lineup.senders[each] for each in (before - after if stands else before)]
 
     def _choose_counted_attempts(self, numbers: set[int]) -> None:
         """Decide which attempt counts at each of these steps."""
@@ -311,7 +314,12 @@ class StepUpdate:
     def _senders_of(self, attempt: int) -> ChangedSenders:
         if attempt not in self._senders:
             before = self._senders_before.get(attempt, {})
-            self._senders[attempt] = ChangedSenders(self._tx, self.stream.id, attempt, before)
+            if (senders := self._cached_senders.get(attempt)) is None:
+                senders = streams.senders(self._tx, self.stream.id, attempt)
+            for number in sorted(before):
+                senders[number : number + 1] = [self._senders_after[attempt, number]]
+            where = (self._tx, self.stream.id, attempt)
+            self._senders[attempt] = ChangedSenders(*where, senders, before)
         return self._senders[attempt]
 
     def _pool_and_log(
@@ -407,6 +415,7 @@ class StepUpdate:
                 self._totals.set_latest(step, codec.decode(data).stats)
         if self._log_rows:
             totals.save(tx, stream.id, self._totals)
+        sender_cache.keep(stream, {a: each.lineup.senders for a, each in self._senders.items()})
         streams.save(tx, stream)
 
     @cached_property

@@ -21,6 +21,7 @@ class Contents(msgspec.Struct):
         unpooled: The metrics that came as averages without counts.
         imported: Whether the latest push was history from a file, whose alerts notify nobody.
         labels: The names of the slice labels.
+        senders_version: Changes whenever its senders may have. See `sender_cache`.
     """
 
     resumes: dict[int, int | None] = {}
@@ -28,6 +29,7 @@ class Contents(msgspec.Struct):
     unpooled: set[str] = set()
     imported: bool = False
     labels: set[str] = set()
+    senders_version: int = 0
 
 
 class Stream(msgspec.Struct):
@@ -61,7 +63,11 @@ _OF_RUN = _ALL.where(matching(_streams, "run"))
 _HEARD_SINCE = _ALL.where(_streams.c.heard_at >= bindparam("since"))
 _SAVE = Upsert(_streams, fixed=("run", "role"))
 SENDER_COLUMNS = [_senders.c[name] for name in Sender.__struct_fields__]
-_SENDERS = sa.select(*SENDER_COLUMNS).where(matching(_senders, "stream", "attempt"))
+_SENDERS = (
+    sa.select(*SENDER_COLUMNS)
+    .where(matching(_senders, "stream", "attempt"))
+    .order_by(_senders.c.number)
+)
 _working = _senders.alias()
 _LATEST_WITH_RECORDS = (
     sa.select(_working.c.attempt)
