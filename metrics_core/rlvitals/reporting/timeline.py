@@ -5,9 +5,10 @@ This runs on the reporter's thread, so that the training thread pays nothing for
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from enum import Enum, auto
 from itertools import groupby
+from typing import NamedTuple
 
 import msgspec
 
@@ -16,7 +17,7 @@ from rlvitals.reporting.identity import Identity
 from rlvitals.reporting.records import Entry, to_records
 from rlvitals.warn_once import WarnOnce
 
-_MAX_NAMES = 4_096
+_MAX_BITS = 4_096
 _MAX_OPEN_STEPS = 1_000
 _MAX_KEPT_RECORDS = 5_000
 
@@ -30,8 +31,33 @@ class Marker(Enum):
     REPORTER_CLOSED = auto()
 
 
+class _Logged(NamedTuple):
+    """What was logged to a step, as one bit for each metric's name and one for each slice."""
+
+    metrics: int = 0
+    slices: int = 0
+
+    def union(self, other: "_Logged") -> "_Logged":
+        return _Logged(self.metrics | other.metrics, self.slices | other.slices)
+
+    def repeats(self, before: "_Logged") -> bool:
+        """Half must be old, so that an evaluation that shares `epoch` with training is new."""
+        old = (self.metrics & before.metrics).bit_count()
+        return bool(old and self.slices & before.slices) and 2 * old >= self.metrics.bit_count()
+
+
+def _bits_of(keys: Iterable[Hashable], bits: dict[Hashable, int]) -> int:
+    """Each new key gets the next bit. Those past the limit share the last."""
+    found = 0
+    for key in keys:
+        if len(bits) < _MAX_BITS:
+            bits.setdefault(key, len(bits))
+        found |= 1 << bits.get(key, _MAX_BITS)
+    return found
+
+
 class StepHistory:
-    """The steps that one reporter has ended, and the metrics of each, as one bit for each name.
+    """The steps that one reporter has ended, and what it logged to each.
 
     Attributes:
         last_ended: The step that it ended most recently.
@@ -41,46 +67,45 @@ class StepHistory:
     def __init__(self) -> None:
         self.last_ended: int | None = None
         self.redone: int | None = None
-        self._bits: dict[str, int] = {}
+        self._metric_bits: dict[Hashable, int] = {}
+        self._slice_bits: dict[Hashable, int] = {}
         self._steps = array("q")
-        self._metrics: list[int] = []
-        self._metrics_since_end: dict[int, int] = {}
+        self._logged: list[_Logged] = []
+        self._logged_since_end: dict[int, _Logged] = {}
 
     def has_ended(self, step: int) -> bool:
         index = bisect_left(self._steps, step)
         return index < len(self._steps) and self._steps[index] == step
 
-    def add(self, step: int, names: Iterable[str]) -> None:
-        metrics = self._metrics_since_end.get(step, 0)
-        for name in names:
-            if name not in self._bits and len(self._bits) < _MAX_NAMES:
-                self._bits[name] = 1 << len(self._bits)
-            metrics |= self._bits.get(name, 0)
-        self._metrics_since_end[step] = metrics
-        if len(self._metrics_since_end) > _MAX_OPEN_STEPS:
-            del self._metrics_since_end[next(iter(self._metrics_since_end))]
+    def add(self, record: wire.Record) -> None:
+        if not record.stats:
+            return
+        metrics = _bits_of(record.stats, self._metric_bits)
+        slices = _bits_of([frozenset(record.slice.items())], self._slice_bits)
+        pending = self._logged_since_end
+        pending[record.step] = pending.get(record.step, _Logged()).union(_Logged(metrics, slices))
+        if len(pending) > _MAX_OPEN_STEPS:
+            del pending[next(iter(pending))]
 
     def end(self, step: int) -> int | None:
         """Note the end of `step`. If that shows a rollback, return the first step redone."""
-        metrics = self._metrics_since_end.pop(step, 0)
+        logged = self._logged_since_end.pop(step, _Logged())
         index = bisect_left(self._steps, step)
         previous, self.redone, self.last_ended = self.redone, None, step
         if not self.has_ended(step):
             self._steps.insert(index, step)
-            self._metrics.insert(index, metrics)
+            self._logged.insert(index, logged)
             return None
-        # At least half, so that an evaluation which shares `epoch` with training redoes nothing.
-        repeated = metrics & self._metrics[index]
-        repeats = repeated and 2 * repeated.bit_count() >= metrics.bit_count()
-        self._metrics[index] |= metrics
+        repeats = logged.repeats(self._logged[index])
+        self._logged[index] = self._logged[index].union(logged)
         if repeats or previous == step:
             self.redone = step
         return previous if repeats and index and self._steps[index - 1] == previous else None
 
     def forget_from(self, step: int) -> None:
         index = bisect_left(self._steps, step)
-        del self._steps[index:], self._metrics[index:]
-        self._metrics_since_end.clear()
+        del self._steps[index:], self._logged[index:]
+        self._logged_since_end.clear()
         self.last_ended = self.redone = None
 
 
@@ -122,7 +147,7 @@ class Timeline:
         self, history: StepHistory, record: wire.Record
     ) -> Iterator[wire.Record | Identity]:
         step, previous = record.step, history.last_ended
-        history.add(step, record.stats)
+        history.add(record)
         if len(self._kept) > _MAX_KEPT_RECORDS:
             self._kept.clear()
             history.redone = None
@@ -173,7 +198,7 @@ class Timeline:
         yield self._begin_again(first)
         for history, record in kept[start:]:
             if record.step >= first:
-                history.add(record.step, record.stats)
+                history.add(record)
                 if record.last:
                     history.end(record.step)
                 yield record

@@ -116,6 +116,15 @@ def test_amendments_are_no_rollback(new_reporter, stub, steps, values):
     assert reporter.flush(30) and senders(stub) == [(0, [*range(5), *steps])]
 
 
+def test_a_second_pass_with_another_slice_adds_up(new_reporter, sidecar, run):
+    reporter = new_reporter(sidecar.url)
+    for env, value in ("math", 1), ("code", 3):
+        for step in range(3):
+            reporter.log(step, {"a": value}, {"env": env})
+            reporter.end_step(step)
+    assert reporter.flush(30) and means(sidecar, run) == [(step, 2, 2) for step in range(3)]
+
+
 def test_an_unfinished_step_is_not_carried_over_a_rollback(new_reporter, stub):
     reporter = new_reporter(stub.url)
     for _ in range(3):
