@@ -2,10 +2,14 @@
 
 import json
 
+import msgspec
 import pytest
 
 from rlvitals_service.exporters import files
+from rlvitals_service.importers import contents, upload
+from rlvitals_service.intake import parse
 from rlvitals_service.store import compaction, runs, streams
+from rlvitals_service.store.ingest import ingest
 from rlvitals_service.store.series import Window
 
 NOW = 1_800_000_000
@@ -23,8 +27,8 @@ class Process:
     def record(self, step, value, last=True, metric="a"):
         self.store.now += 0.1
         self.seq += 1
-        when = self.store.now + self.clock
-        return dict(seq=self.seq - 1, step=step, last=last, time=when, stats={metric: value})
+        made = {"seq": self.seq - 1, "time": self.store.now + self.clock}
+        return made | {"step": step, "last": last, "stats": {metric: value}}
 
     def push(self, *records, **fields):
         return self.store.push(*records, **self.fields | fields)
@@ -57,10 +61,14 @@ def described(store):
 def assert_round_trip(store):
     with store.database.read() as tx:
         stream = streams.find(tx, "r", "trainer")
-    lines = b"".join(files.pushes(store.database, stream, Window(stream.id))).splitlines()
-    store.commit(*(json.loads(line) | {"run": "copy"} for line in lines))
+    exported = store.folder / "r.jsonl"
+    exported.write_bytes(b"".join(files.pushes(store.database, stream, Window(stream.id))))
+    lines = exported.read_bytes().splitlines()
+    store.commit(*(json.loads(line) | {"run": "pushed"} for line in lines))
+    [run] = contents.read_runs(exported, "imported")
+    store.commit(*map(msgspec.to_builtins, upload.batches(run, run.entries)))
     store.wait(200)
-    assert shown(store, "copy") == shown(store)
+    assert shown(store, "pushed") == shown(store, "imported") == shown(store)
 
 
 def test_a_relaunch_in_the_same_attempt_waits_for_all_its_ranks(store):
@@ -240,3 +248,14 @@ def test_a_relaunch_that_raises_before_it_logs_is_reported(store):
     store.wait(200)
     Process(store).push(error="OSError: no checkpoint")
     assert described(store).error == "OSError: no checkpoint"
+
+
+def test_a_failed_commit_leaves_no_progress_in_memory(store):
+    first, second = launch(store, 2)
+    train([first, second], [0], 1)
+    body = json.dumps({"run": "r", "records": [first.record(1, 1)], **first.fields}).encode()
+    with pytest.raises(OSError, match="full"), store.database.write() as tx:
+        ingest(tx, [parse.parse_push(body)], store.now)
+        raise OSError("The disk is full.")
+    train([second], [1], 1)
+    assert shown(store)[1] == ("open", 1, 1)
