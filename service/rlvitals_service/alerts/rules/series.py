@@ -1,24 +1,20 @@
 """The common kind of rule: it fires when the level of a metric changes, or passes a limit."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import msgspec
 
 from rlvitals_service.alerts import detectors, phrases
-from rlvitals_service.alerts.detectors import recovery, sample_size
-from rlvitals_service.alerts.detectors.detector import Finding
+from rlvitals_service.alerts.detectors import recovery
 from rlvitals_service.alerts.detectors.scales import Observation
 from rlvitals_service.alerts.detectors.track import TYPICAL_STEPS, Track
-from rlvitals_service.alerts.evidence import STEPS_COMPARED, Evidence
-from rlvitals_service.alerts.location import Location
+from rlvitals_service.alerts.evidence import Evidence
 from rlvitals_service.alerts.model import Alert
 from rlvitals_service.alerts.rules.base import AlertUpdate, Explanation, StepRule
+from rlvitals_service.alerts.rules.series_explanation import Advice, SeriesBreach, explain_breach
 from rlvitals_service.alerts.rules.signals import Signal
 from rlvitals_service.alerts.state import PooledStep, RoleState
-from rlvitals_service.alerts.suspects import ASSUMED_SAMPLES
 
 _TRAINING_ROLES = ("trainer", "driver")  # One job's metrics are divided between these.
 _FEW_STEPS = 5  # Too few to call their level usual, for a run that began past a limit.
@@ -31,15 +27,6 @@ class SignalReading(msgspec.Struct):
     signal: Signal
     track: Track
     point: Observation
-
-
-class SeriesBreach(NamedTuple):
-    """`baseline` is the level that `signal` moved from, if there is one to speak of."""
-
-    signal: Signal
-    track: Track
-    finding: Finding
-    baseline: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +43,7 @@ class SeriesRule(StepRule[SeriesBreach]):
 
     title: str
     signals: tuple[Signal, ...]
-    advice: str | Callable[[Location, Evidence], str] = ""
+    advice: Advice = ""
     critical_from: float | None = None
 
     @cached_property
@@ -90,32 +77,8 @@ class SeriesRule(StepRule[SeriesBreach]):
         return None
 
     def explain(self, breach: SeriesBreach, evidence: Evidence) -> Explanation:
-        signal, track, finding, baseline = breach
-        metric, detector, point = signal.metric, signal.detector, track.while_firing[-1]
-        changed = [
-            each
-            for each in track.while_firing[-finding.window :]
-            if baseline is None or detector.matters(each.value, baseline, factor=0.5)
-        ] or [point]
-        compared = changed[-STEPS_COMPARED:]
-        healthy_steps = [each.step for each in track.baseline]
-        evidence = replace(evidence, first_step=compared[0].step, baseline_steps=healthy_steps)
-        samples = point.independent_samples and point.independent_samples * len(compared)
-        if not samples and detector.scale == "share":
-            per_step = sample_size.estimate(track.baseline, compared)
-            samples = max(ASSUMED_SAMPLES, per_step * len(compared))
-        location = metric.locate(evidence, metric.name, detector, samples)
-        noun = "it" if baseline is None else "the fall" if detector.falling else "the rise"
-        return Explanation(
-            metric=metric.name,
-            value=point.value,
-            baseline=baseline,
-            first_step=changed[0].step,
-            summary=f"{self._headline(breach, point)} {location.sentence(noun)}",
-            advice=self.advice if isinstance(self.advice, str) else self.advice(location, evidence),
-            suspects=location.as_labels(),
-            is_critical=self._is_critical(point),
-        )
+        explanation = explain_breach(self.title, self.advice, breach, evidence)
+        return replace(explanation, is_critical=self._is_critical(breach.track.while_firing[-1]))
 
     def follow(self, step: PooledStep, state: RoleState, alert: Alert) -> AlertUpdate | None:
         points = {each.key: each.point for each in self._read(step, state)}
@@ -162,18 +125,6 @@ class SeriesRule(StepRule[SeriesBreach]):
             if track and (point or not step.is_amendment):
                 track.note_presence(point is not None)
         return readings
-
-    def _headline(self, breach: SeriesBreach, point: Observation) -> str:
-        metric, detector = breach.signal.metric.name, breach.signal.detector
-        text = f"{self.title} {phrases.value(metric, point.value)} at step {point.step}"
-        if breach.finding.shape == "level" and detector.limit is not None:
-            side = "below" if detector.falling else "above"
-            text += f", {side} the limit of {phrases.value(metric, detector.limit)}"
-        if breach.baseline is not None:
-            gradually = f"{'down' if detector.falling else 'up'} gradually from"
-            words = gradually if breach.finding.shape in ("ramp", "creep") else "usually"
-            text += f", {words} {phrases.value(metric, breach.baseline)}"
-        return f"{text}."
 
     def _is_critical(self, point: Observation) -> bool:
         return self.critical_from is not None and point.value >= self.critical_from
