@@ -15,7 +15,8 @@ A push takes this path, and all but the first module work inside one transaction
     ingest      finds the sender in the `roster`, and drops repeated records
     admission   drops the names and slices that pass a limit
     rollbacks   gives a process that went back to earlier steps a new sender
-    closing     closes, amends and supersedes steps, then updates the `log` and the `totals`
+    closing     closes, amends and supersedes steps
+    log_writer  pools each closed step, and updates the `log` and the `totals`
 
 Background workers do the rest, each in short transactions:
 

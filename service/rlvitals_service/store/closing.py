@@ -12,9 +12,7 @@ Whatever changes a closed step is written to the `log` in the same transaction.
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from copy import copy
-from functools import cached_property
 from itertools import groupby
-from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import bindparam
@@ -22,12 +20,12 @@ from sqlalchemy import bindparam
 from rlvitals.wire import MAX_INTEGER
 from rlvitals_service import notices
 from rlvitals_service import steps as rules
-from rlvitals_service.intake import codec
 from rlvitals_service.steps import EVAL_ROLE, Sender, State, StepRange
-from rlvitals_service.store import blocks, records, schema, sender_cache, streams, totals
+from rlvitals_service.store import blocks, records, schema, sender_cache, streams
 from rlvitals_service.store.changed_senders import ChangedSenders, merged_ranges
 from rlvitals_service.store.database import Row, Statement, Transaction, Upsert, matching
 from rlvitals_service.store.log import Kind
+from rlvitals_service.store.log_writer import LogWriter
 from rlvitals_service.store.records import Step, StoredRecord
 
 _steps = schema.steps
@@ -47,14 +45,6 @@ _SUPERSEDE = (
     .where(_steps.c.counted, _steps.c.attempt < bindparam("new_attempt"))
     .values(counted=sa.false(), announced=sa.null())
 )
-_LATEST_CLOSED_BEFORE = (
-    sa.select(_steps.c.step, schema.changes.c.data)
-    .join_from(_steps, schema.changes, schema.changes.c.id == _steps.c.change)
-    .where(matching(_steps, "stream"), _steps.c.step < bindparam("before"))
-    .where(_steps.c.counted, _steps.c.announced.is_not(None))
-    .order_by(_steps.c.step.desc())
-    .limit(1)
-)
 _SAVE_STEP = Upsert(_steps)
 _INSERT_RECORD = sa.insert(schema.records)
 _REASSIGN = (
@@ -62,7 +52,6 @@ _REASSIGN = (
     .where(schema.records.c.id == bindparam("record"))
     .values(sender=bindparam("new_sender"))
 )
-_INSERT_CHANGE = sa.insert(schema.changes)
 
 StepKey = tuple[int, int]
 """A step's number and its attempt."""
@@ -98,8 +87,7 @@ class StepUpdate:
         self._recounted: set[StepKey] = set()  # Those whose counted senders have changed.
         self._contested: set[int] = set()  # The steps at which another attempt may now count.
         self._notices: dict[int, str] = {}  # By attempt.
-        self._log_rows: list[dict[str, Any]] = []
-        self._withdrawn_steps: list[int] = []
+        self._log = LogWriter(tx, stream, now)
 
     def watch(self, sender: Sender) -> None:
         """Note how a sender stands, before a push changes it."""
@@ -185,7 +173,7 @@ class StepUpdate:
             onwards = {"first": resume_step, "last": MAX_INTEGER}
             if tx.run(_SUPERSEDE, stream_id=stream.id, new_attempt=attempt, **onwards):
                 blocks.invalidate(tx, stream, resume_step, MAX_INTEGER)
-                self._withdraw(Kind.ROLLBACK, resume_step, attempt)
+                self._log.withdraw(Kind.ROLLBACK, resume_step, attempt)
                 self._notice_reused_name(attempt)
             rows = tx.rows(_UNCOUNTED_FROM_ATTEMPT, stream=stream.id, attempt=attempt, **onwards)
             self._contested.update(Step.from_row(row).step for row in rows)
@@ -227,7 +215,7 @@ class StepUpdate:
                 if step.announced is not None and any(s.is_superseded_at(key[0]) for s in lost):
                     rolled_back.setdefault(step.attempt, step.step)
         for attempt, first in rolled_back.items():
-            self._withdraw(Kind.ROLLBACK, first, attempt)
+            self._log.withdraw(Kind.ROLLBACK, first, attempt)
             self._load(_OF_ONE_ATTEMPT, [(first, MAX_INTEGER)], attempt)
             for (number, its_attempt), step in self._steps.items():
                 if its_attempt == attempt and number >= first:
@@ -271,7 +259,7 @@ class StepUpdate:
                     flipped.append((number, number))
                 if not step.counted and step.announced is not None:
                     step.announced = None
-                    self._withdraw(Kind.REPLACED, number, winner or attempt)
+                    self._log.withdraw(Kind.REPLACED, number, winner or attempt)
         for first, last in merged_ranges(flipped):
             blocks.invalidate(self._tx, self.stream, first, last)
 
@@ -290,7 +278,8 @@ class StepUpdate:
         unannounced = step.counted and step.announced is None
         if step.state != State.OPEN and (changed or unannounced):
             stored = [] if key in self._created else records.of_step(self._tx, step)
-            self._pool_and_log(step, counted, stored + new)
+            kind = self._announce(step, counted) if step.counted else Kind.UNCOUNTED
+            self._log.add_closed(kind, step, counted, stored + new)
 
     def _update_state(self, step: Step, counted: Sequence[Sender]) -> None:
         progress = self._senders_of(step.attempt).lineup.progress(step.step, counted)
@@ -322,39 +311,12 @@ class StepUpdate:
             self._senders[attempt] = ChangedSenders(*where, senders, before)
         return self._senders[attempt]
 
-    def _pool_and_log(
-        self, step: Step, counted: Sequence[Sender], received: list[StoredRecord]
-    ) -> None:
-        """Pool a closed step's counted records, and pass the result to the totals and the log."""
-        parts = [record for _, record in records.sent_by(received, counted)]
-        readings = records.pooled(parts)
-
-        # The running sums never go back, so they take every record once, counted or not.
-        untallied = [record for record in received if record.id > step.tallied]
-        same_records = len(untallied) == len(parts) == len(received)
-        self._totals.add((readings if same_records else records.pooled(untallied)).stats)
-        step.tallied = max(record.id for record in received)
-
-        # If compaction has already passed this step, it must come back for the new records.
-        self.stream.compacted_through = min(self.stream.compacted_through, step.step - 1)
-        kind = Kind.UNCOUNTED
-        if step.counted:
-            kind = self._announce(step, counted)
-        if kind is not Kind.UNCOUNTED:
-            self._totals.set_latest(step.step, readings.stats)
-        if step.counted:
-            self.stream.unpacked += 1
-            self.stream.uncompacted += 1
-        data = parts[0].data if len(parts) == 1 else codec.encode(readings)
-        time = max(record.time for record in parts)
-        step.change = self._log(kind, step.step, step.attempt, step.state, time, data)
-
     def _announce(self, step: Step, counted: Sequence[Sender]) -> Kind:
         """Decide whether followers should take a counted step as newly closed, or as amended."""
         if any(sender.is_stray(step.step) for sender in counted):
             if step.announced is None:
                 return Kind.UNCOUNTED
-        elif rules.is_leap(step.step, self._totals.step or 0):
+        elif rules.is_leap(step.step, self._log.latest_step):
             self._withdraw_stray_steps(step.attempt)
         starts = [sender.began for sender in counted]
         if step.announced is not None:
@@ -363,7 +325,7 @@ class StepUpdate:
             # Every sender is newer than those that first closed the step. So the job was
             # relaunched without a new attempt number, and has redone it.
             kind = Kind.REPLACED if self.stream.role == EVAL_ROLE else Kind.ROLLBACK
-            self._withdraw(kind, step.step, step.attempt)
+            self._log.withdraw(kind, step.step, step.attempt)
         step.announced = max(starts)
         return Kind.CLOSED
 
@@ -375,53 +337,15 @@ class StepUpdate:
         for (number, its_attempt), stray in self._steps.items():
             if its_attempt == attempt and number > bound and stray.announced is not None:
                 stray.announced = None
-                self._withdraw(Kind.REPLACED, number, attempt)
-
-    def _withdraw(self, kind: Kind, step: int, attempt: int) -> None:
-        """Log that a step no longer counts. After a `ROLLBACK`, neither does any later one."""
-        self._totals.withdraw(step, MAX_INTEGER if kind is Kind.ROLLBACK else step)
-        self._withdrawn_steps.append(step)
-        self._log(kind, step, attempt, State.OPEN, self.now, None)
-
-    def _log(
-        self, kind: Kind, step: int, attempt: int, state: int, time: float, data: bytes | None
-    ) -> int:
-        """Add an entry to the log, and return its id. `log.Change` describes the fields."""
-        change_id = self._tx.new_id()
-        self._log_rows.append(
-            {
-                "id": change_id,
-                "stream": self.stream.id,
-                "step": step,
-                "attempt": attempt,
-                "kind": kind.value,
-                "state": int(state),
-                "at": self.now,
-                "time": time,
-                "data": data,
-            }
-        )
-        return change_id
+                self._log.withdraw(Kind.REPLACED, number, attempt)
 
     def _save(self) -> None:
         tx, stream = self._tx, self.stream
         tx.run_many(_INSERT_RECORD, [record.to_row() for record in self._new_records])
         tx.run_many(_SAVE_STEP, [step.to_row() for step in self._steps.values()])
-        tx.run_many(_INSERT_CHANGE, self._log_rows)
-        if self._withdrawn_steps:
-            # The latest means fall back to the last step that still counts.
-            before = min(self._withdrawn_steps)
-            for step, data in tx.rows(_LATEST_CLOSED_BEFORE, stream=stream.id, before=before):
-                self._totals.set_latest(step, codec.decode(data).stats)
-        if self._log_rows:
-            totals.save(tx, stream.id, self._totals)
+        self._log.save()
         sender_cache.keep(stream, {a: each.lineup.senders for a, each in self._senders.items()})
         streams.save(tx, stream)
-
-    @cached_property
-    def _totals(self) -> totals.Totals:
-        """Loaded on first use, because most pushes close no step."""
-        return totals.load(self._tx, self.stream.id)
 
     def _load(
         self, query: Statement, ranges: Iterable[StepRange], attempt: int | None = None
