@@ -52,6 +52,10 @@ class Job:
     def now(self):
         return self.monitor.now
 
+    @property
+    def launch_was_heard(self):
+        return any(process.was_heard for process in self.processes)
+
     def run(self):
         self._launch(self.rng.randint(1, 3))
         for accident in self.rng.choices(ACCIDENTS, k=self.rng.randint(1, 5)):
@@ -140,6 +144,7 @@ class Job:
         self.processes[old.rank] = self._start(
             old.rank, identity.world_size, identity.attempt, old.skew
         )
+        self.processes[old.rank].heard_at = old.heard_at
 
     def outage(self):
         cut_off = self.rng.choice([self.processes, [self.rng.choice(self.processes)]])
@@ -297,10 +302,16 @@ class Job:
             self.in_contact_at, self.raised = self.now, False
 
     def _check_new_alerts(self):
-        out_of_contact = self.now - self.in_contact_at > self.monitor.timeout
+        """Until the live launch is heard, the sidecar can only judge the one that died."""
+        long_ago = self.now - self.monitor.timeout
+        out_of_contact = self.in_contact_at < long_ago
+        silent, missing = out_of_contact or self.raised, out_of_contact
+        if self.launch_was_heard:
+            unheard = [process.heard_at < long_ago for process in self.processes]
+            silent, missing = all(unheard), any(unheard)
         deserved = {
-            "silent": out_of_contact or self.raised,
-            "missing_rank": out_of_contact,
+            "silent": silent,
+            "missing_rank": missing,
             "stalled": out_of_contact,
             "mask_rate": self.rate == BAD_RATE,
         }

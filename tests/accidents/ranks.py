@@ -27,7 +27,8 @@ class SimulatedSender:
         """A loss also casts doubt on the steps that were ended on either side of it."""
         self.backlog = [record for record in self.backlog if record not in lost]
         for record in lost:
-            self.stretch.damaged |= {record.step - 1, record.step, record.step + 1}
+            real = [each.step for each in self.records[: record.seq + 1] if each.step < STRAY_STEP]
+            self.stretch.damaged |= {real[-1] - 1, real[-1], real[-1] + 1}
 
 
 class Process:
@@ -36,6 +37,7 @@ class Process:
     Attributes:
         skew: How far its clock is ahead.
         unreachable_until: Until this true time it only spools. Once dead, its spool waits as long.
+        heard_at: When its rank was last heard in this launch, or else when the launch began.
         ending: Fields of its last push. None while it lives, and empty if it was killed.
     """
 
@@ -46,6 +48,7 @@ class Process:
         self.reporters = [StepHistory()]
         self.timeline = Timeline(self._next_sender, WarnOnce(identity.run))
         self.unreachable_until, self.ending, self.was_heard = 0.0, None, False
+        self.heard_at = job.now
 
     @property
     def clock(self):
@@ -70,7 +73,7 @@ class Process:
         pushes, current = [], self.senders[-1]
         live = {"sent_at": self.clock} if self.ending is None else {}
         if live:
-            self.was_heard = True
+            self.was_heard, self.heard_at = True, self.job.now
             waiting = current.backlog[0].seq if current.backlog else len(current.records)
             pushes.append(_push(current, [], next_seq=waiting, **live))
         for sender in self.senders:
