@@ -264,7 +264,31 @@ def current_senders(senders: Sequence[Sender], silent_before: float) -> list[Sen
                 or (not is_live(before) and follows(sender, before.active_at, before.heard_at))
             ):
                 by_rank[sender.rank] = sender
-    return list(by_rank.values())
+    return _without_earlier_launch(list(by_rank.values()), senders, silent_before)
+
+
+def _without_earlier_launch(
+    newest: Sequence[Sender], senders: Iterable[Sender], silent_before: float
+) -> list[Sender]:
+    """Leave out of each rank's `newest` process those that had failed before another's relaunch.
+
+    Such a rank's new process may just be slower to start. It is then one that is yet to be heard.
+    """
+    first_began: dict[int, float] = {}
+    for sender in senders:
+        if sender.has_records:
+            first_began[sender.rank] = min(sender.began, first_began.get(sender.rank, inf))
+    relaunched = [s for s in newest if s.began > first_began.get(s.rank, inf) and not s.rollbacks]
+    latest = max(relaunched, key=lambda sender: sender.began, default=None)
+
+    def had_failed(sender: Sender) -> bool:
+        if latest is None or sender is latest or sender.closed or not sender.has_records:
+            return False
+        if sender.active_at >= latest.began:
+            return False
+        return sender.error is not None or sender.heard_at < min(silent_before, latest.began)
+
+    return [sender for sender in newest if not had_failed(sender)]
 
 
 def _newest_launch(senders: Sequence[Sender]) -> list[Sender]:

@@ -122,7 +122,7 @@ class Sender(msgspec.Struct, gc=False):
         last, prior = self.last_step, self.prior_step
         top = self.high_step if last is None else last
         if self.closed:
-            return top
+            return (prior or 0) if self.strayed else top
         if prior is not None and is_leap(prior, top):
             return prior - 1 if last is None and self.strayed else prior
         return top - 1 if last is None else top

@@ -5,9 +5,10 @@ import random
 from rlvitals.reporting.identity import Identity
 from rlvitals.reporting.timeline import StepHistory
 from tests.accidents import truth
-from tests.accidents.ranks import STRAY_STEP, Process
+from tests.accidents.ranks import Process
 
 STEP_SECONDS = 20.0
+STRAY_STEP = 1_000_000
 HEALTHY_RATE, BAD_RATE = 0.02, 0.8
 ERROR = "RuntimeError: CUDA out of memory"
 
@@ -66,6 +67,9 @@ class Job:
             process.unreachable_until = 0.0
         self._train(3)
         getattr(self, self.rng.choice(FINALES))()
+        for process in self.started:
+            for sender in process.senders:
+                sender.stretch.doubted += sender.doubted_steps()
         truth.check_whole_steps_are_complete(self.stretches, self.monitor.points())
 
     # Accidents. One that can't happen just now does nothing.
@@ -107,7 +111,7 @@ class Job:
         for process in strays:
             self._compute(process, step)
             process.end_step(step)
-        stretch.damaged.add(step)  # It may be shown or withdrawn.
+        stretch.doubted.append(range(step, step + 1))  # It may be shown or withdrawn.
         if len(strays) == len(self.processes):
             stretch.finished.add(step)
 

@@ -11,8 +11,6 @@ from rlvitals.reporting.timeline import StepHistory, Timeline
 from rlvitals.warn_once import WarnOnce
 from tests.accidents.truth import Stretch
 
-STRAY_STEP = 1_000_000
-
 
 @dataclass(eq=False)
 class SimulatedSender:
@@ -22,13 +20,20 @@ class SimulatedSender:
     stretch: Stretch
     records: list = field(default_factory=list)
     backlog: list = field(default_factory=list)
+    lost: set = field(default_factory=set)
 
-    def lose(self, lost):
-        """A loss also casts doubt on the steps that were ended on either side of it."""
-        self.backlog = [record for record in self.backlog if record not in lost]
-        for record in lost:
-            real = [each.step for each in self.records[: record.seq + 1] if each.step < STRAY_STEP]
-            self.stretch.damaged |= {real[-1] - 1, real[-1], real[-1] + 1}
+    def lose(self, records):
+        self.lost |= {record.seq for record in records}
+        self.backlog = [record for record in self.backlog if record.seq not in self.lost]
+
+    def doubted_steps(self):
+        """For each lost record, the steps from the one ended before it to the one ended after."""
+        ends = [record for record in self.records if record.last and record.seq not in self.lost]
+        for seq in self.lost:
+            before = [record.step for record in ends if record.seq < seq]
+            after = [record.step for record in ends if record.seq > seq]
+            around = [*before[-1:], self.records[seq].step, *after[:1]]
+            yield range(min(around), max(around) + 1)
 
 
 class Process:

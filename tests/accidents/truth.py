@@ -17,7 +17,7 @@ class Stretch:
         counts: The number of observations at each step, over all ranks. `sums` has their sum.
         finished: The steps that every rank finished.
         known_from: The lowest step whose end, on any rank, has reached the sidecar.
-        damaged: The steps that lost a record, and those that a loss can't be told apart from.
+        doubted: Ranges of steps that need not end complete, such as those around a lost record.
     """
 
     first: int
@@ -26,7 +26,7 @@ class Stretch:
     sums: Counter = field(default_factory=Counter)
     finished: set = field(default_factory=set)
     known_from: float = inf
-    damaged: set = field(default_factory=set)
+    doubted: list = field(default_factory=list)
 
     def observe(self, step, value):
         self.counts[step] += 1
@@ -51,8 +51,8 @@ def check_whole_steps_are_complete(stretches, points):
     states = {point["step"]: point["state"] for point in points}
     for index, stretch in enumerate(stretches):
         undone_from = min((later.first for later in stretches[index + 1 :]), default=inf)
-        for step in sorted(stretch.finished - stretch.damaged):
-            if step < undone_from:
+        for step in sorted(stretch.finished):
+            if step < undone_from and not any(step in steps for steps in stretch.doubted):
                 state = states.get(step, "missing")
                 assert state == "complete", f"step {step} lost nothing, but is {state}"
 
