@@ -145,7 +145,9 @@ def _was_left_behind(older: _Process, newer: _Process) -> bool:
     if old.world_size != new.world_size:
         return old.order < new.order
     if replaced is None:
-        return False
+        # Its predecessor was never heard, or it only started late. Then it would not go back.
+        went_back = (new.resume_step or 0) < (old.resume_step or 0)
+        return went_back and old.active_at < new.began and not old.closed
     came_after = old.began > replaced.active_at
     is_alike = older.generation == newer.generation and old.resume_step in (None, new.resume_step)
     if is_alike and (came_after or old.rollbacks == new.rollbacks > 0):

@@ -7,9 +7,11 @@ import pytest
 from tests.accidents.campaign import run_sequences
 from tests.support.store import Store
 
+ONCE_FAILED = [103, 137, 141, 191, 376, 478, 494, 524, 918, 2065, 2242]
+
 
 @pytest.mark.parametrize(
-    ("database", "seeds"), [("sqlite", range(60)), ("postgres", range(60, 80))]
+    ("database", "seeds"), [("sqlite", [*range(60), *ONCE_FAILED]), ("postgres", range(60, 80))]
 )
 def test_complete_steps_are_true_and_no_healthy_launch_alerts(request, tmp_path, database, seeds):
     url = request.getfixturevalue("postgres").new_database() if database == "postgres" else None
