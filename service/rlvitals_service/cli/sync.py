@@ -30,6 +30,7 @@ class SyncedRun(msgspec.Struct):
         accepted: Records that were new to the sidecar. It had the `duplicates` already.
         superseded: New records that don't count, because their steps are another launch's.
         running: How many of its reporters may still be running.
+        vanished: How many offline reporters are gone without having closed, as when killed.
     """
 
     run: str
@@ -37,6 +38,7 @@ class SyncedRun(msgspec.Struct):
     duplicates: int = 0
     superseded: int = 0
     running: int = 0
+    vanished: int = 0
 
 
 class _Problems(WarnOnce):
@@ -93,6 +95,11 @@ def _describe(run: SyncedRun) -> str:
     text = f"{run.run}: {run.accepted:,} new records, and {run.duplicates:,} sent before."
     if run.superseded:
         text += f" {run.superseded:,} don't count, because their steps belong to another launch."
+    if run.vanished:
+        text += (
+            f" {run.vanished:,} of its reporters stopped without closing, so a launch was killed,"
+            " unless this folder is a copy made while it ran."
+        )
     return text + (" It may still be running, so sync again later." if run.running else "")
 
 
@@ -102,8 +109,9 @@ class _FolderSync:
     def __init__(self, folder: folders.SpoolFolder, delivery: SenderDelivery) -> None:
         self._folder, self._delivery = folder, delivery
         # Both are read before the segments are listed, so that no last record is missed.
-        self.ending = folder.ending()
+        # A reporter writes its ending before it lets go, so this order misses no ending either.
         self.in_use = folder.is_in_use()
+        self.ending = folder.ending()
         self._segments = folder.segments()
 
     def schedule(self) -> list[tuple[float, Path | None]]:
@@ -150,6 +158,7 @@ class _Sync:
             )
             run = self.runs.setdefault(sender.run, SyncedRun(sender.run))
             run.running += each.in_use and not each.ending
+            run.vanished += folder.header.offline and not (each.in_use or each.ending)
             work += [(when, each, path) for when, path in each.schedule()]
         for _, each, path in sorted(work, key=lambda item: item[0]):
             try:

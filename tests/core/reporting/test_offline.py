@@ -98,6 +98,7 @@ def test_a_running_job_keeps_its_last_segment_where_locks_dont_reach(
     os.utime(last.with_name("owner"), (0, 0))  # It was killed long ago.
     done = command("sync", seen_from_afar, "--url", new_stub().url)
     assert (done.exit_code, "torn or corrupt" in done.stderr) == (1, True)
+    assert "1 of its reporters stopped without closing" in done.stdout
     assert not last.parent.exists()
 
 
