@@ -51,6 +51,18 @@ def to_records(entries: Iterable[Entry], warnings: WarnOnce) -> Iterator[wire.Re
     yield from _merge_groups(groups, times)
 
 
+def merge_records(records: Iterable[wire.Record]) -> list[wire.Record]:
+    """Pool the records of each step and slice. None of them may end a step."""
+    groups: dict[_StepAndSlice, list[Readings]] = {}
+    times: dict[_StepAndSlice, float] = {}
+    for record in records:
+        group = record.step, tuple((name, str(text)) for name, text in record.slice.items())
+        unsliced = msgspec.structs.replace(record, slice={})
+        groups.setdefault(group, []).append(wire.to_readings(unsliced))
+        times[group] = record.time or 0.0
+    return _merge_groups(groups, times)
+
+
 def _merge_groups(
     groups: dict[_StepAndSlice, list[Readings]], times: dict[_StepAndSlice, float]
 ) -> list[wire.Record]:

@@ -14,7 +14,7 @@ import msgspec
 
 from rlvitals import wire
 from rlvitals.reporting.identity import Identity
-from rlvitals.reporting.records import Entry, to_records
+from rlvitals.reporting.records import Entry, merge_records, to_records
 from rlvitals.warn_once import WarnOnce
 
 _MAX_BITS = 4_096
@@ -77,6 +77,11 @@ class StepHistory:
         index = bisect_left(self._steps, step)
         return index < len(self._steps) and self._steps[index] == step
 
+    def is_repeating(self, step: int) -> bool:
+        """Whether `step` had ended, and the same metrics have been logged to it since."""
+        logged = self._logged_since_end.get(step, _Logged())
+        return self.has_ended(step) and logged.repeats(self._logged[bisect_left(self._steps, step)])
+
     def add(self, record: wire.Record) -> None:
         if not record.stats:
             return
@@ -89,6 +94,7 @@ class StepHistory:
 
     def end(self, step: int) -> int | None:
         """Note the end of `step`. If that shows a rollback, return the first step redone."""
+        repeats = self.is_repeating(step)
         logged = self._logged_since_end.pop(step, _Logged())
         index = bisect_left(self._steps, step)
         previous, self.redone, self.last_ended = self.redone, None, step
@@ -96,7 +102,6 @@ class StepHistory:
             self._steps.insert(index, step)
             self._logged.insert(index, logged)
             return None
-        repeats = logged.repeats(self._logged[index])
         self._logged[index] = self._logged[index].union(logged)
         if repeats or previous == step:
             self.redone = step
@@ -118,6 +123,8 @@ class Timeline:
         self._histories: set[StepHistory] = set()
         # The records since an old step was first logged again. A rollback sends them once more.
         self._kept: list[tuple[StepHistory, wire.Record]] = []
+        # The steps of those that there was no room for. No rollback can begin at one.
+        self._unkept_steps: set[int] = set()
         # A step that one reporter has ended, and the others that are expected to end it too.
         self._held_step = 0
         self._awaited: set[StepHistory] = set()
@@ -149,18 +156,50 @@ class Timeline:
         step, previous = record.step, history.last_ended
         history.add(record)
         if len(self._kept) > _MAX_KEPT_RECORDS:
-            self._kept.clear()
-            history.redone = None
-        if self._kept or any(each.has_ended(step) for each in self._histories):
+            self._make_room()
+        is_old = any(each.has_ended(step) for each in self._histories)
+        if self._kept or is_old:
             self._kept.append((history, record))
         if not record.last:
             yield record
-        elif (first := history.end(step)) is not None:
+            return
+        if step in self._unkept_steps and history.is_repeating(step):
+            self._warnings.warn(
+                "large rollback",
+                f"step {step} was ended again, with too many slices to replace its old values, so "
+                "both add up. To roll back, close the reporter and make a new one.",
+            )
+        if (first := history.end(step)) is not None and first not in self._unkept_steps:
             yield from self._roll_back(first)
-        else:
-            if not any(each.redone is not None for each in self._histories):
-                self._kept.clear()
-            yield from self._end_together(history, record, previous)
+            return
+        if not is_old:
+            self._forget_redoing()
+        elif not any(h.redone is not None or h.is_repeating(step) for h in self._histories):
+            self._kept = []
+        yield from self._end_together(history, record, previous)
+
+    def _make_room(self) -> None:
+        """Pool the kept records, of which a slow step has thousands. Failing that, drop them."""
+        merged: list[tuple[StepHistory, wire.Record]] = []
+        for are_ends, kept in groupby(self._kept, lambda each: each[1].last):
+            if are_ends:
+                merged += kept
+                continue
+            by_history: dict[StepHistory, list[wire.Record]] = {}
+            for history, record in kept:
+                by_history.setdefault(history, []).append(record)
+            for history, records in by_history.items():
+                merged += [(history, record) for record in merge_records(records)]
+        if len(merged) > 0.75 * _MAX_KEPT_RECORDS:
+            self._unkept_steps.update(record.step for _, record in merged)
+            merged = []
+        self._kept = merged
+
+    def _forget_redoing(self) -> None:
+        """The process has gone on, so whatever it logged to old steps only amended them."""
+        self._kept, self._unkept_steps = [], set()
+        for history in self._histories:
+            history.redone = None
 
     def _end_together(
         self, history: StepHistory, record: wire.Record, previous: int | None
@@ -207,7 +246,7 @@ class Timeline:
         for history in self._histories:
             history.forget_from(step)
         identity = self._next_sender(new_training)
-        self._kept = []  # Only now, because the uploader's thread reads `is_redoing`.
+        self._forget_redoing()  # Only now, because the uploader's thread reads `is_redoing`.
         return identity
 
 

@@ -7,6 +7,7 @@ import pytest
 from rlvitals import Reporter
 from rlvitals.integrations.patching import HookWarnings, hooked
 from rlvitals.integrations.training import TrainingReporter
+from rlvitals.reporting import timeline
 from tests.core.reporting.stub import means, trainer
 
 
@@ -94,6 +95,55 @@ def test_reporters_roll_back_together(new_reporter, sidecar, run):
             train(second, [step], a=value + 2)
     assert first.flush(30)
     assert means(sidecar, run) == [(s, 2 if s < 20 else 10, 2) for s in range(0, 60, 10)]
+
+
+def test_a_rollback_keeps_what_one_reporter_logged_before_another_ended_the_step(
+    new_reporter, sidecar, run
+):
+    first, second = new_reporter(sidecar.url), new_reporter(sidecar.url)
+    for steps, value in (range(5), 1), (range(2, 5), 9):
+        for step in steps:
+            first.log(step, {"a": value})
+            second.end_step(step)
+            first.end_step(step)
+    assert first.flush(30)
+    assert means(sidecar, run) == [(step, 1 if step < 2 else 9, 1) for step in range(5)]
+
+
+def test_a_rollback_sends_nothing_again_from_the_first_pass(new_reporter, sidecar, run):
+    first, second = new_reporter(sidecar.url), new_reporter(sidecar.url)
+    train(second, [0, 0], b=1)
+    train(first, range(6), a=1)
+    train(first, range(3, 6), a=9)
+    assert first.flush(30)
+    assert means(sidecar, run) == [(step, 1 if step < 3 else 9, 1) for step in range(6)]
+
+
+def redo_long_steps(reporter, label):
+    """Ends steps 0 to 3, then redoes 1 to 3. Each has 12 records, as a slow step would."""
+    for steps, value in (range(4), 1), (range(1, 4), 9):
+        for step in steps:
+            for batch in range(12):
+                reporter.log(step, {"a": value}, {"env": label(batch)})
+                reporter.flush(30)
+            reporter.end_step(step)
+    assert reporter.flush(30)
+
+
+def test_a_rollback_of_long_steps_is_whole(new_reporter, sidecar, run, monkeypatch):
+    monkeypatch.setattr(timeline, "_MAX_KEPT_RECORDS", 10)
+    redo_long_steps(new_reporter(sidecar.url), lambda batch: batch % 2)
+    assert means(sidecar, run) == [(0, 1, 12), (1, 9, 12), (2, 9, 12), (3, 9, 12)]
+
+
+def test_steps_too_large_to_send_again_add_up_with_a_warning(
+    new_reporter, sidecar, run, warned, monkeypatch
+):
+    monkeypatch.setattr(timeline, "_MAX_KEPT_RECORDS", 10)
+    redo_long_steps(new_reporter(sidecar.url), lambda batch: batch)
+    assert means(sidecar, run) == [(0, 1, 12), (1, 5, 24), (2, 5, 24), (3, 5, 24)]
+    [warning] = warned()
+    assert "close the reporter" in warning
 
 
 @pytest.mark.parametrize(
