@@ -143,10 +143,12 @@ def _note_record(
         # An old step that is amended says nothing of where the sender has got to.
         amends = in_order and step < sender.finished_through and sender.prior_step is not None
         numbering.add(record.seq, step, record.last and not amends)
+    # The first release did not store where a sender resumed, and its later records can't say.
+    resume_is_unknown = sender.last_step is not None and sender.resume_step is None
     sender.advance(step, record.last, in_order and not is_evaluation)
     measured_at = now if record.time is None else min(now, record.time + sender.clock_offset)
     sender.active_at = max(sender.active_at, measured_at)
-    if record.last and not is_evaluation:
+    if record.last and not (is_evaluation or resume_is_unknown):
         sender.resume_step = step if sender.resume_step is None else min(sender.resume_step, step)
         sender.resumed_at = min(sender.resumed_at or measured_at, measured_at)
 
