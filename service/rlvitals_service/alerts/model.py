@@ -8,15 +8,29 @@ from rlvitals.outliers import Outlier
 
 Severity = Literal["info", "warning", "critical"]
 AlertState = Literal["firing", "resolved"]
-Resolution = Literal["recovered", "rollback", "disabled", "unreported"]
+Resolution = Literal[
+    "recovered", "rollback", "disabled", "unreported", "relaunched", "finished", "stopped"
+]
+Reason = Literal["critical", "worse", "suspect"]  # Why people are told of an incident again.
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
+
+
+class FirstReport(msgspec.Struct, frozen=True):
+    """What an alert showed when it fired, in the fields that follow the latest steps."""
+
+    severity: Severity
+    message: str
+    suspects: list[dict[str, str]]
 
 
 class Alert(msgspec.Struct, kw_only=True):
     """One rule firing on one role of a run.
 
+    Its `message`, `suspects` and `severity` follow the latest steps that show the trouble. Once it
+    has ended, `severity` is the highest that it reached.
+
     Attributes:
-        step: Where it fired.
+        step: Where it fired. `value` and `baseline` are from then.
         first_step: Where the change that it saw began.
         suspects: Where the change is, such as `{"rank": "3"}`. The likeliest is first.
         worst: The sequences with the worst k3 at `step`.
@@ -24,6 +38,12 @@ class Alert(msgspec.Struct, kw_only=True):
         escalated: It began as a warning, and became critical.
         resolution: Why it ended. `resolved_step` is the step at which it recovered.
         muted_until: A Unix time, as are `fired_at` and `resolved_at`.
+        initial: What it showed when it fired. None if an earlier version stored it.
+        latest_step: Where it was last judged afresh, if it has been. `latest_value` is from then.
+        recurrences: How often it has come back after recovering.
+        leads: It is the likeliest cause among its incident's alerts.
+        last_good_step: The last step before its incident's trouble began, if there was one.
+        checkpoint: The path of the latest checkpoint from before then, saved at `checkpoint_step`.
     """
 
     id: int = 0
@@ -49,13 +69,37 @@ class Alert(msgspec.Struct, kw_only=True):
     escalated: bool = False
     acknowledged: bool = False
     muted_until: float | None = None
+    initial: FirstReport | None = None
+    latest_step: int | None = None
+    latest_value: float | None = None
+    recurrences: int = 0
+    leads: bool = False
+    last_good_step: int | None = None
+    checkpoint: str | None = None
+    checkpoint_step: int | None = None
+
+    @property
+    def severities(self) -> set[Severity]:
+        """Every severity that it has had."""
+        first = self.initial.severity if self.initial else "warning" if self.escalated else None
+        return {
+            self.severity,
+            first or self.severity,
+            "critical" if self.escalated else self.severity,
+        }
 
     def is_muted(self, now: float) -> bool:
         return self.muted_until is not None and now < self.muted_until
 
 
 class Notification(msgspec.Struct):
-    """An incident begins, turns critical or ends. The same first alert leads it each time."""
+    """An incident begins, changes in a way that matters, or ends.
+
+    Attributes:
+        alerts: The likeliest cause comes first, even if it has resolved.
+        reason: Why an incident that was already notified is notified again.
+        sequence: How many notifications of the incident came before this one.
+    """
 
     incident: int
     run: str
@@ -63,3 +107,5 @@ class Notification(msgspec.Struct):
     severity: Severity
     at: float
     alerts: list[Alert]
+    reason: Reason | None = None
+    sequence: int = 0

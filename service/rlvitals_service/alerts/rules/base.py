@@ -14,11 +14,13 @@ BreachT = TypeVar("BreachT")
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
-    """What a new alert says. The fields that `Alert` also has mean the same.
+    """What an alert says of some steps. The fields that `Alert` also has mean the same.
 
     Attributes:
         summary: What changed and where, in whole sentences. The message is this and `advice`.
         is_critical: It is critical, whatever its rule's severity.
+        is_harmless: It does no harm, as when a few tokens account for it. If it comes back, its
+            old alert fires again and nobody is told.
     """
 
     metric: str
@@ -29,6 +31,7 @@ class Explanation:
     advice: str
     suspects: Sequence[dict[str, str]] = ()
     is_critical: bool = False
+    is_harmless: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,8 @@ class Rule:
 class StepRule(Rule, ABC, Generic[BreachT]):
     """A rule on closed steps. Each step goes to `detect`, or to `follow` while its alert fires.
 
-    Those two run on every step, so they do no I/O. They keep what they must remember in `state`.
+    Only `explain` may do I/O. The others run on every step, and keep what they must remember in
+    `state`. An alert can end without `follow`, as on a relaunch. The next step goes to `detect`.
     """
 
     @abstractmethod
@@ -79,3 +83,14 @@ class StepRule(Rule, ABC, Generic[BreachT]):
     @abstractmethod
     def follow(self, step: PooledStep, state: RoleState, alert: Alert) -> AlertUpdate | None:
         """How this step changes the rule's firing alert, if it does."""
+
+    def review(self, step: PooledStep, state: RoleState, alert: Alert) -> BreachT | None:
+        """The trouble as it stands after `follow`, for `explain` to judge afresh every few steps.
+
+        None if this step does not show it. The alert then keeps what it last said.
+        """
+        return None
+
+    def magnitude(self, breach: BreachT) -> float | None:
+        """How bad a breach is, as a positive number. Ten times as much is told again."""
+        return None
