@@ -37,4 +37,6 @@ def replay(tx: Transaction, run: str, config: AlertConfig) -> Backtest:
     lifecycle = pipeline.lifecycle
     lifecycle.assign_ids(count(1).__next__)
     incidents = len({each.incident for each in lifecycle.notifications})
+    for alert in lifecycle.raised:  # A backtest is asked how bad the run got, not how it ended.
+        alert.severity = alert.highest_severity
     return Backtest(run, steps, incidents, lifecycle.raised)

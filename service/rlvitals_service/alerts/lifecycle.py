@@ -1,125 +1,133 @@
 """Raising, changing and resolving a run's alerts, and grouping them into incidents. No I/O.
 
-An incident gives one notification when it begins, one if it turns critical, and one when it ends.
+An incident gives one notification when it begins and one when it ends. In between, it gives one
+when it turns critical, or when an alert gets ten times worse or names another suspect.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
-from rlvitals_service.alerts.model import SEVERITIES, Alert, AlertState, Notification
-from rlvitals_service.alerts.rules import liveness
-from rlvitals_service.alerts.rules.base import AlertUpdate
-
-# An alert this soon after an incident's latest is a symptom of it. A later one is a new incident.
-_RELATED_STEPS = 25
-_RELATED_SECONDS = 300.0  # For liveness alerts, during which no step closes.
-
-
-class Incident(msgspec.Struct):
-    """Alerts that are notified together. `notified_critical` is for receivers of nothing less."""
-
-    alerts: list[Alert]
-    notified: bool = False
-    notified_critical: bool = False
-
-    def is_related(self, alert: Alert) -> bool:
-        latest = self.alerts[-1]
-        if is_liveness(alert) != is_liveness(latest):
-            return False
-        if is_liveness(alert):
-            return alert.fired_at - latest.fired_at <= _RELATED_SECONDS
-        return alert.first_step - _RELATED_STEPS <= latest.step <= alert.step + _RELATED_STEPS
-
-    def notification(self, state: AlertState, now: float) -> Notification:
-        lead = self.alerts[0]
-        severity = max((alert.severity for alert in self.alerts), key=SEVERITIES.index)
-        copies = [msgspec.structs.replace(alert) for alert in self.alerts]
-        return Notification(lead.incident, lead.run, state, severity, now, copies)
-
-
-class Incidents(msgspec.Struct):
-    """A run's open incidents, and when each muted rule may notify again. Stored by field name."""
-
-    open: list[Incident] = []
-    mutes: dict[str, float] = {}
-
-    def alerts(self) -> Iterator[Alert]:
-        return (alert for incident in self.open for alert in incident.alerts)
-
-    def firing(self, role: str) -> dict[str, Alert]:
-        """A role's firing alerts, by rule."""
-        return {a.rule: a for a in self.alerts() if a.role == role and a.state == "firing"}
+from rlvitals_service.alerts.incidents import RELATED_STEPS, Incident, Incidents, is_liveness
+from rlvitals_service.alerts.model import SEVERITIES, Alert, AlertState, Notification, Reason
+from rlvitals_service.alerts.rules.base import AlertUpdate, Explanation
+from rlvitals_service.alerts.watch import main_suspects
 
 
 class Lifecycle:
     """Changes a run's `Incidents`, and collects what is then to be stored and sent.
 
+    Args:
+        rule_order: The rules' names, with causes before the symptoms that they bring.
+
     Attributes:
         changed: The alerts that were raised or changed, by id.
+        worsened: Those that changed in a way that people should hear of.
     """
 
-    def __init__(self, incidents: Incidents) -> None:
+    def __init__(self, incidents: Incidents, rule_order: Iterable[str]) -> None:
         self.incidents = incidents
         self.changed: dict[int, Alert] = {}
         self.notifications: list[Notification] = []
         self.raised: list[Alert] = []
+        self.worsened: list[Alert] = []
+        self.ended: list[Alert] = []
+        self._places = {name: place for place, name in enumerate(rule_order)}
 
-    def raise_alert(self, alert: Alert) -> None:
-        """Its id is negative until `assign_ids`, since only a commit can hand out real ones."""
+    def raise_alert(self, alert: Alert, said: Explanation, magnitude: float | None = None) -> None:
+        """Add a new alert, or let an old one fire again if this is only its recurrence.
+
+        A new one's id is negative until `assign_ids`, since only a commit can hand out real ones.
+        """
+        if earlier := self._recurring(alert, said):
+            earlier.state, earlier.severity = "firing", alert.severity
+            earlier.resolution = earlier.resolved_at = earlier.resolved_step = None
+            earlier.recurrences += 1
+            self.incidents.watch(earlier).see(magnitude)
+            self.revise(earlier, alert, said, at_once=True)
+            return
         self.raised.append(alert)
         alert.id = alert.incident = -len(self.raised)
         self.changed[alert.id] = alert
         if (until := self.incidents.mutes.get(alert.rule, 0.0)) > alert.fired_at:
             alert.muted_until = until
-        for incident in self.incidents.open:
-            if incident.is_related(alert):
-                alert.incident = incident.alerts[0].incident
-                incident.alerts.append(alert)
-                return
-        self.incidents.open.append(Incident([alert]))
+        self.incidents.watches.get(alert.role, {}).pop(alert.rule, None)
+        watch = self.incidents.watch(alert)
+        watch.see(magnitude)
+        watch.adopt(said)
+        if incident := self._incident_for(alert):
+            if self._names_another_suspect(alert, incident):
+                watch.news = "suspect"
+            alert.incident = incident.id
+            incident.alerts.append(alert)
+        else:
+            self.incidents.open.append(Incident([alert]))
 
     def update(self, alert: Alert, update: AlertUpdate, now: float, step: int) -> None:
         self.changed[alert.id] = alert
         if update.note:
             alert.message += f" {update.note}"
         if update.escalate:
-            alert.severity, alert.escalated = "critical", True
+            self._escalate(alert)
+            self._note_news(alert, step)
         if update.resolution:
             alert.state, alert.resolved_at, alert.resolution = "resolved", now, update.resolution
             alert.resolved_step = step if update.resolution == "recovered" else None
+            alert.severity = alert.highest_severity
+            self.ended.append(alert)
+            watch = self.incidents.watch(alert)
+            watch.ended = alert if watch.is_harmless and alert.resolution == "recovered" else None
+
+    def revise(self, alert: Alert, latest: Alert, said: Explanation, at_once: bool = False) -> None:
+        """Bring a firing alert up to date with `latest`, the alert that would be raised now."""
+        watch = self.incidents.watch(alert)
+        self.changed[alert.id] = alert
+        alert.latest_step = latest.step
+        alert.latest_value = latest.value if latest.metric == alert.metric else None
+        if latest.severity == "critical":
+            at_once |= alert.severity != "critical"
+            self._escalate(alert)
+        elif alert.severity == "critical" and watch.has_eased:
+            alert.severity, watch.heard_critical, at_once = latest.severity, False, True
+            watch.heard_magnitude = watch.magnitude
+            self._rearm_critical(alert)
+        was_harmless = watch.is_harmless
+        if at_once or watch.is_worse or watch.believes(alert, said):
+            alert.message, alert.suspects = latest.message, latest.suspects
+            watch.adopt(said)
+        self._note_news(alert, latest.step, turned_harmful=was_harmless and not watch.is_harmless)
 
     def reword(self, alert: Alert, better: Alert) -> None:
-        """Give a firing alert a better explanation. It is not notified again."""
+        """Give a firing liveness alert a better explanation. It is not notified again."""
         if (alert.message, alert.suspects) != (better.message, better.suspects):
             self.changed[alert.id] = alert
             alert.message, alert.suspects = better.message, better.suspects
 
-    def acknowledge(self, stored: Alert) -> None:
-        self._edit(stored).acknowledged = True
+    def acknowledge(self, stored: Alert, acknowledged: bool) -> None:
+        self._edit(stored).acknowledged = acknowledged
 
-    def mute(self, stored: Alert, until: float | None) -> None:
-        """Keep an alert's rule from notifying until then. None unmutes it."""
-        self.incidents.mutes[stored.rule] = until or 0.0
-        for alert in (stored, *self.incidents.alerts()):
-            if alert.rule == stored.rule:
+    def mute(self, rule: str, stored: Iterable[Alert], until: float | None) -> None:
+        """Keep a rule from notifying until then, and say so on its alerts. None unmutes it."""
+        self.incidents.mutes[rule] = until or 0.0
+        for alert in stored:
+            if alert.rule == rule:
                 self._edit(alert).muted_until = until
 
     def settle(self, now: float) -> None:
         """Once all of a step's alerts are in, add the notifications due and drop what has ended."""
         for incident in list(self.incidents.open):
-            firing = [alert for alert in incident.alerts if alert.state == "firing"]
-            audible = [a for a in firing if a.severity != "info" and not a.is_muted(now)]
-            critical = any(alert.severity == "critical" for alert in audible)
-            if (audible and not incident.notified) or (critical and not incident.notified_critical):
-                if not incident.notified:
-                    incident.alerts.sort(key=lambda alert: alert not in audible)
-                incident.notified, incident.notified_critical = True, critical
-                self.notifications.append(incident.notification("firing", now))
-            elif not firing:
-                self.incidents.open.remove(incident)
-                if incident.notified:
-                    self.notifications.append(incident.notification("resolved", now))
+            ordered = sorted(incident.alerts, key=lambda alert: self._lead_order(alert, now))
+            for alert in ordered:
+                if alert.leads != (alert is ordered[0]):
+                    self._edit(alert).leads = alert is ordered[0]
+            if firing := [alert for alert in ordered if alert.state == "firing"]:
+                self._announce(incident, ordered, firing, now)
+                continue
+            self.incidents.open.remove(incident)
+            if incident.notified:
+                self._notify(incident, "resolved", ordered, ordered, now)
+            if all(a.resolution == "recovered" and not is_liveness(a) for a in ordered):
+                self.incidents.recovered = incident
 
     def assign_ids(self, new_id: Callable[[], int]) -> None:
         """Replace the provisional ids, wherever they were copied to."""
@@ -132,12 +140,148 @@ class Lifecycle:
             notification.incident = ids.get(notification.incident, notification.incident)
         self.changed = {alert.id: alert for alert in self.changed.values()}
 
+    def _recurring(self, alert: Alert, said: Explanation) -> Alert | None:
+        """The recovered alert that this one only repeats. Its incident is then open."""
+        watch = self.incidents.watch(alert)
+        if said.is_harmless and watch.ended and watch.attempt == alert.attempt:
+            earlier, watch.ended, watch.is_quiet = self._edit(watch.ended), None, True
+            if self.incidents.of(earlier) is None:
+                recovered = self.incidents.recovered
+                if recovered and recovered.id == earlier.incident:
+                    self._reopen(recovered)
+                else:
+                    self.incidents.open.append(Incident([earlier]))
+            return earlier
+        for incident in reversed(self.incidents.open):
+            old = incident.alert_like(alert)
+            if old is None or old.resolved_step is None or is_liveness(old):
+                continue
+            is_soon = alert.first_step - RELATED_STEPS <= old.resolved_step
+            if (old.metric, old.attempt) == (alert.metric, alert.attempt) and is_soon:
+                watch.ended = None
+                return old
+        return None
+
+    def _incident_for(self, alert: Alert) -> Incident | None:
+        def takes(incident: Incident) -> bool:
+            return incident.is_related(alert) and incident.alert_like(alert) is None
+
+        if found := next(filter(takes, self.incidents.open), None):
+            return found
+        recovered = self.incidents.recovered
+        if recovered is None or not takes(recovered):
+            return None
+        causes = [a for a in recovered.alerts if not self.incidents.watch(a).is_harmless]
+        if any(self._place(cause) < self._place(alert) for cause in causes):
+            return self._reopen(recovered)
+        return None
+
+    def _reopen(self, incident: Incident) -> Incident:
+        incident.notified = incident.notified_critical = incident.is_history = False
+        self.incidents.recovered = None
+        self.incidents.open.append(incident)
+        return incident
+
+    def _names_another_suspect(self, alert: Alert, incident: Incident) -> bool:
+        """A symptom's suspects are news only if none were named, or others of the same label."""
+        heard = {name for a in incident.alerts for name in self.incidents.watch(a).heard_suspects}
+        new = [name for name in main_suspects(alert.suspects) if name not in heard]
+        if not new or is_liveness(alert):
+            return False
+        labels = {name.partition("=")[0] for name in heard if not name.startswith("criterion=")}
+        leads = all(self._place(alert) < self._place(other) for other in incident.alerts)
+        return leads or not labels or new[0].partition("=")[0] in labels
+
+    def _escalate(self, alert: Alert) -> None:
+        alert.escalated |= "critical" not in alert.severities
+        alert.severity = "critical"
+        watch = self.incidents.watch(alert)
+        watch.critical_at = watch.steps
+
+    def _rearm_critical(self, eased: Alert) -> None:
+        """If nothing else in its incident is critical, turning so again will be news."""
+        incident = self.incidents.of(eased)
+        assert incident  # The alert is firing.
+        firing = [alert for alert in incident.alerts if alert.state == "firing"]
+        incident.notified_critical &= any(alert.severity == "critical" for alert in firing)
+
+    def _note_news(self, alert: Alert, step: int, turned_harmful: bool = False) -> None:
+        """If the alert has changed in a way that matters, it needs attention again."""
+        watch = self.incidents.watch(alert)
+        reason: Reason
+        if alert.severity == "critical" and not watch.heard_critical:
+            reason = "critical"
+        elif turned_harmful or (watch.is_worse and not watch.is_harmless):
+            reason = "worse"
+        elif set(main_suspects(alert.suspects)) - {*watch.heard_suspects} and not watch.is_harmless:
+            reason = "suspect"
+        else:
+            watch.heard_magnitude = watch.magnitude if watch.is_worse else watch.heard_magnitude
+            return
+        # Turning critical is told once for a whole incident, so it is not this alert's own news.
+        if reason != "critical" or watch.is_worse:
+            watch.news = "worse" if reason == "critical" else reason
+        watch.hear(alert)
+        alert.acknowledged = watch.is_quiet = False
+        self.worsened.append(alert)
+        if incident := self.incidents.of(alert):
+            incident.worsened_step = step
+
+    def _announce(
+        self, incident: Incident, ordered: Sequence[Alert], firing: Sequence[Alert], now: float
+    ) -> None:
+        """Notify of an open incident, if it is new or has news."""
+        watch = self.incidents.watch
+        audible = [a for a in firing if not (_is_silenced(a, now) or watch(a).is_quiet)]
+        if incident.is_history or not audible:
+            return
+        critical = any(alert.severity == "critical" for alert in audible)
+        reason = next(filter(None, (watch(alert).news for alert in audible)), None)
+        if critical and not incident.notified_critical:
+            reason = "critical"
+        if incident.notified and reason is None:
+            return
+        reason = reason if incident.notified else None
+        self._notify(incident, "firing", ordered, audible, now, reason)
+        incident.notified = True
+        incident.notified_critical |= critical
+        for alert in audible:
+            watch(alert).hear(alert)
+            watch(alert).news = None
+
+    def _notify(
+        self,
+        incident: Incident,
+        state: AlertState,
+        ordered: Sequence[Alert],
+        weighed: Sequence[Alert],
+        now: float,
+        reason: Reason | None = None,
+    ) -> None:
+        """`weighed` are the alerts that give the notification its severity."""
+        severity = max((alert.severity for alert in weighed), key=SEVERITIES.index)
+        copies = [msgspec.structs.replace(alert) for alert in ordered]
+        # An incident that an earlier version notified has no count.
+        sequence = max(incident.notifications, int(incident.notified))
+        incident.notifications = sequence + 1
+        self.notifications.append(
+            Notification(incident.id, copies[0].run, state, severity, now, copies, reason, sequence)
+        )
+
+    def _lead_order(self, alert: Alert, now: float) -> tuple[bool, bool, int]:
+        """Sorts the likeliest cause first. What was undone, or is not worth telling, is none."""
+        is_void = alert.resolution in ("rollback", "disabled") or _is_silenced(alert, now)
+        return is_void, self.incidents.watch(alert).is_harmless, self._place(alert)
+
+    def _place(self, alert: Alert) -> int:
+        return self._places.get(alert.rule, len(self._places))
+
     def _edit(self, stored: Alert) -> Alert:
-        """An open incident has its own copy of an alert, and that is the one to change."""
-        alert = next((each for each in self.incidents.alerts() if each.id == stored.id), stored)
+        """The state may have its own copy of an alert, and that is the one to change."""
+        alert = next((each for each in self.incidents.remembered() if each.id == stored.id), stored)
         self.changed[alert.id] = alert
         return alert
 
 
-def is_liveness(alert: Alert) -> bool:
-    return alert.rule in liveness.NAMES
+def _is_silenced(alert: Alert, now: float) -> bool:
+    return alert.severity == "info" or alert.is_muted(now)

@@ -88,6 +88,10 @@ class Alert(msgspec.Struct, kw_only=True):
             "critical" if self.escalated else self.severity,
         }
 
+    @property
+    def highest_severity(self) -> Severity:
+        return max(self.severities, key=SEVERITIES.index)
+
     def is_muted(self, now: float) -> bool:
         return self.muted_until is not None and now < self.muted_until
 

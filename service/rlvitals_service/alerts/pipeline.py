@@ -7,16 +7,18 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from rlvitals_service.alerts import last_good
 from rlvitals_service.alerts.evidence import Evidence
-from rlvitals_service.alerts.lifecycle import Incidents, Lifecycle, is_liveness
-from rlvitals_service.alerts.liveness import Heartbeats
-from rlvitals_service.alerts.model import Alert
+from rlvitals_service.alerts.incidents import Incidents, is_liveness
+from rlvitals_service.alerts.lifecycle import Lifecycle
+from rlvitals_service.alerts.liveness import Heartbeats, why_over
+from rlvitals_service.alerts.model import Alert, FirstReport
 from rlvitals_service.alerts.rules import liveness
 from rlvitals_service.alerts.rules.base import AlertUpdate, Explanation, Rule, StepRule
 from rlvitals_service.alerts.snapshot import SnapshotReader
 from rlvitals_service.alerts.state import PooledStep, RoleState
 from rlvitals_service.steps import EVAL_ROLE
-from rlvitals_service.store import endings, runs, streams
+from rlvitals_service.store import endings, log, runs, streams
 from rlvitals_service.store.database import Transaction
 from rlvitals_service.store.log import Change, Kind
 
@@ -37,7 +39,7 @@ class AlertPipeline:
 
     def __init__(self, state: RunState, rules: Mapping[str, Rule]) -> None:
         self.state = state
-        self.lifecycle = Lifecycle(state.incidents)
+        self.lifecycle = Lifecycle(state.incidents, rules)
         self._rules = rules
         self._step_rules = [rule for rule in rules.values() if isinstance(rule, StepRule)]
 
@@ -61,8 +63,17 @@ class AlertPipeline:
         pace = self.state.roles.setdefault(stream.role, RoleState()).pace
         senders = streams.current_senders(tx, stream, now - timeout)
         raised = endings.raised(senders)
-        if not (listened or raised):
-            return False
+        is_ended = endings.of_role(senders, now - timeout).state != "running"
+        over = None
+        if is_ended and (listened or all(sender.closed for sender in senders)):
+            roles = runs.senders_by_role(tx, streams.of_run(tx, stream.run), now - timeout)
+            over = why_over(stream.role, roles, pace, now, timeout)
+        for alert in self.state.incidents.firing(stream.role).values():
+            if over and (over == "relaunched" or not is_liveness(alert)):
+                self.lifecycle.update(alert, AlertUpdate(over), now, pace.step)
+        if over == "relaunched" or not (listened or raised):
+            self.lifecycle.settle(now)
+            return bool(self.lifecycle.changed or self.lifecycle.notifications)
         relaunched = pace.see_launch(senders, now)
         beats = Heartbeats(senders, pace, now, timeout, stream.role != EVAL_ROLE, raised)
         if found := liveness.check(beats):
@@ -75,7 +86,8 @@ class AlertPipeline:
                 where = (stream.run, stream.role, senders[0].attempt, pace.step)
                 alert = _new_alert(self._rules[name], explanation, *where, now)
                 if name not in firing:
-                    self.lifecycle.raise_alert(alert)
+                    self.lifecycle.raise_alert(alert, explanation)
+                    self._mark_last_good(tx, stream.role, [name], log.head(tx))
                 elif raised:  # It may have come after the alert, or from more ranks since.
                     self.lifecycle.reword(firing[name], alert)
         for alert in filter(is_liveness, firing.values()):
@@ -88,6 +100,8 @@ class AlertPipeline:
 
     def _judge(self, tx: Transaction, change: Change, role: RoleState) -> None:
         step = PooledStep(change.role, change.step, change.summaries(), change.kind is Kind.AMENDED)
+        if not step.is_amendment:
+            self._end_earlier_launches(tx, change)
         firing = self.state.incidents.firing(change.role)
         if not step.is_amendment:
             if any(map(is_liveness, firing.values())):
@@ -104,23 +118,74 @@ class AlertPipeline:
             if alert := firing.get(rule.name):
                 if update := _guarded(change, rule.follow, step, role, alert):
                     updates[rule.name] = update
-            elif (breach := _guarded(change, rule.detect, step, role)) is not None:
+                breach = (
+                    None
+                    if update and update.resolution
+                    else self._review(change, rule, step, alert, is_urgent=bool(update))
+                )
+            else:
+                breach = _guarded(change, rule.detect, step, role)
+            if breach is not None:
                 breaches.append((rule, breach))
 
         # Explain.
-        alerts = []
+        explained = []
         for rule, breach in breaches:
             evidence = Evidence(SnapshotReader(tx, change), step, self.state.roles, change.step)
             if explanation := _guarded(change, rule.explain, breach, evidence):
-                where = (change.run, change.role, change.attempt, change.step)
-                alerts.append(_new_alert(rule, explanation, *where, change.at))
-                alerts[-1].worst = change.readings().worst
+                explained.append((rule, breach, explanation))
 
         # Lifecycle.
+        for rule, breach, explanation in explained:
+            where = (change.run, change.role, change.attempt, change.step)
+            latest = _new_alert(rule, explanation, *where, change.at)
+            if rule.name in firing:
+                update = updates.pop(rule.name, None)  # The new explanation replaces its note.
+                if update and update.escalate:
+                    latest.severity = "critical"
+                self.lifecycle.revise(firing[rule.name], latest, explanation, at_once=bool(update))
+            else:
+                latest.worst = change.readings().worst
+                magnitude = _guarded(change, rule.magnitude, breach)
+                self.lifecycle.raise_alert(latest, explanation, magnitude)
         for name, update in updates.items():
             self.lifecycle.update(firing[name], update, change.at, change.step)
-        for alert in alerts:
-            self.lifecycle.raise_alert(alert)
+        if explained:
+            self._mark_last_good(tx, change.role, [rule.name for rule, *_ in explained], change.id)
+
+    def _review(
+        self, change: Change, rule: StepRule[T], step: PooledStep, alert: Alert, is_urgent: bool
+    ) -> T | None:
+        """The breach behind a firing alert, if it is time to explain that afresh."""
+        breach = _guarded(change, rule.review, step, self.state.roles[change.role], alert)
+        if breach is None:
+            return None
+        watch = self.state.incidents.watch(alert)
+        watch.see(_guarded(change, rule.magnitude, breach))
+        return breach if is_urgent or watch.is_due else None
+
+    def _mark_last_good(self, tx: Transaction, role: str, rules: list[str], position: int) -> None:
+        """Bring the last good step up to date in the incidents where these rules fire."""
+        firing = self.state.incidents.firing(role)
+        ids = {firing[name].incident for name in rules if name in firing}
+        for incident in self.state.incidents.open:
+            if incident.id in ids:
+                last_good.mark(tx, self.lifecycle, incident, position)
+
+    def _end_earlier_launches(self, tx: Transaction, change: Change) -> None:
+        """A new launch is judged afresh, so trouble that it did not mend gets a new alert."""
+        incidents = self.state.incidents
+        ended = [alert for each in incidents.open if each.is_history for alert in each.alerts]
+        if ended and (stream := streams.get(tx, change.stream)) and stream.contents.imported:
+            ended = []
+        if change.role != EVAL_ROLE:  # There, an attempt may be only a repeated evaluation.
+            firing = incidents.firing(change.role).values()
+            ended += [alert for alert in firing if incidents.watch(alert).attempt < change.attempt]
+        for alert in ended:
+            if alert.state == "firing" and not is_liveness(alert):
+                self.lifecycle.update(alert, AlertUpdate("relaunched"), change.at, change.step)
+        if ended:
+            self.lifecycle.settle(change.at)
 
     def _undo(self, change: Change, role: RoleState) -> None:
         """A rollback undoes its step and all later ones, and a replacement only its own."""
@@ -133,6 +198,8 @@ class AlertPipeline:
         for alert in self.state.incidents.firing(change.role).values():
             if alert.step == change.step or (is_rollback and alert.step > change.step):
                 self.lifecycle.update(alert, AlertUpdate("rollback"), change.at, change.step)
+            elif is_rollback:  # The run has gone back into the trouble, so the alert goes on.
+                self.state.incidents.watch(alert).attempt = change.attempt
 
     def _applies(self, rule: str, role: str) -> bool:
         return rule in self._rules and self._rules[rule].role in (None, role)
@@ -150,7 +217,7 @@ def _guarded(change: Change, stage: Callable[..., T], *arguments: Any) -> T | No
 def _new_alert(
     rule: Rule, explanation: Explanation, run: str, role: str, attempt: int, step: int, now: float
 ) -> Alert:
-    return Alert(
+    alert = Alert(
         run=run,
         role=role,
         attempt=attempt,
@@ -165,3 +232,5 @@ def _new_alert(
         suspects=list(explanation.suspects),
         fired_at=now,
     )
+    alert.initial = FirstReport(alert.severity, alert.message, alert.suspects)
+    return alert

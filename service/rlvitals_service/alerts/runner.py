@@ -132,21 +132,30 @@ class Alerter:
             with self._database.read() as tx:
                 position = _follower.position(tx)
 
-    def acknowledge(self, alert_id: int) -> Alert | None:
-        return self._edit(alert_id, Lifecycle.acknowledge)
+    def acknowledge(self, alert_id: int, acknowledged: bool = True) -> Alert | None:
+        def edit(_tx: Transaction, lifecycle: Lifecycle, alert: Alert) -> None:
+            lifecycle.acknowledge(alert, acknowledged)
+
+        return self._edit(alert_id, edit)
 
     def mute(self, alert_id: int, seconds: float) -> Alert | None:
         """Keep an alert's rule from notifying on its run. Zero seconds unmutes."""
         until = time.time() + seconds if seconds else None
-        return self._edit(alert_id, lambda lifecycle, alert: lifecycle.mute(alert, until))
 
-    def _edit(self, alert_id: int, edit: Callable[[Lifecycle, Alert], None]) -> Alert | None:
+        def edit(tx: Transaction, lifecycle: Lifecycle, alert: Alert) -> None:
+            lifecycle.mute(alert.rule, storage.load(tx, alert.run), until)
+
+        return self._edit(alert_id, edit)
+
+    def _edit(
+        self, alert_id: int, edit: Callable[[Transaction, Lifecycle, Alert], None]
+    ) -> Alert | None:
         """Return the alert as it then stands, or None if there is no such alert."""
         with self._database.write() as tx:
             if (stored := storage.get(tx, alert_id)) is None:
                 return None
             draft = self._draft(tx, stored.run)
-            edit(draft.pipeline.lifecycle, stored)
+            edit(tx, draft.pipeline.lifecycle, stored)
             self._save(tx, draft)
         return draft.pipeline.lifecycle.changed[alert_id]
 
@@ -172,20 +181,21 @@ class Alerter:
     def _save(self, tx: Transaction, draft: _Draft) -> None:
         lifecycle = draft.pipeline.lifecycle
         lifecycle.assign_ids(tx.new_id)
-        _follower.save(tx, draft.run, _STATE_KEY, draft.pipeline.state)
         for alert in lifecycle.changed.values():
             storage.save(tx, alert)
         for notification in lifecycle.notifications:
-            stream = streams.find(tx, draft.run, notification.alerts[0].role)
+            newest = max(notification.alerts, key=lambda alert: alert.id)
+            stream = streams.find(tx, draft.run, newest.role)
             if notification.state == "resolved" or not (stream and stream.contents.imported):
                 self._enqueue(tx, notification)
+            elif incident := lifecycle.incidents.of(newest):
+                incident.is_history, incident.notified = True, False
+        _follower.save(tx, draft.run, _STATE_KEY, draft.pipeline.state)
 
 
 def _log_changes(lifecycle: Lifecycle) -> None:
-    for alert in lifecycle.changed.values():
-        message = plain(alert.message)
-        if alert.state == "firing" or alert in lifecycle.raised:
-            where = (alert.severity, alert.run, alert.rule, alert.metric)
-            logger.warning("Alert (%s) on %r, %s of %r: %s", *where, message)
-        if alert.state == "resolved":
-            logger.info("Resolved on %r (%s): %s", alert.run, alert.resolution, message)
+    for alert in {each.id: each for each in (*lifecycle.raised, *lifecycle.worsened)}.values():
+        where = (alert.severity, alert.run, alert.rule, alert.metric)
+        logger.warning("Alert (%s) on %r, %s of %r: %s", *where, plain(alert.message))
+    for alert in (each for each in lifecycle.ended if each.resolution):
+        logger.info("Resolved on %r (%s): %s", alert.run, alert.resolution, plain(alert.message))

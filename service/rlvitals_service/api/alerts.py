@@ -34,8 +34,14 @@ def list_alerts(sidecar: Current, run: OptionalName = None) -> Response:
 
 @router.post("/v1/alerts/{alert_id}/acknowledge", responses=returns(model.Alert))
 def acknowledge(sidecar: Current, alert_id: AlertId) -> Response:
-    """Mark an alert as seen."""
+    """Mark an alert as seen, until it turns critical, gets much worse or has a new suspect."""
     return _reply_or_404(sidecar.alerter.acknowledge(alert_id))
+
+
+@router.delete("/v1/alerts/{alert_id}/acknowledge", responses=returns(model.Alert))
+def withdraw_acknowledgement(sidecar: Current, alert_id: AlertId) -> Response:
+    """Undo an acknowledgement."""
+    return _reply_or_404(sidecar.alerter.acknowledge(alert_id, acknowledged=False))
 
 
 @router.post("/v1/alerts/{alert_id}/mute", responses=returns(model.Alert))

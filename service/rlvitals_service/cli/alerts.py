@@ -1,5 +1,7 @@
 """`rlvitals alerts` and its subcommands."""
 
+import time
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from rlvitals.text import plain
-from rlvitals_service.alerts.phrases import ENDINGS
+from rlvitals_service.alerts.wording import ENDINGS, way_back
 from rlvitals_service.cli.options import AsJson, Token, Url, print_json
 from rlvitals_service.client import Client
 from rlvitals_service.errors import SetupError
@@ -50,9 +52,15 @@ def list_alerts(
 
 
 @app.command()
-def ack(alert_id: AlertId, url: Url = None, token: Token = None) -> None:
-    """Mark an alert as seen, for everyone who reads it."""
-    print_alerts([Client(url, token).call("POST", f"/v1/alerts/{alert_id}/acknowledge")])
+def ack(
+    alert_id: AlertId,
+    undo: Annotated[bool, typer.Option("--undo", help="Take an acknowledgement back.")] = False,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Mark an alert as seen, for everyone who reads it. That lapses if it gets worse."""
+    method = "DELETE" if undo else "POST"
+    print_alerts([Client(url, token).call(method, f"/v1/alerts/{alert_id}/acknowledge")])
 
 
 @app.command()
@@ -104,22 +112,40 @@ def print_alerts(alerts: list[dict[str, Any]]) -> None:
         Console(soft_wrap=True).print(line)
 
 
+def is_standing(alert: dict[str, Any]) -> bool:
+    """Whether it is firing, or was when its run finished."""
+    return bool(alert["state"] == "firing" or alert["resolution"] == "finished")
+
+
 def describe_alerts(alerts: list[dict[str, Any]]) -> list[Text]:
+    """A sidecar of an earlier version sends fewer fields, so the later ones are optional."""
     lines = []
+    sizes = Counter(alert["incident"] for alert in alerts)
     for alert in alerts:
         notes = [alert["state"]]
         if alert["resolution"] in ENDINGS:
             notes = [ENDINGS[alert["resolution"]]]
         elif alert["resolved_step"] is not None:
             notes = [f"resolved at step {alert['resolved_step']}"]
+        if alert.get("leads") and sizes[alert["incident"]] > 1:
+            notes.append("likeliest cause")
+        if alert.get("recurrences"):
+            notes.append(f"fired {alert['recurrences'] + 1:,} times")
         if alert["acknowledged"]:
             notes.append("acknowledged")
-        if alert["muted_until"]:
+        if (alert["muted_until"] or 0) > time.time():
             notes.append("muted")
-        colour = _COLOURS[alert["severity"]] if alert["state"] == "firing" else "dim"
+        colour = _COLOURS[alert["severity"]] if is_standing(alert) else "dim"
         where = plain(f" {alert['rule']} on {alert['run']} ({alert['role']}), {', '.join(notes)}")
         lines.append(Text.assemble(f"{alert['id']} ", (alert["severity"], colour), where))
         lines.append(Text(f"  {plain(alert['message'])}"))
+        if (initial := alert.get("initial")) and not alert["message"].startswith(
+            initial["message"]
+        ):
+            lines.append(Text(f"  When it fired: {plain(initial['message'])}", "dim"))
+        if alert.get("leads") and alert["last_good_step"] is not None:
+            back = way_back(alert["last_good_step"], alert["checkpoint"])
+            lines.append(Text(f"  {plain(back)}", "dim"))
         if ids := [plain(each["id"]) for each in alert["worst"]]:
             lines.append(Text(f"  Worst sequences: {', '.join(ids)}", "dim"))
     return lines

@@ -34,6 +34,7 @@ def runs(as_json: AsJson = False, url: Url = None, token: Token = None) -> None:
     found = client.get("/v1/runs")["runs"]
     alerts = client.get("/v1/alerts")["alerts"]
     firing = Counter(alert["run"] for alert in alerts if alert["state"] == "firing")
+    at_finish = Counter(alert["run"] for alert in alerts if alert["resolution"] == "finished")
     if as_json:
         return print_json({"runs": [run | {"firing": firing[run["run"]]} for run in found]})
     if not found:
@@ -41,12 +42,15 @@ def runs(as_json: AsJson = False, url: Url = None, token: Token = None) -> None:
     table = Table("Run", "State", "Step", "Ranks", "Alerts", "Last heard", box=None, pad_edge=False)
     table.columns[0].overflow = "fold"
     for run in found:
+        count, when = firing[run["run"]], "firing"
+        if run["state"] == "finished" and not count:
+            count, when = at_finish[run["run"]], "at the end"
         table.add_row(
             Text(plain(run["run"])),
             Text(run["state"], STATE_COLOURS[run["state"]]),
             "" if run["step"] is None else str(run["step"]),
             ranks(run),
-            Text(f"{firing[run['run']]} firing", "red") if firing[run["run"]] else "",
+            Text(f"{count} {when}", "red") if count else "",
             f"{duration(max(1, time.time() - run['heard_at']))} ago",
         )
     console = Console()

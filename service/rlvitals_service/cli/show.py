@@ -17,7 +17,7 @@ from rich.text import Text
 from rlvitals import catalog
 from rlvitals.text import plain
 from rlvitals_service.alerts import phrases
-from rlvitals_service.cli.alerts import describe_alerts
+from rlvitals_service.cli.alerts import describe_alerts, is_standing
 from rlvitals_service.cli.options import AsJson, Token, Url, print_json
 from rlvitals_service.cli.runs import STATE_COLOURS, ranks
 from rlvitals_service.client import Client, RefusedError
@@ -126,11 +126,13 @@ def _render(summary: Json) -> RenderableType:
     state = (summary["state"], STATE_COLOURS[summary["state"]])
     title = Text.assemble((plain(summary["run"]), "bold"), ": ", state, step)
     title.append(f", ranks: {summary['ranks']}")
-    resolved = [alert for alert in summary["alerts"] if alert["state"] != "firing"]
-    firing = [alert for alert in summary["alerts"] if alert["state"] == "firing"]
-    alerts = describe_alerts(resolved[-_MAX_RESOLVED_ALERTS:] + firing) or [
-        Text("No alerts.", "dim")
-    ]
+    standing = [alert for alert in summary["alerts"] if is_standing(alert)]
+    incidents = {alert["incident"] for alert in standing}
+    resolved = [alert for alert in summary["alerts"] if not is_standing(alert)]
+    causes = [alert for alert in resolved if alert.get("leads") and alert["incident"] in incidents]
+    others = [alert for alert in resolved if alert not in causes][-_MAX_RESOLVED_ALERTS:]
+    standing.sort(key=lambda alert: (alert["incident"], not alert.get("leads")))
+    alerts = describe_alerts(others + causes + standing) or [Text("No alerts.", "dim")]
     problems = [
         Text(plain(f"{label} {summary[key]}"), "red")
         for key, label in (("exception", "It raised"), ("error", "Out of date:"))

@@ -4,15 +4,20 @@ A line break in a name becomes a space, so that it can't pass for a line of the 
 """
 
 from rlvitals.text import plain
-from rlvitals_service.alerts.model import Notification
-from rlvitals_service.alerts.phrases import ENDINGS
+from rlvitals_service.alerts.model import Alert, Notification
+from rlvitals_service.alerts.wording import ENDINGS, REASONS, way_back
 
 _MAX_CHARACTERS = 3000
+_UNMENDED = ("finished", "stopped")
 
 
 def headline(notification: Notification) -> str:
     """Such as "Critical: mask_rate on my-run (trainer)"."""
     word = "Resolved" if notification.state == "resolved" else notification.severity.capitalize()
+    if notification.state == "resolved" and any(
+        a.resolution in _UNMENDED for a in notification.alerts
+    ):
+        word = "Ended"
     lead = notification.alerts[0]
     return plain(f"{word}: {lead.rule} on {lead.run} ({lead.role})")
 
@@ -20,12 +25,21 @@ def headline(notification: Notification) -> str:
 def details(notification: Notification) -> str:
     """A line for each of the incident's alerts, the leading one first."""
     lead = notification.alerts[0]
-    lines = [alert.message for alert in notification.alerts]
-    if notification.state == "resolved":
-        ending = ENDINGS.get(lead.resolution or "", "recovered").capitalize()
-        step = "" if lead.resolved_step is None else f" at step {lead.resolved_step}"
-        lines[0] = f"{ending}{step}. It was: {lines[0]}"
-    elif lead.worst:
+    lines = [_line(alert) for alert in notification.alerts]
+    if notification.reason:
+        lines.insert(0, REASONS[notification.reason])
+    if notification.state == "firing" and lead.worst:
         lines.append(f"Worst sequences: {', '.join(str(each.id) for each in lead.worst)}")
+    is_unmended = any(alert.resolution in (None, *_UNMENDED) for alert in notification.alerts)
+    if lead.last_good_step is not None and is_unmended:
+        lines.append(way_back(lead.last_good_step, lead.checkpoint))
     text = "\n".join(map(plain, lines))
     return text if len(text) <= _MAX_CHARACTERS else f"{text[: _MAX_CHARACTERS - 1]}…"
+
+
+def _line(alert: Alert) -> str:
+    if alert.state == "firing":
+        return alert.message
+    ending = ENDINGS.get(alert.resolution or "", "recovered").capitalize()
+    step = "" if alert.resolved_step is None else f" at step {alert.resolved_step}"
+    return f"{ending}{step}. It was: {alert.message}"

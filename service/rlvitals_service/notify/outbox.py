@@ -50,17 +50,17 @@ logger = logging.getLogger(__name__)
 def enqueue(receivers: Sequence[Receiver], tx: Transaction, notification: Notification) -> None:
     """Queue a notification for the receivers that should get it.
 
-    A receiver is told of an incident once, when that reaches its `min_severity`. It is told of the
-    end only if it was told of the beginning.
+    A receiver is told of an incident when that reaches its `min_severity`, and again whenever there
+    is a `reason` to. It is told of the end only if it was told of the beginning.
     """
     run, key = notification.run, str(notification.incident)
     told = _notified_by_incident.load(tx, run, key, list[str]) or []
     if notification.state == "firing":
         level = SEVERITIES.index(notification.severity)
-        untold = [each for each in receivers if each.name not in told]
-        names = [each.name for each in untold if level >= SEVERITIES.index(each.min_severity)]
+        due = [each for each in receivers if notification.reason or each.name not in told]
+        names = [each.name for each in due if level >= SEVERITIES.index(each.min_severity)]
         if names:
-            _notified_by_incident.save(tx, run, key, told + names)
+            _notified_by_incident.save(tx, run, key, sorted({*told, *names}))
     else:
         names = told
         _notified_by_incident.forget(tx, run, key)

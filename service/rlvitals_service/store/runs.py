@@ -62,7 +62,7 @@ class Run(msgspec.Struct):
 
 def ending(tx: Transaction, run_streams: Sequence[streams.Stream], silent_before: float) -> Ending:
     """The state and error of one run, given all of its streams. It reads only their senders."""
-    return endings.of_run(_senders_by_role(tx, run_streams, silent_before), silent_before)
+    return endings.of_run(senders_by_role(tx, run_streams, silent_before), silent_before)
 
 
 def describe(tx: Transaction, found: Sequence[streams.Stream], silent_before: float) -> list[Run]:
@@ -75,7 +75,7 @@ def describe(tx: Transaction, found: Sequence[streams.Stream], silent_before: fl
     runs = []
     for name, group in groupby(found, key=lambda stream: stream.run):
         members = _main_role_first(group)
-        senders = _senders_by_role(tx, members, silent_before)
+        senders = senders_by_role(tx, members, silent_before)
         roles = [_describe_role(tx, each, senders[each.role], silent_before) for each in members]
         state, error = endings.of_run(senders, silent_before)
         runs.append(
@@ -96,7 +96,7 @@ def _main_role_first(run_streams: Iterable[streams.Stream]) -> list[streams.Stre
     return sorted(run_streams, key=lambda each: (each.role != "trainer", each.role == EVAL_ROLE))
 
 
-def _senders_by_role(
+def senders_by_role(
     tx: Transaction, run_streams: Iterable[streams.Stream], silent_before: float
 ) -> dict[str, list[Sender]]:
     return {

@@ -16,7 +16,7 @@ from fastapi.responses import HTMLResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.types import Scope
 
-from rlvitals_service.alerts.phrases import ENDINGS
+from rlvitals_service.alerts.wording import ENDINGS
 
 _STATIC = Path(__file__).parent / "static"
 _PLOTLY = "plotly.min.js"

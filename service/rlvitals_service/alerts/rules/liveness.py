@@ -1,7 +1,7 @@
 """Rules on whether a run is alive, judged by the clock against the run's own pace."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rlvitals_service.alerts.evidence import RANK_LABEL
 from rlvitals_service.alerts.liveness import Heartbeats
@@ -57,12 +57,17 @@ def _missing_rank(beats: Heartbeats) -> Explanation | None:
         return None
     seconds = beats.now - max(last_heard[rank] for rank in missing)
     who = listing("Rank", [str(rank) for rank in missing])
-    summary = f"{who} sent nothing for {_lasting(seconds, beats)}, while the others did."
+    # The others have gone on since, so the run's latest step is not where these ranks stopped.
+    reached = [sender.high_step for sender in beats.senders if sender.rank in missing]
+    step = max(reached, default=-1)
+    after = f" after step {step}" if step >= 0 else ""
+    summary = f"{who} sent nothing for {duration(seconds)}{after}, while the others did."
     if never_heard.issuperset(missing):
         advice = "Check that world_size counts only the ranks that report."
     else:
         advice = "Check its process and its node."
-    return _explanation(beats, "heartbeat", seconds, summary, advice, missing)
+    explanation = _explanation(beats, "heartbeat", seconds, summary, advice, missing)
+    return replace(explanation, first_step=min(step, beats.pace.step)) if after else explanation
 
 
 def _stalled(beats: Heartbeats) -> Explanation | None:

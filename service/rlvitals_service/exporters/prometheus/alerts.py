@@ -26,9 +26,12 @@ class AlertCollector(Collector):
             heard = streams.heard_since(tx, time.time() - self._stale_after)
             live = {stream.run for stream in heard}
             alerts = [alert for run in sorted(live) for alert in storage.load(tx, run)]
-        raised = Counter(_labels(alert) for alert in alerts)
-        # An alert that turned critical also stays counted as a warning: a counter must not fall.
-        raised.update((*_labels(alert)[:-1], "warning") for alert in alerts if alert.escalated)
+        # An alert stays counted under each severity that it has had: a counter must not fall.
+        raised = Counter(
+            (*_labels(alert)[:-1], severity)
+            for alert in alerts
+            for severity in sorted(alert.severities)
+        )
         active = Counter(_labels(alert) for alert in alerts if alert.state == "firing")
         firing = GaugeMetricFamily("rlvitals_alert_firing", "1 while it fires.", labels=_LABELS)
         total = CounterMetricFamily("rlvitals_alerts", "Alerts raised.", labels=_LABELS)

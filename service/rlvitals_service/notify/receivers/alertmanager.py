@@ -38,7 +38,8 @@ class PostedIncident(msgspec.Struct):
 
     Attributes:
         first: The notification that gave the labels. Alertmanager identifies an alert by its
-            labels, so they stay the same even if the incident turns critical.
+            labels, and tells people only of a new one. So a later firing notification ends this
+            alert, and begins another.
         delivered_at: When Alertmanager first had it.
         ends_at: When Alertmanager should resolve it. None while it fires.
     """
@@ -61,12 +62,18 @@ class AlertmanagerReceiver(Receiver):
 
     def deliver(self, notification: Notification, store: IncidentStore) -> PostedIncident:
         known = store.load(notification, PostedIncident)
-        incident = known or PostedIncident(notification, time.time())
+        if known and notification.state == "resolved":
+            incident, superseded = known, []
+        else:
+            incident = PostedIncident(notification, time.time())
+            superseded = [known] if known and not known.ends_at else []
+        for each in superseded:
+            each.ends_at = max(time.time(), each.first.at)
         if notification.state == "resolved":
             held_until = incident.delivered_at + self._config.hold_seconds
             incident.ends_at = max(notification.at, incident.first.at, held_until)
-        self._post([incident])
-        if known is None:
+        self._post([*superseded, incident])
+        if incident is not known:
             incident.delivered_at = time.time()  # A slow post must not shorten the hold.
         return incident
 
@@ -92,6 +99,8 @@ class AlertmanagerReceiver(Receiver):
         first, lead = incident.first, incident.first.alerts[0]
         labels = {"alertname": lead.rule, "run": lead.run, "role": lead.role, "metric": lead.metric}
         labels |= {"severity": first.severity, "incident": str(first.incident)}
+        if first.sequence:
+            labels["sequence"] = str(first.sequence)
         notes = {"summary": headline(first), "description": details(first), "step": lead.step}
         notes |= {"value": lead.value, "baseline": lead.baseline, "link": self.link(first)}
         alert = {

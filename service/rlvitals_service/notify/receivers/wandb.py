@@ -34,9 +34,11 @@ class WandbReceiver(Receiver):
     def send(self, notification: Notification) -> None:
         title = headline(notification)
         text = f"{title}\n{details(notification)}\n{self.link(notification)}"
-        # W&B drops an alert whose title it has just seen. With the incident's id in the title,
-        # it drops only a retry.
-        unique = f"#{notification.incident} {title}".encode()[:_MAX_TITLE_BYTES]
+        # W&B drops an alert whose title it has just seen. With the incident's id and the
+        # notification's place in it, it drops only a retry.
+        earlier_of_state = notification.sequence - (notification.state == "resolved")
+        place = f".{notification.sequence}" if earlier_of_state > 0 else ""
+        unique = f"#{notification.incident}{place} {title}".encode()[:_MAX_TITLE_BYTES]
         level = "ERROR" if notification.severity == "critical" else "WARN"
         level = "INFO" if notification.state == "resolved" else level
         alert = WandbAlert(notification.run, unique.decode(errors="ignore"), text, level)

@@ -1,0 +1,97 @@
+"""A run's incidents: the groups of alerts that are notified together. Stored by field name."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from rlvitals_service.alerts.model import Alert
+from rlvitals_service.alerts.rules import liveness
+from rlvitals_service.alerts.watch import Watch, main_suspects
+
+# An alert this soon after an incident's latest is a symptom of it. A later one is a new incident.
+RELATED_STEPS = 25
+_RELATED_SECONDS = 300.0  # For liveness alerts, during which no step closes.
+
+
+class Incident(msgspec.Struct):
+    """Alerts that are notified together, at most one for each rule and role.
+
+    Attributes:
+        alerts: In the order in which they fired.
+        worsened_step: Where one of them last changed enough for people to be told again.
+        notifications: How many it has given.
+        is_history: It comes from an imported file, so nobody was told.
+    """
+
+    alerts: list[Alert]
+    notified: bool = False
+    notified_critical: bool = False
+    worsened_step: int | None = None
+    notifications: int = 0
+    is_history: bool = False
+
+    @property
+    def id(self) -> int:
+        return self.alerts[0].incident
+
+    def alert_like(self, alert: Alert) -> Alert | None:
+        """Its latest alert of the same rule and role."""
+        alike = (a for a in reversed(self.alerts) if (a.rule, a.role) == (alert.rule, alert.role))
+        return next(alike, None)
+
+    def is_related(self, alert: Alert) -> bool:
+        latest = self.alerts[-1]
+        if is_liveness(alert) != is_liveness(latest):
+            return False
+        if is_liveness(alert):
+            return alert.fired_at - latest.fired_at <= _RELATED_SECONDS
+        return any(
+            alert.first_step - RELATED_STEPS <= step <= alert.step + RELATED_STEPS
+            for step in (latest.step, self.worsened_step)
+            if step is not None
+        )
+
+
+class Incidents(msgspec.Struct):
+    """A run's open incidents.
+
+    Attributes:
+        mutes: When each muted rule may notify again.
+        recovered: The latest incident to recover. It opens again if its symptoms follow.
+    """
+
+    open: list[Incident] = []
+    mutes: dict[str, float] = {}
+    watches: dict[str, dict[str, Watch]] = {}
+    recovered: Incident | None = None
+
+    def alerts(self) -> Iterator[Alert]:
+        return (alert for incident in self.open for alert in incident.alerts)
+
+    def remembered(self) -> Iterator[Alert]:
+        """Its copies of alerts: those of open incidents, then those that may yet open again."""
+        yield from self.alerts()
+        yield from self.recovered.alerts if self.recovered else ()
+        yield from (w.ended for role in self.watches.values() for w in role.values() if w.ended)
+
+    def firing(self, role: str) -> dict[str, Alert]:
+        """A role's firing alerts, by rule."""
+        return {a.rule: a for a in self.alerts() if a.role == role and a.state == "firing"}
+
+    def of(self, alert: Alert) -> Incident | None:
+        return next((each for each in self.open if each.id == alert.incident), None)
+
+    def watch(self, alert: Alert) -> Watch:
+        """That of the alert's rule and role, begun now if there is none."""
+        watches = self.watches.setdefault(alert.role, {})
+        if alert.rule not in watches:
+            watches[alert.rule] = Watch(
+                alert.attempt,
+                heard_suspects=main_suspects(alert.suspects),
+                heard_critical=alert.severity == "critical",
+            )
+        return watches[alert.rule]
+
+
+def is_liveness(alert: Alert) -> bool:
+    return alert.rule in liveness.NAMES

@@ -1,0 +1,49 @@
+"""The last step and checkpoint from before an incident's trouble began."""
+
+import sqlalchemy as sa
+
+from rlvitals_service.alerts.incidents import Incident, is_liveness
+from rlvitals_service.alerts.lifecycle import Lifecycle
+from rlvitals_service.alerts.model import Alert
+from rlvitals_service.store import log, schema, streams
+from rlvitals_service.store.database import Transaction, matching
+
+_changes = schema.changes
+# The log is read, and not the steps, because compaction leaves it whole.
+_CLOSED_BEFORE = (
+    sa.select(_changes.c.step)
+    .where(
+        matching(_changes, "stream"),
+        _changes.c.kind == log.Kind.CLOSED.value,
+        _changes.c.step < sa.bindparam("onset"),
+        _changes.c.id <= sa.bindparam("position"),
+    )
+    .order_by(_changes.c.id.desc())
+    .limit(1)
+)
+
+
+def mark(tx: Transaction, lifecycle: Lifecycle, incident: Incident, position: int) -> None:
+    """Set both on an incident's alerts. `position` is how far the log has been judged."""
+    watch = lifecycle.incidents.watch
+    standing = [a for a in incident.alerts if a.resolution in (None, "recovered")]
+    harmful = [a for a in standing if a.severity != "info" and not watch(a).is_harmless]
+    if not standing:
+        return
+    first = min(harmful or standing, key=lambda alert: alert.first_step)
+    step = _step_before(tx, first, position)
+    saved = None  # CHECKPOINT
+    found = (step, saved.path if saved else None, saved.step if saved else None)
+    for alert in standing:
+        if (alert.last_good_step, alert.checkpoint, alert.checkpoint_step) != found:
+            alert.last_good_step, alert.checkpoint, alert.checkpoint_step = found
+            lifecycle.changed[alert.id] = alert
+
+
+def _step_before(tx: Transaction, alert: Alert, position: int) -> int | None:
+    if (stream := streams.find(tx, alert.run, alert.role)) is None:
+        return None
+    # A liveness alert's `first_step` is the last that closed, which was itself good.
+    onset = alert.first_step + is_liveness(alert)
+    step: int | None = tx.value(_CLOSED_BEFORE, stream=stream.id, onset=onset, position=position)
+    return step

@@ -1,0 +1,125 @@
+"""When a firing alert is judged afresh, and which changes in it are believed. No I/O.
+
+Steps are counted only if they show the trouble, so a run that logs every tenth step is no special
+case.
+"""
+
+import re
+from collections.abc import Sequence
+
+import msgspec
+
+from rlvitals_service.alerts.model import Alert, Reason
+from rlvitals_service.alerts.rules.base import Explanation
+
+_WORSE = 10.0  # This many times the magnitude that people last heard of is news.
+_RESTATED = 2.0  # This many times the magnitude in its message is worth a new message.
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 2, 8  # Steps between reviews.
+_NEW_SUSPECT_STEPS = 4
+_OTHER_CHANGE_STEPS = 12  # Longer, because a weak fault's suspect does not stand out every time.
+_MILDER_STEPS = 25
+_NUMBER = re.compile(r"\d[\d,.]*(e[-+]?\d+)?")
+
+
+class Watch(msgspec.Struct):
+    """What is remembered of one rule's latest alert on one role. It is stored by field name.
+
+    Attributes:
+        attempt: The attempt whose steps it follows.
+        steps: How many have shown the trouble. The fields that end in `_at` are such counts.
+        cause: Its advice, without the numbers.
+        stated_magnitude: That of the step which its message describes.
+        candidates: Changes that every review since `candidates_at` has shown.
+        news: Why people are to be told of it again.
+        is_quiet: It is a harmless condition that came back, so it notifies nobody.
+        ended: The alert itself, if it was harmless and has recovered.
+    """
+
+    attempt: int
+    steps: int = 0
+    reviewed_at: int = 0
+    changed_at: int = 0
+    critical_at: int = 0
+    cause: str = ""
+    is_harmless: bool = False
+    magnitude: float | None = None
+    stated_magnitude: float | None = None
+    heard_magnitude: float | None = None
+    heard_suspects: list[str] = []
+    heard_critical: bool = False
+    candidates: list[str] = []
+    candidates_at: int = 0
+    news: Reason | None = None
+    is_quiet: bool = False
+    ended: Alert | None = None
+
+    def see(self, magnitude: float | None) -> None:
+        """Count a step that shows the trouble."""
+        self.steps += 1
+        self.magnitude = magnitude
+        self.heard_magnitude = self.heard_magnitude or magnitude
+
+    @property
+    def is_worse(self) -> bool:
+        return self._has_grown(self.heard_magnitude, _WORSE)
+
+    @property
+    def is_due(self) -> bool:
+        """A review reads the store, so they grow rarer while they show nothing new."""
+        interval = min(_LONGEST_INTERVAL, (self.steps - self.changed_at) // 4)
+        if self.candidates:
+            interval = _SHORTEST_INTERVAL
+        return self.is_worse or self.steps - self.reviewed_at >= max(_SHORTEST_INTERVAL, interval)
+
+    @property
+    def has_eased(self) -> bool:
+        """Whether a critical alert is well clear of being so, and will not soon be again."""
+        now, heard = self.magnitude, self.heard_magnitude
+        has_halved = now is None or heard is None or now <= heard / 2
+        return has_halved and self.steps - self.critical_at >= _MILDER_STEPS
+
+    def believes(self, alert: Alert, latest: Explanation) -> bool:
+        """Take in a review. Return whether the alert should now say what it says."""
+        self.reviewed_at = self.steps
+        verdict = (cause_of(latest), latest.is_harmless)
+        is_alike = {*_names(latest.suspects)} == {*_names(alert.suspects)}
+        if is_alike and verdict == (self.cause, self.is_harmless):
+            self.candidates = []
+            return self._has_grown(self.stated_magnitude, _RESTATED)
+        named = main_suspects(latest.suspects)
+        new = [each for each in named if each not in _names(alert.suspects)]
+        changes = new or [repr((named, verdict))]
+        self.candidates = [each for each in changes if each in self.candidates]
+        if not self.candidates:
+            self.candidates, self.candidates_at = changes, self.steps
+        needed = _NEW_SUSPECT_STEPS if new else _OTHER_CHANGE_STEPS
+        return self.steps - self.candidates_at >= needed
+
+    def adopt(self, latest: Explanation) -> None:
+        """The alert now says this."""
+        self.cause, self.is_harmless = cause_of(latest), latest.is_harmless
+        self.stated_magnitude, self.candidates = self.magnitude, []
+        self.reviewed_at = self.changed_at = self.steps
+
+    def hear(self, alert: Alert) -> None:
+        """Measure later changes from the alert as it stands."""
+        self.heard_magnitude = max(self.magnitude or 0.0, self.heard_magnitude or 0.0) or None
+        self.heard_suspects = _names(alert.suspects) or self.heard_suspects
+        self.heard_critical |= alert.severity == "critical"
+
+    def _has_grown(self, earlier: float | None, factor: float) -> bool:
+        return bool(self.magnitude and earlier and self.magnitude >= factor * earlier)
+
+
+def cause_of(explanation: Explanation) -> str:
+    return _NUMBER.sub("", explanation.advice)
+
+
+def main_suspects(suspects: Sequence[dict[str, str]]) -> list[str]:
+    """Those of the likeliest label, such as `rank=3`. A rejection criterion is not a place."""
+    places = [each for each in suspects if "criterion" not in each]
+    return _names([each for each in places if each.keys() == places[0].keys()])
+
+
+def _names(suspects: Sequence[dict[str, str]]) -> list[str]:
+    return sorted(f"{label}={value}" for each in suspects for label, value in each.items())

@@ -1,0 +1,25 @@
+"""The words for what has become of an alert, shared by notifications, commands and the page."""
+
+ENDINGS = {
+    "rollback": "undone by a rollback",
+    "disabled": "its rule was disabled",
+    "unreported": "its metric is no longer sent",
+    "relaunched": "ended by a relaunch",
+    "finished": "still firing when the run finished",
+    "stopped": "still firing when its role stopped",
+}
+"""The words for each `Resolution` that is not a recovery."""
+
+REASONS = {
+    "critical": "It has turned critical.",
+    "worse": "It has got much worse since the last notification.",
+    "suspect": "It has a new suspect.",
+}
+
+
+def way_back(last_good_step: int | None, checkpoint: str | None) -> str:
+    """Where a run can be resumed from. Empty if no step was good."""
+    if last_good_step is None:
+        return ""
+    saved = f" Checkpoint from before the trouble: {checkpoint}" if checkpoint else ""
+    return f"Last good step: {last_good_step}.{saved}"
