@@ -13,6 +13,8 @@ from rlvitals_service.alerts.model import SEVERITIES, Alert, AlertState, Notific
 from rlvitals_service.alerts.rules.base import AlertUpdate, Explanation
 from rlvitals_service.alerts.watch import main_suspects
 
+_UPDATE_SIZE_RULES = ("approxkl", "clipfrac")
+
 
 class Lifecycle:
     """Changes a run's `Incidents`, and collects what is then to be stored and sent.
@@ -55,7 +57,9 @@ class Lifecycle:
         watch = self.incidents.watch(alert)
         watch.see(magnitude)
         watch.adopt(said)
-        if incident := self._incident_for(alert):
+        if self._take_over(alert):
+            watch.news = "spread"
+        elif incident := self._incident_for(alert):
             if self._names_another_suspect(alert, incident):
                 watch.news = "suspect"
             alert.incident = incident.id
@@ -116,7 +120,7 @@ class Lifecycle:
     def settle(self, now: float) -> None:
         """Once all of a step's alerts are in, add the notifications due and drop what has ended."""
         for incident in list(self.incidents.open):
-            ordered = sorted(incident.alerts, key=lambda alert: self._lead_order(alert, now))
+            ordered = self._by_likelihood(incident.alerts, now)
             for alert in ordered:
                 if alert.leads != (alert is ordered[0]):
                     self._edit(alert).leads = alert is ordered[0]
@@ -161,6 +165,15 @@ class Lifecycle:
                 watch.ended = None
                 return old
         return None
+
+    def _take_over(self, alert: Alert) -> bool:
+        """Put an alert in the place of the one that it supersedes, if there is one."""
+        for incident in self.incidents.open:
+            if (old := incident.alert_like(alert)) and old.resolution == "superseded":
+                alert.incident, old.leads, incident.worsened_step = incident.id, False, alert.step
+                incident.alerts = [*(each for each in incident.alerts if each is not old), alert]
+                return True
+        return False
 
     def _incident_for(self, alert: Alert) -> Incident | None:
         def takes(incident: Incident) -> bool:
@@ -268,10 +281,21 @@ class Lifecycle:
             Notification(incident.id, copies[0].run, state, severity, now, copies, reason, sequence)
         )
 
-    def _lead_order(self, alert: Alert, now: float) -> tuple[bool, bool, int]:
-        """Sorts the likeliest cause first. What was undone, or is not worth telling, is none."""
-        is_void = alert.resolution in ("rollback", "disabled") or _is_silenced(alert, now)
-        return is_void, self.incidents.watch(alert).is_harmless, self._place(alert)
+    def _by_likelihood(self, alerts: Sequence[Alert], now: float) -> list[Alert]:
+        """The likeliest cause first. What was undone, or is not worth telling, is none.
+
+        Updates that are too large also pull the trainer away from its samplers. So they come
+        before whatever began after them.
+        """
+        updates = [alert for alert in alerts if alert.rule in _UPDATE_SIZE_RULES]
+
+        def order(alert: Alert) -> tuple[bool, bool, int, int]:
+            is_void = alert.resolution in ("rollback", "disabled") or _is_silenced(alert, now)
+            earlier = [each for each in updates if each.first_step < alert.first_step]
+            place = max(map(self._place, [alert, *earlier]))
+            return is_void, self.incidents.watch(alert).is_harmless, place, alert.first_step
+
+        return sorted(alerts, key=order)
 
     def _place(self, alert: Alert) -> int:
         return self._places.get(alert.rule, len(self._places))

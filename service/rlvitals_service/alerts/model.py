@@ -9,9 +9,16 @@ from rlvitals.outliers import Outlier
 Severity = Literal["info", "warning", "critical"]
 AlertState = Literal["firing", "resolved"]
 Resolution = Literal[
-    "recovered", "rollback", "disabled", "unreported", "relaunched", "finished", "stopped"
+    "recovered",
+    "rollback",
+    "disabled",
+    "unreported",
+    "relaunched",
+    "finished",
+    "stopped",
+    "superseded",
 ]
-Reason = Literal["critical", "worse", "suspect"]  # Why people are told of an incident again.
+Reason = Literal["critical", "worse", "suspect", "spread"]  # Why people are told again.
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 
 

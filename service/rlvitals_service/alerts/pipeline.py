@@ -115,16 +115,19 @@ class AlertPipeline:
         for rule in self._step_rules:
             if rule.role not in (None, change.role):
                 continue
-            if alert := firing.get(rule.name):
-                if update := _guarded(change, rule.follow, step, role, alert):
-                    updates[rule.name] = update
-                breach = (
-                    None
-                    if update and update.resolution
-                    else self._review(change, rule, step, alert, is_urgent=bool(update))
-                )
-            else:
+            alert = firing.get(rule.name)
+            update = _guarded(change, rule.follow, step, role, alert) if alert else None
+            if alert and update and update.resolution == "superseded":
+                self.lifecycle.update(firing.pop(rule.name), update, change.at, change.step)
+                alert = update = None
+            if update:
+                updates[rule.name] = update
+            if alert is None:
                 breach = _guarded(change, rule.detect, step, role)
+            elif update and update.resolution:
+                continue
+            else:
+                breach = self._review(change, rule, step, alert, is_urgent=bool(update))
             if breach is not None:
                 breaches.append((rule, breach))
 

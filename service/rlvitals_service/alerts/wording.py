@@ -7,6 +7,7 @@ ENDINGS = {
     "relaunched": "ended by a relaunch",
     "finished": "still firing when the run finished",
     "stopped": "still firing when its role stopped",
+    "superseded": "a newer alert of its rule took its place",
 }
 """The words for each `Resolution` that is not a recovery."""
 
@@ -14,6 +15,7 @@ REASONS = {
     "critical": "It has turned critical.",
     "worse": "It has got much worse since the last notification.",
     "suspect": "It has a new suspect.",
+    "spread": "It has spread to another metric.",
 }
 
 

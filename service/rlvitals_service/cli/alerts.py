@@ -112,9 +112,9 @@ def print_alerts(alerts: list[dict[str, Any]]) -> None:
         Console(soft_wrap=True).print(line)
 
 
-def is_standing(alert: dict[str, Any]) -> bool:
+def is_standing(alert: dict[str, Any], run_state: str = "finished") -> bool:
     """Whether it is firing, or was when its run finished."""
-    return bool(alert["state"] == "firing" or alert["resolution"] == "finished")
+    return bool(alert["state"] == "firing" or alert["resolution"] == run_state == "finished")
 
 
 def describe_alerts(alerts: list[dict[str, Any]]) -> list[Text]:

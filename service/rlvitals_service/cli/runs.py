@@ -34,7 +34,10 @@ def runs(as_json: AsJson = False, url: Url = None, token: Token = None) -> None:
     found = client.get("/v1/runs")["runs"]
     alerts = client.get("/v1/alerts")["alerts"]
     firing = Counter(alert["run"] for alert in alerts if alert["state"] == "firing")
-    at_finish = Counter(alert["run"] for alert in alerts if alert["resolution"] == "finished")
+    # A run that was heard from after an alert ended has gone on, and finished anew.
+    heard = {run["run"]: run["heard_at"] for run in found}
+    ended = [alert for alert in alerts if alert["resolution"] == "finished"]
+    at_finish = Counter(a["run"] for a in ended if a["resolved_at"] >= heard.get(a["run"], 0))
     if as_json:
         return print_json({"runs": [run | {"firing": firing[run["run"]]} for run in found]})
     if not found:

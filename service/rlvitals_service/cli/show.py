@@ -126,9 +126,9 @@ def _render(summary: Json) -> RenderableType:
     state = (summary["state"], STATE_COLOURS[summary["state"]])
     title = Text.assemble((plain(summary["run"]), "bold"), ": ", state, step)
     title.append(f", ranks: {summary['ranks']}")
-    standing = [alert for alert in summary["alerts"] if is_standing(alert)]
+    standing = [alert for alert in summary["alerts"] if is_standing(alert, summary["state"])]
     incidents = {alert["incident"] for alert in standing}
-    resolved = [alert for alert in summary["alerts"] if not is_standing(alert)]
+    resolved = [alert for alert in summary["alerts"] if alert not in standing]
     causes = [alert for alert in resolved if alert.get("leads") and alert["incident"] in incidents]
     others = [alert for alert in resolved if alert not in causes][-_MAX_RESOLVED_ALERTS:]
     standing.sort(key=lambda alert: (alert["incident"], not alert.get("leads")))

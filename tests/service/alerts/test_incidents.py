@@ -176,7 +176,7 @@ def test_a_metric_that_is_sent_rarely_is_waited_for(store):
     assert [alert.resolution for alert in watched.alerts()] == ["unreported"]
 
 
-def test_each_receiver_hears_once_of_an_incident_that_turns_critical(watched, store):
+def test_each_receiver_hears_when_an_incident_turns_critical(watched, store):
     for count, rate in [(40, 0.02), (10, 0.2), (10, 0.8), (10, 0.02)]:
         watched.around(count, rejection_fraction=rate)
     with Inbox() as chat, Inbox() as pager:
@@ -197,8 +197,9 @@ def test_each_receiver_hears_once_of_an_incident_that_turns_critical(watched, st
             courier = outbox.Courier(store.database, receiver)
             while courier.turn():
                 pass
-    for inbox, severity in [(chat, "warning"), (pager, "critical")]:
-        told = [(body["state"], body["severity"]) for body in inbox.bodies]
-        assert told == [("firing", severity), ("resolved", "critical")]
+    told = [[(body["state"], body["severity"]) for body in each.bodies] for each in (chat, pager)]
+    critical = [("firing", "critical"), ("resolved", "critical")]
+    assert told == [[("firing", "warning"), *critical], critical]
+    assert chat.bodies[1]["text"].startswith("It has turned critical.\n")
     with store.database.read() as tx:
         assert replay(tx, "r", loaded.alerts).incidents == 1

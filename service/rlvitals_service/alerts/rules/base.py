@@ -39,7 +39,7 @@ class AlertUpdate:
     """A change to a firing alert.
 
     Attributes:
-        resolution: Why it ends, if it does.
+        resolution: Why it ends, if it does. After "superseded", the same step goes to `detect`.
         escalate: It turns critical.
         note: A sentence to add to its message.
     """

@@ -5,7 +5,7 @@ export function url(route, query = {}) {
   return `v1/${route}?${new URLSearchParams(given)}`;
 }
 
-async function request(method, route, query) {
+export async function request(method, route, query) {
   // `fetch` refuses an address that inherits a user and password from the page's.
   const address = new URL(url(route, query), location.origin + location.pathname);
   const reply = await fetch(address, { method }).catch(() => {
@@ -27,5 +27,4 @@ export function get(route, query) {
   return reply;
 }
 
-export const post = (route, query) => request("POST", route, query);
 export const series = async (query) => (await get("series", query)).series;

@@ -12,7 +12,9 @@ export function marks(sources, [from, to]) {
   for (const { run, role, metric, attempt } of sources) {
     const belongsToAttempt = (alert) =>
       attempt == null ? alert.resolution !== "rollback" : alert.attempt === attempt;
-    const end = (alert) => alert.resolved_step ?? (alert.state === "firing" ? to : alert.step);
+    const lastsToEnd = (alert) => alert.state === "firing" || alert.resolution === "finished";
+    const end = (alert) =>
+      alert.resolved_step ?? (lastsToEnd(alert) ? to : (alert.latest_step ?? alert.step));
     const alerts = alertsOf(run).filter(
       (a) => belongsToAttempt(a) && a.first_step <= to && end(a) >= from,
     );

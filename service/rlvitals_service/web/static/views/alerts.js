@@ -1,19 +1,20 @@
 // The alerts of the runs in view.
 
 import { freshLink, view } from "../address.js";
-import { post } from "../api.js";
+import { request } from "../api.js";
 import { act, data, loadAlerts } from "../data.js";
 import { fill, h } from "../dom.js";
 import { ago, integer, plural, suspectName } from "../format.js";
-import { firing, pill } from "../health.js";
+import { pill, standing } from "../health.js";
 
 const MAX_OPEN = 3;
+const MAX_SUSPECTS = 8;
 // The sidecar writes these into the page, so that they read as in its notifications.
 const ENDINGS = JSON.parse(document.querySelector("meta[name=alert-endings]").content);
 
-function action(alert, label, route, query) {
+function action(alert, label, method, route, query) {
   async function onclick() {
-    await act(() => post(`alerts/${alert.id}/${route}`, query));
+    await act(() => request(method, `alerts/${alert.id}/${route}`, query));
     loadAlerts();
   }
   return h("button", { onclick, "data-key": label }, label);
@@ -25,35 +26,59 @@ function ending({ state, resolution, resolved_step: step }) {
   return step == null ? "recovered" : `recovered at step ${integer(step)}`;
 }
 
+/** What the alert first said, if it has changed, and where the run can be resumed from. */
+function notes({ initial, message, leads, last_good_step: step, checkpoint }) {
+  const hasChanged = initial && !message.startsWith(initial.message);
+  const saved = checkpoint ? ` Checkpoint from before the trouble: ${checkpoint}` : "";
+  return [
+    hasChanged && h("p.note", `When it fired: ${initial.message}`),
+    leads && step != null && h("p.note", `Last good step: ${integer(step)}.${saved}`),
+  ];
+}
+
 function item(alert) {
   const [isFiring, isOpen] = [alert.state === "firing", alert.id === view().alert];
   const isMuted = alert.muted_until > Date.now() / 1000;
+  const stands = isFiring || alert.resolution === "finished";
+  const hasSymptoms = data.alerts.some((a) => a.incident === alert.incident && a.id !== alert.id);
   const facts = [
+    alert.leads && hasSymptoms && "likeliest cause",
     view().runs.length > 1 && alert.run,
     alert.role !== "trainer" && alert.role,
     alert.rule,
     `step ${integer(alert.step)}`,
     ago(alert.fired_at),
+    alert.recurrences > 0 && `fired ${integer(alert.recurrences + 1)} times`,
     ending(alert),
     alert.acknowledged && "acknowledged",
     isMuted && `muted until ${new Date(alert.muted_until * 1000).toLocaleString()}`,
   ];
-  const suspects = alert.suspects.map((each) =>
-    h("span.badge.suspect", `Suspect: ${suspectName(each)}`),
-  );
+  const suspects = alert.suspects
+    .slice(0, MAX_SUSPECTS)
+    .map((each) => h("span.badge.suspect", `Suspect: ${suspectName(each)}`));
+  const unlisted = alert.suspects.length - suspects.length;
+  if (unlisted) suspects.push(h("span.badge.suspect", `and ${integer(unlisted)} more`));
   const href = freshLink({ run: alert.run, alert: alert.id });
   return h(
     "li.alert",
     { "data-key": alert.id, "aria-current": isOpen && "true" },
-    pill(isFiring ? alert.severity : "idle", isFiring ? alert.severity : "resolved"),
-    h("div", h("p", alert.message), h("small", suspects, facts.filter(Boolean).join(" · "))),
+    pill(stands ? alert.severity : "idle", stands ? alert.severity : "resolved"),
+    h(
+      "div",
+      h("p", alert.message),
+      notes(alert),
+      h("small", suspects, facts.filter(Boolean).join(" · ")),
+    ),
     h(
       "div.actions",
       !isOpen && h("a.button.primary", { href }, "Evidence"),
-      isFiring && !alert.acknowledged && action(alert, "Acknowledge", "acknowledge"),
+      isFiring &&
+        (alert.acknowledged
+          ? action(alert, "Unacknowledge", "DELETE", "acknowledge")
+          : action(alert, "Acknowledge", "POST", "acknowledge")),
       isMuted
-        ? action(alert, "Unmute", "mute", { seconds: 0 })
-        : action(alert, "Mute 24 h", "mute"),
+        ? action(alert, "Unmute", "POST", "mute", { seconds: 0 })
+        : action(alert, "Mute 24 h", "POST", "mute"),
     ),
   );
 }
@@ -64,8 +89,8 @@ export function alertList() {
   const element = h("section.card.alerts", { "aria-label": "Alerts" }, open, rest);
 
   function render() {
-    const active = data.runs.flatMap(firing);
-    const resolved = (data.alerts ?? []).filter((alert) => alert.state !== "firing").reverse();
+    const active = data.runs.flatMap(standing);
+    const resolved = (data.alerts ?? []).filter((alert) => !active.includes(alert)).reverse();
     const all = [...active, ...resolved];
     const chosen = all.filter((alert) => alert.id === view().alert);
     const shown = chosen.length ? chosen : active.slice(0, MAX_OPEN);

@@ -7,7 +7,7 @@ import { sparkline } from "../charts/sparkline.js";
 import { data, HEADLINE, roleWith, runNamed } from "../data.js";
 import { arrange, fill, getOrCreate, h } from "../dom.js";
 import { ago, formatOf, integer, plural, titleOf } from "../format.js";
-import { firing, pill, ranks, stateOf, verdict } from "../health.js";
+import { firing, pill, ranks, standing, stateOf, verdict } from "../health.js";
 import { whenVisible } from "../tasks.js";
 import { searchBox } from "./controls.js";
 
@@ -59,7 +59,7 @@ function row(name, onChoose) {
   });
 
   function render(run) {
-    const [{ tone, word }, [alert, ...others]] = [verdict(run), firing(run)];
+    const [{ tone, word }, [alert, ...others]] = [verdict(run), standing(run)];
     const more = others.length > 0 && h("small", ` and ${plural(others.length, "more alert")}`);
     fill(health, pill(tone, word));
     fill(

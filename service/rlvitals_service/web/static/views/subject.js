@@ -3,7 +3,16 @@
 import { view } from "../address.js";
 import { alertsOf, data, HEADLINE, roleWith } from "../data.js";
 
+const STEPS_REVIEWED = 5;
 const [STEPS_BEFORE_ALERT, STEPS_AFTER_ALERT, RECENT_STEPS] = [40, 60, 200];
+
+/** The steps behind an alert's suspects: those up to its firing, unless it has named others since. */
+function stepsShown({ initial, suspects, first_step: first, step, latest_step: latest }) {
+  const hasMoved = initial && JSON.stringify(initial.suspects) !== JSON.stringify(suspects);
+  return hasMoved && latest != null
+    ? { from: Math.max(first, latest - STEPS_REVIEWED + 1), to: latest }
+    : { from: first, to: step };
+}
 
 /**
  * A message if there is nothing to show. Otherwise a source `{run, role, metric, attempt}`, with
@@ -28,9 +37,10 @@ export function subject() {
   // An alert of an earlier launch is shown on that launch's steps. Null means the current ones.
   const attempt =
     alert?.role === role.role && alert.attempt !== role.attempt ? alert.attempt : null;
+  const shown = alert && stepsShown(alert);
   const reached = attempt == null ? Math.max(last, alert?.step ?? 0) : Infinity;
   const defaultTo =
-    alert && now.from == null ? Math.min(alert.step + STEPS_AFTER_ALERT, reached) : last;
+    alert && now.from == null ? Math.min(shown.to + STEPS_AFTER_ALERT, reached) : last;
   const to = now.to ?? defaultTo;
   const defaultFrom = alert
     ? Math.min(alert.first_step, to) - STEPS_BEFORE_ALERT
@@ -44,7 +54,7 @@ export function subject() {
     metric,
     attempt,
     window,
-    focus: onAlert ? { from: alert.first_step, to: alert.step } : window,
+    focus: onAlert ? shown : window,
     before: onAlert && alert.first_step > from ? { from, to: alert.first_step - 1 } : null,
     suspects: (label) =>
       alert?.suspects.filter((each) => Object.hasOwn(each, label)).map((each) => each[label]) ?? [],
