@@ -12,7 +12,7 @@ from rlvitals_service.alerts.detectors.detector import Detector
 from rlvitals_service.alerts.detectors.scales import Scale
 from rlvitals_service.alerts.detectors.track import BASELINE_STEPS
 from rlvitals_service.alerts.model import Severity
-from rlvitals_service.alerts.rules import BUILT_IN, watched_metric
+from rlvitals_service.alerts.rules import BUILT_IN, liveness, watched_metric
 from rlvitals_service.alerts.rules.base import Rule
 from rlvitals_service.alerts.rules.series import SeriesRule
 from rlvitals_service.alerts.rules.signals import Signal, watch
@@ -99,7 +99,9 @@ class AlertConfig(Section):
 
 
 def _configure(name: str, config: RuleConfig) -> Rule:
-    rule = _adjust_built_in(BUILT_IN[name], config) if name in BUILT_IN else _own_rule(name, config)
+    # A rule with a metric is the user's own, so a new built-in rule never takes its name away.
+    is_own = name not in BUILT_IN or (config.metric and name not in liveness.NAMES)
+    rule = _own_rule(name, config) if is_own else _adjust_built_in(BUILT_IN[name], config)
     if isinstance(rule, SeriesRule):
         tuning = {key: value for key in _TUNING if (value := getattr(config, key)) is not None}
         signals = tuple(Signal(s.metric, replace(s.detector, **tuning)) for s in rule.signals)
@@ -111,14 +113,15 @@ def _configure(name: str, config: RuleConfig) -> Rule:
 
 
 def _adjust_built_in(rule: Rule, config: RuleConfig) -> Rule:
-    """Check the keys, and set the limit, which belongs to the rule's first signal."""
+    """Check the keys, and set the limit, which belongs to the rule's first detector."""
     allowed = ["enabled", "severity", "role", "advice"]
     if isinstance(rule, SeriesRule):
-        first, *others = rule.signals
-        allowed += ["below" if first.detector.falling else "above", "for_steps", *_TUNING]
-        limit = first.detector.limit if config.limit is None else config.limit
-        detector = replace(first.detector, limit=limit, limit_steps=config.for_steps)
-        rule = replace(rule, signals=(Signal(first.metric, detector), *others))
+        first = rule.signals[0].detector
+        allowed += ["below" if first.falling else "above", "for_steps", *_TUNING]
+        limit = first.limit if config.limit is None else config.limit
+        limited = replace(first, limit=limit, limit_steps=config.for_steps or first.limit_steps)
+        signals = (Signal(s.metric, limited) if s.detector is first else s for s in rule.signals)
+        rule = replace(rule, signals=tuple(signals))
     if wrong := sorted(config.model_fields_set - set(allowed)):
         raise ValueError(
             f"the built-in rule {rule.name} takes no {wrong[0]}. Use {', '.join(allowed)}, "

@@ -10,7 +10,15 @@ from rlvitals_service.alerts.detectors.scales import Observation
 from rlvitals_service.alerts.detectors.track import History, Track
 
 # The first test that finds something names the change.
-_TESTS = (sudden.spike_or_shift, gradual.ramp, sudden.streak, gradual.creep, limit.past_limit)
+_TESTS = (
+    sudden.spike_or_shift,
+    sudden.breakout,
+    gradual.ramp,
+    sudden.streak,
+    gradual.creep,
+    gradual.climb,
+    limit.past_limit,
+)
 
 
 def detect(detector: Detector, track: Track, point: Observation) -> Finding | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 from rlvitals_service.alerts.detectors import sample_size
 from rlvitals_service.alerts.detectors.detector import Detector
@@ -37,6 +38,11 @@ def winsorised_rms(residuals: Sequence[float]) -> float:
         return 0.0
     cap = 1.5 * sizes[int(0.95 * (len(sizes) - 1))]
     return math.hypot(*(min(size, cap) for size in sizes)) / math.sqrt(len(sizes))
+
+
+def neighbour_scatter(values: Sequence[float]) -> float:
+    """One step's noise, measured between neighbours, where a trend adds next to nothing."""
+    return winsorised_rms([later - earlier for earlier, later in pairwise(values)]) / math.sqrt(2)
 
 
 def small_sample_factor(steps: float) -> float:

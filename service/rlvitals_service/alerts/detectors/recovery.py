@@ -3,14 +3,21 @@
 from rlvitals_service.alerts.detectors import limit
 from rlvitals_service.alerts.detectors.detector import Detector, Finding
 from rlvitals_service.alerts.detectors.scales import Observation
-from rlvitals_service.alerts.detectors.track import FIRING_STEPS, RELAPSE_STEPS, Track
+from rlvitals_service.alerts.detectors.track import RELAPSE_STEPS, Track
 
 CALM_STEPS = 4
 
 
+def shows(detector: Detector, finding: Finding, value: float) -> bool:
+    """Whether one step's value still shows the change that was found."""
+    if detector.limit is not None and detector.sign * (value - detector.limit) > 0:
+        return True
+    return finding.baseline is not None and detector.matters(value, finding.baseline, factor=0.5)
+
+
 def advance(detector: Detector, track: Track, finding: Finding, point: Observation) -> bool:
     """Add a point to a firing track. Return whether it has been calm for long enough to end."""
-    track.while_firing = [*track.while_firing, point][-FIRING_STEPS:]
+    track.add_firing(point)
     level = detector.level([each.value for each in track.while_firing[-finding.window :]])
     if finding.baseline is None:
         elevated = limit.is_near(detector, point.value if detector.limit_steps else level)

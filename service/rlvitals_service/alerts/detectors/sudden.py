@@ -1,14 +1,22 @@
-"""Spikes and shifts: the latest steps against those just before them."""
+"""Spikes, shifts and breakouts: the latest steps against those just before them."""
 
 import math
+from itertools import groupby
 from statistics import fmean, median
 
 from rlvitals_service.alerts.detectors.detector import Detector, Finding
-from rlvitals_service.alerts.detectors.noise import Contrast, small_sample_factor, winsorised_rms
+from rlvitals_service.alerts.detectors.noise import (
+    Contrast,
+    neighbour_scatter,
+    small_sample_factor,
+    winsorised_rms,
+)
 from rlvitals_service.alerts.detectors.scales import noise_floor
 from rlvitals_service.alerts.detectors.track import History
 
-_SHORTEST_HISTORY = 5
+_SHORTEST_HISTORY = 5  # For noise to be measured.
+_BREAKOUT_STEPS = 3
+_BREAKOUT_SCATTER = 0.7  # Of `sigmas`, since the ranks are evidence too.
 _REFERENCE_STEPS = 15  # A jump is measured from this many steps, so that slow wander cancels.
 _STREAK_P_VALUE = 1e-5
 
@@ -20,6 +28,42 @@ def spike_or_shift(detector: Detector, history: History) -> Finding | None:
         if finding := _jump_in_window(detector, history, window):
             return finding
     return None
+
+
+def breakout(detector: Detector, history: History) -> Finding | None:
+    """A rank test: each of the latest steps matters, and is worse than every step before them.
+
+    It needs only a rough measure of noise, so it works in a run's first steps.
+    """
+    values, sign = history.values, detector.sign
+    if detector.breakout_after is None or history.span < detector.min_change:
+        return None
+    steps = _BREAKOUT_STEPS
+    if len(values) - steps < _SHORTEST_HISTORY:
+        steps += 1  # Over so few steps, three would be the worst by chance too often.
+    earlier, latest = values[:-steps], values[-steps:]
+    factor = detector.factor_after(len(earlier))
+    if factor is None or len(earlier) < detector.breakout_after:
+        return None
+    baseline = detector.level(earlier[-_REFERENCE_STEPS:])
+    if not all(detector.matters(value, baseline) for value in latest):
+        return None
+    if not detector.matters(detector.level(latest), baseline, factor):
+        return None
+    mildest, worst_before = (
+        sign * min(sign * v for v in latest),
+        sign * max(sign * v for v in earlier),
+    )
+    if not detector.matters(mildest, worst_before, factor=0.25):
+        return None
+    before, after = (
+        [detector.scaled(value, history.independent_samples) for value in stretch]
+        for stretch in (earlier, latest)
+    )
+    rise = detector.level(after) - detector.level(before[-_REFERENCE_STEPS:])
+    if rise <= _BREAKOUT_SCATTER * detector.sigmas * neighbour_scatter(before):
+        return None
+    return Finding("shift", steps, baseline)
 
 
 def streak(detector: Detector, history: History) -> Finding | None:
@@ -39,16 +83,16 @@ def _jump_in_window(detector: Detector, history: History, window: int) -> Findin
     """The jump's noise is how the same comparison came out at each earlier step."""
     points, values = history.points, history.values
     before = len(points) - window
-    factor = 1.0 if before >= detector.warm_up else detector.warm_up_factor
+    factor = detector.factor_after(before)
     if factor is None or before < _SHORTEST_HISTORY:
         return None
     reference = max(_REFERENCE_STEPS, 2 * window)
     baseline = detector.level(values[max(0, before - reference) : before])
     latest = values[before:]
-    if not (
-        detector.matters(detector.level(latest), baseline, factor)
-        and detector.matters(median(latest), baseline)
-    ):
+    if not detector.matters(detector.level(latest), baseline, factor):
+        return None
+    deciding = latest if detector.every_step else [median(latest)]
+    if not all(detector.matters(value, baseline) for value in deciding):
         return None
 
     def jump(scaled: list[float], end: int, width: int) -> float:
@@ -67,10 +111,12 @@ def _jump_in_window(detector: Detector, history: History, window: int) -> Findin
     # Most candidates end here, before the costly look at the whole history.
     if rise <= margin_for(floor * averaging) or contrast.could_be_chance():
         return None
-    past = contrast.scaled(points[:before])
+    episode = _lone_episode(detector, values[:before], baseline)
+    past = contrast.scaled([*points[: episode.start], *points[episode.stop : before]])
 
     def typical_jump(width: int) -> float:
-        return winsorised_rms([jump(past, end, width) for end in range(width + 2, before + 1)])
+        ends = range(width + 2, len(past) + 1)
+        return winsorised_rms([jump(past, end, width) for end in ends])
 
     noise = max(typical_jump(1), floor) * averaging
     margin = margin_for(max(noise, typical_jump(window)) if window > 1 else noise)
@@ -78,3 +124,17 @@ def _jump_in_window(detector: Detector, history: History, window: int) -> Findin
         return None
     calm_below = detector.scaled(baseline, history.independent_samples) + margin / 2
     return Finding("spike" if window == 1 else "shift", window, baseline, calm_below)
+
+
+def _lone_episode(detector: Detector, values: list[float], baseline: float) -> range:
+    """A run of steps that holds most of the bad ones, and so is an event and not noise.
+
+    It is left out of the noise, or one earlier dip would hide a later collapse.
+    """
+    runs = groupby(range(len(values)), lambda index: detector.matters(values[index], baseline))
+    episodes = [list(run) for is_bad, run in runs if is_bad]
+    longest = max(episodes, key=len, default=[])
+    stands_alone = len(longest) > max(1, sum(map(len, episodes)) / 2)
+    if not stands_alone or len(values) - len(longest) < _REFERENCE_STEPS:
+        return range(0)
+    return range(longest[0], longest[-1] + 1)

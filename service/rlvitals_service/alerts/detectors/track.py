@@ -11,6 +11,7 @@ BASELINE_STEPS = 160
 TYPICAL_STEPS = 30  # The level that a message calls usual is the median of this many.
 FIRING_STEPS = 20
 ANCHOR_STEPS = 40
+OPENING_STEPS = 5  # A climb is measured from the level of the first few steps.
 RAMP_GAP = 20  # A ramp is taken to have begun this many steps before the window that shows it.
 RELAPSE_STEPS = 25  # A fault that returns this soon must then stay away as long, or it would flap.
 _ABSENT_STEPS = 25
@@ -51,6 +52,10 @@ class Track(msgspec.Struct):
         """Whether values have stopped coming, allowing for a metric that skips steps."""
         return self.absent >= max(_ABSENT_STEPS, 2 * self.longest_absence)
 
+    def is_firing_at(self, step: int) -> bool:
+        """Whether this is the latest step of its alert."""
+        return bool(self.while_firing) and self.while_firing[-1].step == step
+
     def typical(self, before_step: float = float("inf")) -> float | None:
         """The median of the latest healthy steps. None if there are none."""
         values = [each.value for each in self.baseline[-TYPICAL_STEPS:] if each.step < before_step]
@@ -77,6 +82,11 @@ class Track(msgspec.Struct):
         if self.anchor and self.anchor.step == step:
             self.anchor = None
 
+    def forget_leading_zeros(self) -> None:
+        while self.baseline and not self.baseline[0].value:
+            del self.baseline[0]
+            self.anchor = None
+
     def add_healthy(self, detector: Detector, point: Observation) -> None:
         self.baseline.append(point)
         del self.baseline[:-BASELINE_STEPS]
@@ -87,13 +97,27 @@ class Track(msgspec.Struct):
             if self.anchor is None or detector.sign * (level - self.anchor.value) < 0:
                 self.anchor = Observation(point.step, level)
 
+    def amend(self, point: Observation) -> bool:
+        """Give a step of the baseline its new value. Return whether it is still remembered."""
+        for index, each in enumerate(self.baseline):
+            if each.step == point.step:
+                self.baseline[index] = point
+                return True
+        return False
+
+    def add_firing(self, point: Observation) -> None:
+        """Add a step of a firing alert, unless it is older than the latest."""
+        if self.latest is None or self.latest.step < point.step:
+            self.while_firing = [*self.while_firing, point][-FIRING_STEPS:]
+
     def start_firing(self, finding: Finding, point: Observation) -> None:
         """Take the steps that led up to a finding out of the baseline."""
         self.relapsed = bool(self.while_firing) and (
             sum(each.step > self.while_firing[-1].step for each in self.baseline) < RELAPSE_STEPS
         )
-        lead_up = finding.window - 1 + (RAMP_GAP if finding.shape == "ramp" else 0)
-        kept = max(0, len(self.baseline) - lead_up)
+        kept = max(0, len(self.baseline) - (finding.window - 1))
+        if finding.shape == "ramp":
+            kept = max(kept - RAMP_GAP, min(kept, OPENING_STEPS))
         self.while_firing = [*self.baseline[kept:], point][-FIRING_STEPS:]
         self.calm_steps = 0
         del self.baseline[kept:]

@@ -4,7 +4,17 @@ To add one, define it in the module of its family and list it in `_RULES`. Most 
 One that is not about a series' level subclasses `StepRule`, as `nonfinite` does.
 """
 
-from rlvitals_service.alerts.rules import liveness, mismatch, nonfinite, policy, rollouts, update
+from dataclasses import replace
+
+from rlvitals_service.alerts.rules import (
+    liveness,
+    mismatch,
+    nonfinite,
+    policy,
+    rollouts,
+    stability,
+    update,
+)
 from rlvitals_service.alerts.rules.base import Rule
 from rlvitals_service.alerts.rules.series import SeriesRule
 from rlvitals_service.alerts.rules.signals import WatchedMetric
@@ -17,10 +27,14 @@ _RULES: tuple[Rule, ...] = (
     mismatch.MASK_RATE_RULE,
     mismatch.ZERO_WEIGHT,
     mismatch.K3,
+    mismatch.ABS_LOG_RATIO,
     update.APPROXKL,
     update.CLIPFRAC,
     mismatch.EFFECTIVE_SAMPLE_SIZE,
+    stability.GRAD_NORM,
+    stability.REF_K3,
     policy.ENTROPY,
+    policy.RESPONSE_LENGTH,
     policy.REWARD,
     policy.TRUNCATION,
     rollouts.ZERO_ADVANTAGE,
@@ -31,4 +45,5 @@ BUILT_IN = {rule.name: rule for rule in _RULES}
 def watched_metric(name: str) -> WatchedMetric:
     """A metric as the built-in rules read and explain it, for a user's rule to do the same."""
     signals = (each for rule in _RULES if isinstance(rule, SeriesRule) for each in rule.signals)
-    return next((each.metric for each in signals if each.metric.name == name), WatchedMetric(name))
+    known = next((each.metric for each in signals if each.metric.name == name), WatchedMetric(name))
+    return replace(known, stands_in_for=None, skips_zero=False)  # The user's sees every value.

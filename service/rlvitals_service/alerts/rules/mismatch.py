@@ -25,8 +25,9 @@ from rlvitals_service.alerts.rules.signals import (
 
 _UNEVEN_LENGTHS = 2  # Long sequences dominate a token share, as if there were half as many.
 _STEADY_K3 = 1.3  # Under this multiple of its usual level, k3 has not risen.
-_TOKENS_LOST = replace(SHARE_RISES, limit=0.3, creep_factor=5)
-_K3_RISES = replace(KL_RISES, min_change=0.001, limit=0.1, creep_factor=10)
+_TOKENS_LOST = replace(SHARE_RISES, limit=0.3, creep_factor=5, climb_factor=5)
+_K3_RISES = replace(KL_RISES, min_change=0.001, limit=0.1, creep_factor=10, climb_factor=2)
+_K3_SPIKES = replace(KL_SPIKES, min_change=0.01)
 _CHECK_SAMPLERS = (
     "Check that the samplers use the trainer's temperature, top-p and precision, "
     "and get new weights."
@@ -142,8 +143,19 @@ ZERO_WEIGHT = SeriesRule(
 K3 = SeriesRule(
     name="k3",
     title="k3",
+    signals=(
+        *watch(WatchedMetric("k3", locate=_locate_with_k3), _K3_RISES, _K3_SPIKES),
+        # Both estimate the same KL, and some trainers log only this one.
+        *watch(WatchedMetric("k2", stands_in_for="k3"), _K3_RISES, _K3_SPIKES),
+    ),
+    advice=_advise_on_k3,
+)
+ABS_LOG_RATIO = SeriesRule(
+    name="abs_log_ratio",
+    title="Log-prob gap",
     signals=watch(
-        WatchedMetric("k3", locate=_locate_with_k3), _K3_RISES, replace(KL_SPIKES, min_change=0.01)
+        WatchedMetric("abs_log_ratio", locate=_locate_with_k3),
+        replace(KL_RISES, min_change=0.03, creep_factor=3, climb_factor=2),
     ),
     advice=_advise_on_k3,
 )

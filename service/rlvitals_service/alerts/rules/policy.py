@@ -10,7 +10,10 @@ from rlvitals_service.alerts.rules.series import SeriesRule
 from rlvitals_service.alerts.rules.signals import WatchedMetric, in_clusters_of, watch
 from rlvitals_service.alerts.rules.update import SHRINK_UPDATES, large_approxkl_rise
 
-_ENTROPY_RISES = Detector("log", min_ratio=2.5, windows=(3, 5), warm_up=15, warm_up_factor=3)
+_ENTROPY_RISES = Detector(
+    "log", min_ratio=2.5, windows=(3, 5), warm_up=15, warm_up_factor=3, breakout_after=3
+)
+_LENGTH_CHANGES = Detector("log", min_ratio=3, every_step=True, warm_up=15, ramp_factor=None)
 
 
 def _unless_updates_grew(advice: str) -> Callable[[Location, Evidence], str]:
@@ -24,12 +27,35 @@ ENTROPY = SeriesRule(
     signals=watch(
         "entropy",
         # The larger a rise is, the less it has to stand out.
-        replace(_ENTROPY_RISES, min_change=0.3, sigmas=6),
+        replace(_ENTROPY_RISES, min_change=0.3, sigmas=6, creep_factor=1.5, climb_factor=2),
         replace(_ENTROPY_RISES, min_change=1.5, sigmas=2.5),
+        # A healthy run's entropy falls tenfold, but takes its time.
+        Detector(
+            "log",
+            falling=True,
+            min_change=0.04,
+            min_ratio=6,
+            every_step=True,
+            warm_up_factor=4,
+            breakout_after=1,
+            ramp_factor=5,
+        ),
     ),
     advice=_unless_updates_grew(
-        "The policy may be turning to noise: read some responses, and consider an earlier "
-        "checkpoint with a lower learning rate."
+        "Read some responses, and check the entropy bonus, the sampling temperature and the "
+        "learning rate."
+    ),
+)
+RESPONSE_LENGTH = SeriesRule(
+    name="response_length",
+    title="Response length",
+    signals=watch(
+        "response_length",
+        replace(_LENGTH_CHANGES, falling=True, warm_up_factor=2.5, breakout_after=1, ramp_factor=4),
+        _LENGTH_CHANGES,
+    ),
+    advice=_unless_updates_grew(
+        "Read some responses, and check the stop tokens, the length limit and any length penalty."
     ),
 )
 REWARD = SeriesRule(
@@ -44,9 +70,11 @@ REWARD = SeriesRule(
             min_ratio=1.4,
             windows=(3, 10),
             warm_up=15,
-            warm_up_factor=3,
+            warm_up_factor=2.5,
+            breakout_after=3,
             streak_steps=20,
             creep_factor=2,
+            climb_factor=1.5,
         ),
     ),
     advice=_unless_updates_grew(
@@ -58,7 +86,16 @@ TRUNCATION = SeriesRule(
     title="Truncated responses",
     signals=watch(
         WatchedMetric("truncated_fraction", in_clusters_of(1)),
-        Detector("share", min_change=0.08, min_ratio=2, warm_up=20, warm_up_factor=7),
+        Detector(
+            "share",
+            min_change=0.08,
+            min_ratio=2,
+            warm_up=20,
+            warm_up_factor=5,
+            breakout_after=3,
+            creep_factor=4,
+            climb_factor=4,
+        ),
     ),
     advice=_unless_updates_grew(
         "Read some responses for repetition, and check the stop tokens and length limit."

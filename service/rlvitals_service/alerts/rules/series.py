@@ -7,8 +7,9 @@ import msgspec
 
 from rlvitals_service.alerts import detectors, phrases
 from rlvitals_service.alerts.detectors import recovery
+from rlvitals_service.alerts.detectors.detector import Finding
 from rlvitals_service.alerts.detectors.scales import Observation
-from rlvitals_service.alerts.detectors.track import TYPICAL_STEPS, Track
+from rlvitals_service.alerts.detectors.track import Track
 from rlvitals_service.alerts.evidence import Evidence
 from rlvitals_service.alerts.model import Alert
 from rlvitals_service.alerts.rules.base import AlertUpdate, Explanation, StepRule
@@ -54,6 +55,7 @@ class SeriesRule(StepRule[SeriesBreach]):
     def detect(self, step: PooledStep, state: RoleState) -> SeriesBreach | None:
         if not (readings := self._read(step, state)):
             return None
+        readings = [each for each in readings if not _is_idle(each)]
         readings = [rewound for each in readings if (rewound := _rewind(each))]
         for reading in readings:
             finding = detectors.detect(reading.signal.detector, reading.track, reading.point)
@@ -66,30 +68,44 @@ class SeriesRule(StepRule[SeriesBreach]):
                 for each in readings:
                     each.track.start_firing(finding, each.point)
                     state.tracks[each.key] = each.track
-                baseline = finding.baseline if is_main_metric else None
-                has_history = finding.shape != "level" or len(main.track.baseline) > _FEW_STEPS
-                if baseline is None and has_history:
-                    baseline = main.track.typical()
+                baseline = (
+                    _baseline(finding, main.track) if is_main_metric else main.track.typical()
+                )
                 signal = reading.signal if is_main_metric else main.signal
                 return SeriesBreach(signal, main.track, finding, baseline)
         for each in readings:
             each.track.add_healthy(each.signal.detector, each.point)
+            if each.signal.metric.skips_zero and each.point.value:
+                each.track.forget_leading_zeros()
         return None
 
     def explain(self, breach: SeriesBreach, evidence: Evidence) -> Explanation:
-        explanation = explain_breach(self.title, self.advice, breach, evidence)
-        return replace(explanation, is_critical=self._is_critical(breach.track.while_firing[-1]))
+        metric = breach.signal.metric
+        title = metric.name if metric.stands_in_for else self.title
+        explanation = explain_breach(title, self.advice, breach, evidence)
+        onset = explanation.first_step if breach.finding.onset is None else breach.finding.onset
+        is_critical = self._is_critical(breach.track.while_firing[-1])
+        return replace(explanation, first_step=onset, is_critical=is_critical)
 
     def follow(self, step: PooledStep, state: RoleState, alert: Alert) -> AlertUpdate | None:
         points = {each.key: each.point for each in self._read(step, state)}
+        if self.name not in state.findings:  # Another kind of rule had this name when it fired.
+            return AlertUpdate("disabled")
         key, finding = state.findings[self.name]
+        for other in points.keys() - {key}:
+            state.tracks[other].add_firing(points[other])
         if (signal := self.signals_by_key.get(key)) is None:
             return AlertUpdate("disabled")
         metric, track, point = signal.metric.name, state.tracks[key], points.get(key)
         if track.is_abandoned:
             gap = f"{metric} then had no value for {track.absent} steps"
             return AlertUpdate("unreported", note=f"{gap}, so it is not known to have recovered.")
-        if point is None or (track.latest and point.step <= track.latest.step):
+        if point is None:
+            return None
+        if track.latest and point.step <= track.latest.step:
+            # While a late rank is still bad, the newer steps are calm only because they lack it.
+            if recovery.shows(signal.detector, finding, point.value):
+                track.calm_steps = 0
             return None
         if recovery.advance(signal.detector, track, finding, point):
             return AlertUpdate("recovered")
@@ -97,6 +113,25 @@ class SeriesRule(StepRule[SeriesBreach]):
             note = f"It reached {phrases.value(metric, point.value)} at step {point.step}."
             return AlertUpdate(escalate=True, note=note)
         return None
+
+    def review(self, step: PooledStep, state: RoleState, alert: Alert) -> SeriesBreach | None:
+        fired, finding = state.findings[self.name]
+        signals = self.signals_by_key
+        keys = (key for key in (fired, *signals) if key in signals and key in state.tracks)
+        key = next((key for key in keys if signals[key].metric.name == alert.metric), None)
+        if key is None or not all(
+            state.tracks[each].is_firing_at(step.number) for each in (key, fired)
+        ):
+            return None
+        value = state.tracks[fired].while_firing[-1].value
+        if not recovery.shows(signals[fired].detector, finding, value):
+            return None
+        return SeriesBreach(signals[key], state.tracks[key], finding, alert.baseline)
+
+    def magnitude(self, breach: SeriesBreach) -> float | None:
+        return breach.signal.detector.magnitude(
+            breach.track.while_firing[-1].value, breach.baseline
+        )
 
     def times_baseline(self, evidence: Evidence) -> float | None:
         """This rule's metric as a multiple of its usual level, for another rule's advice.
@@ -130,18 +165,32 @@ class SeriesRule(StepRule[SeriesBreach]):
         return self.critical_from is not None and point.value >= self.critical_from
 
 
+def _is_idle(reading: SignalReading) -> bool:
+    """Whether it is a zero to skip. Zeros are the baseline only while there is nothing else."""
+    if not reading.signal.metric.skips_zero or reading.point.value:
+        return False
+    return any(each.value for each in reading.track.baseline[-1:])
+
+
 def _rewind(reading: SignalReading) -> SignalReading | None:
     """Take a track back to before a step that it has already seen. None if that is too long ago."""
     track, step, latest = reading.track, reading.point.step, reading.track.latest
     if latest is None or latest.step < step:
         return reading
     if latest.step > step:
-        if all(each.step != step for each in track.baseline[-TYPICAL_STEPS:]):
+        if not track.amend(reading.point):
             return None
         # A late rank's record is tried on a copy, which is kept only if it fires.
         track = msgspec.structs.replace(track)
     track.roll_back(step)
     return msgspec.structs.replace(reading, track=track)
+
+
+def _baseline(finding: Finding, track: Track) -> float | None:
+    """The level that a series moved from. One that passed a limit at once has none."""
+    if finding.baseline is None and len(track.baseline) > _FEW_STEPS:
+        return track.typical()
+    return finding.baseline
 
 
 def _has_moved(reading: SignalReading) -> bool:

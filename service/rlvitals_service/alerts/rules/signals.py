@@ -34,16 +34,20 @@ class WatchedMetric:
         independent_samples: For a share. Without it, they are estimated from the share's scatter.
         is_token_share: It is a share of tokens, whose number helps with that estimate.
         locate: Finds where a change in it is.
+        stands_in_for: It is read only at steps that lack this other metric.
+        skips_zero: A zero means that the step did nothing, and says nothing of the usual level.
     """
 
     name: str
     independent_samples: SampleCounter | None = None
     is_token_share: bool = False
     locate: Locator = suspects.locate
+    stands_in_for: str | None = None
+    skips_zero: bool = False
 
     def observe(self, step: PooledStep) -> Observation | None:
         summary = step.stats.get(self.name)
-        if summary is None or (mean := summary.mean) is None:
+        if summary is None or (mean := summary.mean) is None or self.stands_in_for in step.stats:
             return None
         count_samples = self.independent_samples
         samples = count_samples(summary, step.stats) if count_samples else None

@@ -43,7 +43,8 @@ APPROXKL = SeriesRule(
     name="approxkl",
     title="approxkl",
     signals=watch(
-        "approxkl",
+        # It is exactly zero at the first update on each batch.
+        WatchedMetric("approxkl", skips_zero=True),
         replace(KL_RISES, min_change=0.003, ramp_change=0.015, limit=0.2),
         replace(KL_SPIKES, min_change=0.03),
     ),
