@@ -17,6 +17,7 @@ INTRODUCTION = f"""\
 - A NaN or infinite input goes into `nonfinite`, not `count`. The rejection rates count it anyway.
 - A log-ratio is clamped to ±{catalog.LOG_RATIO_LIMIT:g} before every use but the vetoes'.
 - Any other name is welcome too, and is pooled in the same way.
+- Evaluations go in the role `eval`. Their scores are `reward` and `reward/NAME`, and higher is better.
 
 Every metric is a `Summary`. Summaries merge with `+`, in any order.
 
@@ -33,6 +34,8 @@ def render() -> str:
     metrics = list(catalog.METRICS.values())
     after = metrics.index(catalog.METRICS["seq_rejection_fraction"]) + 1
     metrics[after:after] = [catalog.describe(f"{catalog.CRITERION_PREFIX}CRITERION")]
+    after = metrics.index(catalog.METRICS["reward"]) + 1
+    metrics[after:after] = [catalog.describe(f"{catalog.COMPONENT_PREFIX}NAME")]
     lines = [INTRODUCTION.rstrip()]
     for group, members in groupby(metrics, key=lambda metric: metric.group):
         lines += ["", f"## {group}", "", "| Metric | Over | Value | Meaning |", "|---|---|---|---|"]

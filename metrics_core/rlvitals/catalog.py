@@ -17,6 +17,10 @@ HEADLINE = ("rejection_fraction", "k3", "approxkl", "clipfrac")
 LENGTH_LABEL = "response_length"
 """The slice label under which rejection is broken down by length."""
 CRITERION_PREFIX = "rejection_fraction/"
+COMPONENT_PREFIX = "reward/"
+"""Starts the name of one part of the reward or, in an evaluation, of one score."""
+FORMERLY_CUSTOM = ("grad_norm", "lr")
+"""Metrics that joined the catalog after a release, and so keep the names that they had there."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Metric:
 
 
 _DRIFT, _MISMATCH, _REJECTION = "Policy drift", "Engine mismatch", "Rejection"
-_CRITIC, _ROLLOUTS = "Critic", "Rollouts"
+_CRITIC, _ROLLOUTS, _OPTIMIZER = "Critic", "Rollouts", "Optimizer"
 
 # fmt: off
 _METRICS = (
@@ -114,6 +118,11 @@ _METRICS = (
            "The length of a response, in tokens."),
     Metric("truncated_fraction", _ROLLOUTS, "sequences", "as given",
            "The share of responses that hit the length limit.", fraction=True),
+
+    Metric("grad_norm", _OPTIMIZER, "updates", "as given",
+           "The norm of the policy's gradient, before clipping."),
+    Metric("lr", _OPTIMIZER, "updates", "as given",
+           "The policy's learning rate."),
 )
 # fmt: on
 
@@ -122,7 +131,11 @@ DERIVED = tuple(metric for metric in _METRICS if metric.source)
 
 
 def describe(name: str) -> Metric | None:
-    """Look up a built-in metric, or one criterion's rejection rate. None for any other name."""
+    """Look up a built-in metric, a criterion's rejection rate or a reward component, or None."""
+    if name.startswith(COMPONENT_PREFIX):
+        component = name.removeprefix(COMPONENT_PREFIX)
+        meaning = f"The reward component or evaluation score {component}, before any weighting."
+        return replace(METRICS["reward"], name=name, meaning=meaning)
     if not name.startswith(CRITERION_PREFIX):
         return METRICS.get(name)
     criterion = name.removeprefix(CRITERION_PREFIX)

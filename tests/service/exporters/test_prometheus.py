@@ -131,6 +131,20 @@ def test_criteria_stay_out_of_the_overall_rejection_families(store):
     }
 
 
+def test_a_metric_that_joined_the_catalog_keeps_its_custom_series(store):
+    store.step(1, {"grad_norm": 2, "lr": 0.5, "reward/format": 0.25})
+    expected = {
+        "rlvitals_grad_norm": 2,
+        "rlvitals_grad_norm_sum_total": 2,
+        "rlvitals_custom{metric=grad_norm}": 2,
+        "rlvitals_custom_positive_sum_total{metric=grad_norm}": 2,
+        "rlvitals_lr": 0.5,
+        "rlvitals_custom{metric=lr}": 0.5,
+        "rlvitals_custom{metric=reward/format}": 0.25,
+    }
+    assert expected.items() <= trainer(store).items()
+
+
 def test_every_family_is_valid_in_both_formats(store):
     names = [*catalog.METRICS, "rejection_fraction/veto", "rejection_fraction/", *ODD_NAMES]
     for step, value in enumerate(("NaN", -1, 1)):

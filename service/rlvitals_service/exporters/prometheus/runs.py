@@ -71,12 +71,12 @@ class RunCollector(Collector):
             hidden = set([name for name in tallies if name not in catalog.METRICS][MAX_CUSTOM:])
             for name, tally in tallies.items():
                 if name not in hidden:
-                    metric, all_labels = _family_and_labels(name, labels)
-                    families[metric].add_tally(all_labels, tally)
+                    for metric, all_labels in _families_and_labels(name, labels):
+                        families[metric].add_tally(all_labels, tally)
             for name, (_, mean) in role_totals.latest.items():
                 if mean is not None and name not in hidden:
-                    metric, all_labels = _family_and_labels(name, labels)
-                    _add(families[metric].mean, all_labels, mean)
+                    for metric, all_labels in _families_and_labels(name, labels):
+                        _add(families[metric].mean, all_labels, mean)
         candidates = [
             steps,
             nonfinite,
@@ -146,13 +146,14 @@ def _slice_tallies(slices: SliceTotals) -> Iterator[tuple[str, Labels, Tally]]:
                 yield metric, {"label": label, "slice": value}, tally
 
 
-def _family_and_labels(name: str, labels: Labels) -> tuple[str, Labels]:
-    """The metric whose families hold `name`, and its labels there."""
+def _families_and_labels(name: str, labels: Labels) -> Iterator[tuple[str, Labels]]:
+    """Each metric whose families hold `name`, and its labels there."""
     if name in catalog.METRICS:
-        return name, labels
+        yield name, labels
     if name.startswith(catalog.CRITERION_PREFIX):
-        return _CRITERION.name, labels | {"criterion": name.removeprefix(catalog.CRITERION_PREFIX)}
-    return _CUSTOM.name, labels | {"metric": name}
+        yield _CRITERION.name, labels | {"criterion": name.removeprefix(catalog.CRITERION_PREFIX)}
+    elif name not in catalog.METRICS or name in catalog.FORMERLY_CUSTOM:
+        yield _CUSTOM.name, labels | {"metric": name}
 
 
 def _add(family: Metric, labels: Labels, value: float, suffix: str = "") -> None:
