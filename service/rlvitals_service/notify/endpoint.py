@@ -1,6 +1,8 @@
 """Posting JSON for a receiver. Its address and headers are secrets, so no error or log has them."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Annotated, Any
 from urllib.parse import unquote
@@ -15,13 +17,24 @@ from rlvitals_service.errors import SetupError
 from rlvitals_service.notify.receiver import DeliveryError, Identifier, ReceiverConfig
 
 _TIMEOUT = urllib3.Timeout(connect=5, read=10)
-_RETRY_REFUSAL_SECONDS = 3600.0
+RETRY_REFUSAL_SECONDS = 3600.0
+_MAX_REPLY_BYTES = 4096
 
 # urllib3 logs the address of each request, and as a warning if the reply's headers are malformed.
-# These filters drop its records while a thread is in `post`.
+# These filters drop its records while a thread is in `unlogged`.
 _posting = ContextVar("posting", default=False)
 for _module in ("connection", "connectionpool", "poolmanager", "response", "util.retry"):
     logging.getLogger(f"urllib3.{_module}").addFilter(lambda _record: not _posting.get())
+
+
+@contextmanager
+def unlogged() -> Iterator[None]:
+    """Keep this thread's requests out of urllib3's log."""
+    token = _posting.set(True)
+    try:
+        yield
+    finally:
+        _posting.reset(token)
 
 
 def check_url(url: str) -> str:
@@ -77,28 +90,56 @@ class Endpoint:
             ) from None
 
     def post(self, body: Any) -> None:
-        """Post `body` as JSON, once. Anything but a 2xx reply raises `DeliveryError`."""
-        token = _posting.set(True)
-        try:
-            reply = self._http.request(
-                "POST",
-                self._url,
-                body=msgspec.json.encode(body),
-                headers=self._headers,
-                timeout=_TIMEOUT,
-                retries=False,
-                redirect=False,
-                preload_content=False,
-            )
-            # The body is left unread: it may be endless, or echo the address.
+        """Post `body` as JSON, once. Any reply but a 2xx with no error code raises an error."""
+        with unlogged():
+            try:
+                reply = self._http.request(
+                    "POST",
+                    self._url,
+                    body=msgspec.json.encode(body),
+                    headers=self._headers,
+                    timeout=_TIMEOUT,
+                    retries=False,
+                    redirect=False,
+                    preload_content=False,
+                )
+            except (urllib3.exceptions.HTTPError, OSError) as error:
+                raise DeliveryError(f"can't be reached ({_cause(error)}).") from None
+            is_success = 200 <= reply.status < 300
+            code = _error_code(reply) if is_success else None
             reply.close()
             reply.release_conn()
-        except (urllib3.exceptions.HTTPError, OSError) as error:
-            raise DeliveryError(f"can't be reached ({_cause(error)}).") from None
-        finally:
-            _posting.reset(token)
-        if not 200 <= reply.status < 300:
-            raise _refusal(reply.status, retry_after_seconds(reply))
+        if not is_success:
+            raise refusal(reply.status, retry_after_seconds(reply))
+        if code:
+            raise DeliveryError(
+                f"answered HTTP {reply.status}, but with the error code {code}. A chat service "
+                'such as Feishu needs a receiver of type = "apprise".',
+                RETRY_REFUSAL_SECONDS,
+            )
+
+
+class _CodedReply(msgspec.Struct):
+    """Feishu and Lark report a failure in `code`, and DingTalk and WeCom in `errcode`."""
+
+    code: int = 0
+    errcode: int = 0
+    msg: Any = None
+    message: Any = None
+
+
+def _error_code(reply: urllib3.BaseHTTPResponse) -> int | None:
+    """The code of a failure that a 2xx reply holds, if it holds one.
+
+    The body may be endless or echo the address, so it gets one read, and only a number is kept.
+    """
+    try:
+        body = msgspec.json.decode(reply.read1(_MAX_REPLY_BYTES), type=_CodedReply)
+    except (urllib3.exceptions.HTTPError, OSError, ValueError, RecursionError):
+        return None
+    # Other services put their own code for success there, such as 1, 200 or 20000.
+    says_success = str(body.msg or body.message).lower() in ("ok", "success")
+    return body.errcode or (body.code if body.code >= 400 and not says_success else None)
 
 
 def _cause(error: BaseException) -> str:
@@ -108,7 +149,9 @@ def _cause(error: BaseException) -> str:
     return type(error).__name__
 
 
-def _refusal(status: int, retry_after: float) -> DeliveryError:
+def refusal(
+    status: int, retry_after: float = 0.0, advice: str = "Check its url and headers."
+) -> DeliveryError:
     """The error for an HTTP status, with how long the message is worth retrying."""
     answer = f"answered HTTP {status}."
     if status in (408, 429) or status > 500:
@@ -116,13 +159,11 @@ def _refusal(status: int, retry_after: float) -> DeliveryError:
     # For the next few, either the setup is wrong or this one message is. So the message is retried
     # long enough to correct the setup, and then dropped, so that it can't block the later ones.
     if status == 500:
-        return DeliveryError(answer, _RETRY_REFUSAL_SECONDS, retry_after)
+        return DeliveryError(answer, RETRY_REFUSAL_SECONDS, retry_after)
     if status < 400:
         return DeliveryError(
-            f"{answer} Give the address that it redirects to.", _RETRY_REFUSAL_SECONDS
+            f"{answer} Give the address that it redirects to.", RETRY_REFUSAL_SECONDS
         )
     if status in (401, 403, 404, 405, 407):
-        return DeliveryError(
-            f"{answer} Check its url and headers.", _RETRY_REFUSAL_SECONDS, retry_after
-        )
+        return DeliveryError(f"{answer} {advice}", RETRY_REFUSAL_SECONDS, retry_after)
     return DeliveryError(answer, give_up_after=0)

@@ -6,10 +6,11 @@ from typing import Annotated
 from pydantic import Field
 
 from rlvitals_service.notify.receiver import Receiver, ReceiverConfig, ReceiverContext, WandbAlert
-from rlvitals_service.notify.receivers import alertmanager, grafana, slack, wandb, webhook
+from rlvitals_service.notify.receivers import alertmanager, apprise, grafana, slack, wandb, webhook
 
 AnyReceiverConfig = Annotated[
     alertmanager.AlertmanagerConfig
+    | apprise.AppriseConfig
     | slack.SlackConfig
     | webhook.WebhookConfig
     | grafana.GrafanaConfig
