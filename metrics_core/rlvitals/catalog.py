@@ -13,6 +13,7 @@ from rlvitals.summary import Summary
 LOG_RATIO_LIMIT = 20.0
 """Log-ratios are clamped to this size before every use but the vetoes'."""
 
+TRAINER_ROLE, EVAL_ROLE = "trainer", "eval"
 HEADLINE = ("rejection_fraction", "k3", "approxkl", "clipfrac")
 LENGTH_LABEL = "response_length"
 """The slice label under which rejection is broken down by length."""

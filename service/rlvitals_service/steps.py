@@ -10,9 +10,10 @@ from enum import IntEnum
 
 import msgspec
 
+from rlvitals import catalog
 from rlvitals.wire import MAX_INTEGER
 
-EVAL_ROLE = "eval"
+EVAL_ROLE = catalog.EVAL_ROLE
 """Evaluations come in any order, so repeating one replaces that step and rolls back no others."""
 ALL_SENDERS = -1
 """The value of `reporters` that has every sender's bit set."""

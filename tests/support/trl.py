@@ -137,6 +137,10 @@ class ExpectedOfGroups(Expected):
             self.add(truncated_fraction=ids[-1] not in (EOS, PAD), invalid_fraction=reward is None)
             if reward is not None:
                 self.add(reward=reward)
+        for function in letters, brevity:
+            for score in function(completions):
+                if score is not None:
+                    self.add(**{f"reward/{function.__name__}": score})
 
     def _scored(self, batch, _):
         if not self.trainer.model.training:

@@ -1,19 +1,68 @@
 """A reporter that begins and ends with a trainer's loop, in a process that may outlive it."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
 
+from rlvitals.catalog import EVAL_ROLE
 from rlvitals.integrations.patching import HookRun
+from rlvitals.reporting.identity import DefaultAttempt
 from rlvitals.reporting.reporter import Reporter
 
 
 class TrainingReporter(Reporter):
     """It stays open between one `train()` and the next, while the run shows as ended."""
 
+    _evaluations: Reporter | None = None
+    """Reports the role `eval`, from the first evaluation until this reporter rests or closes."""
+    _is_evaluating = False
+
+    def log_evaluation(self, step: int, values: Mapping[str, Any]) -> None:
+        """Report an evaluation in the role `eval`. Only one process may call this."""
+        member = self._member
+        if not (values and member and member.is_open):
+            return
+        if self._evaluations is None:
+            sender, destination = member.sender.identity, member.sender.destination
+            self._evaluations = Reporter(
+                sender.run,
+                destination.url,
+                role=EVAL_ROLE,
+                rank=0,
+                world_size=1,
+                attempt=DefaultAttempt(sender.attempt)
+                if sender.default_attempt
+                else sender.attempt,
+                token=destination.token,
+                spool_dir=destination.spool_root,
+            )
+        self._evaluations.log(step, values)
+        self._evaluations.end_step(step)
+
+    def flush(self, timeout: float | None = 10.0) -> bool:
+        began = time.monotonic()
+        stored = super().flush(timeout)
+        if self._evaluations is None:
+            return stored
+        left = None if timeout is None else max(0.0, began + timeout - time.monotonic())
+        return self._evaluations.flush(left) and stored
+
+    def _close(self, error: BaseException | None) -> None:
+        self._end_evaluations()
+        super()._close(error)
+
+    def _end_evaluations(self) -> None:
+        """An open role would keep the run `running`. The trainer's role reports any exception."""
+        evaluations, self._evaluations = self._evaluations, None
+        if evaluations:
+            evaluations._close(None)
+
     def follow_training(self) -> HookRun:
         """A hook around `train()`. The run ends as `train()` does, even if the caller goes on."""
         member = self._member
         if not (member and member.is_open):
             return
+        self._end_evaluations()  # A later `train()` has a new attempt.
         member.sender.begin_training(member)
         failure = None
         try:
@@ -22,15 +71,21 @@ class TrainingReporter(Reporter):
             failure = member.failure(error)
             raise
         finally:
+            self._end_evaluations()
             if member.is_open:
                 member.sender.end_training(member, failure)
 
     def follow_evaluation(self) -> HookRun:
         """A hook around `evaluate()`. After training, what it logs leaves the run ended."""
+        if self._is_evaluating:  # It calls itself for each of several data sets.
+            return
+        self._is_evaluating = True
         try:
             yield
         finally:
+            self._is_evaluating = False
             if (member := self._member) and member.is_open and member.resting:
+                self._end_evaluations()
                 member.sender.end_training(member, None)
 
 

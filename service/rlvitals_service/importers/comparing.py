@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from rlvitals import wire
+from rlvitals import catalog, wire
 from rlvitals.summary import Summary, merge_named
 from rlvitals_service.errors import SetupError
 from rlvitals_service.importers.contents import ImportedRun, RecordSource, SourcedRecord, source_of
@@ -17,6 +17,8 @@ _FIRST_SEQ = 2**51
 _EXPORT_SEQ = 2**52
 
 StepKey = tuple[str, int, int]  # A role, an attempt and a step.
+_StepValues = dict[tuple[int, int], dict[tuple[str, str], str]]
+"""For each attempt and step, the value of each role's metrics. As text, a NaN equals itself."""
 
 
 def missing(run: ImportedRun, stored: Iterable[wire.Push]) -> list[SourcedRecord]:
@@ -39,6 +41,8 @@ def missing(run: ImportedRun, stored: Iterable[wire.Push]) -> list[SourcedRecord
     )
     stored_markers = {(source, record.step, record.last) for source, record in in_sidecar}
 
+    stored_steps = _values_by_step(in_sidecar)
+
     wanted = []
     for source, record in in_file:
         if _step_key(source, record) in equal_steps:
@@ -53,13 +57,34 @@ def missing(run: ImportedRun, stored: Iterable[wire.Push]) -> list[SourcedRecord
             new = replace(new, seq=next_seq[_process(source)])
             next_seq[_process(source)] += 1
         wanted.append((source, new))
-    if wanted and unmatched.total():  # Each side has values that the other lacks.
-        source, record = wanted[0]
+    differing = [entry for entry in wanted if not _only_copies(*entry, stored_steps)]
+    if differing and unmatched.total():  # Each side has values that the other lacks.
+        source, record = differing[0]
         raise SetupError(
             f"The sidecar has a different run named {run.name!r}: they part at step {record.step} "
             f"of {source.role!r}. Give another name with --run, or `rlvitals delete` that run."
         )
     return wanted
+
+
+def _values_by_step(entries: list[SourcedRecord]) -> _StepValues:
+    steps: _StepValues = defaultdict(dict)
+    for source, record in entries:
+        for name, stat in record.stats.items():
+            steps[source.attempt, record.step][source.role, name] = str(stat)
+    return steps
+
+
+def _only_copies(source: RecordSource, record: wire.Record, stored: _StepValues) -> bool:
+    """Whether a record just repeats stored values under catalog names that its step lacks.
+
+    A log that an earlier release imported lacks such copies, and is still the same run.
+    """
+    known = stored.get((source.attempt, record.step), {})
+    return bool(record.stats) and all(
+        catalog.describe(name) and (source.role, name) not in known and str(stat) in known.values()
+        for name, stat in record.stats.items()
+    )
 
 
 def _without_repeats(entries: Iterable[SourcedRecord]) -> Iterator[SourcedRecord]:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlvitals import wire
+from rlvitals.dialects import normalise
 from rlvitals_service.errors import SetupError
 from rlvitals_service.importers import formats
-from rlvitals_service.importers.dialects import normalise
 from rlvitals_service.importers.input_file import error_at
 from rlvitals_service.importers.rows import name_problem
 from rlvitals_service.intake.check import CheckedPush, check_push

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rlvitals_service.importers import dialects, json_text, push_lines, tables
+from rlvitals import dialects
+from rlvitals_service.importers import json_text, push_lines, tables
 from rlvitals_service.importers.input_file import InputFile, error_at
 from rlvitals_service.importers.rows import LocatedPush, LoggedRow, to_pushes
 

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from rlvitals import wire
-from rlvitals_service.importers import dialects
+from rlvitals import dialects, wire
+from rlvitals.catalog import EVAL_ROLE, TRAINER_ROLE
 from rlvitals_service.importers.input_file import error_at
-from rlvitals_service.steps import EVAL_ROLE
 
 Value = float | wire.Stat
 """A float is an average that the trainer took, and whose count is unknown."""
@@ -78,6 +77,7 @@ def _by_role(rows: list[LoggedRow], dialect: dialects.Dialect | None) -> dict[st
     used = {name for row in rows for name in row.values}
     dialect = dialect or dialects.recognise(used)
     translated = {name: dialect.translate(name) for name in used}
+    copies = {name: copy for name in used if (copy := dialect.copy_of(name))}
     roles: defaultdict[str, list[LoggedRow]] = defaultdict(list)
     for row in rows:
         parts: defaultdict[str, dict[str, Value]] = defaultdict(dict)
@@ -91,9 +91,13 @@ def _by_role(rows: list[LoggedRow], dialect: dialects.Dialect | None) -> dict[st
                 raise error_at(
                     row.where, f"{name!r} and another name are both {metric!r}. Drop one."
                 )
+        for name, value in row.values.items():
+            if name in copies and not row.role:
+                role, metric = copies[name]
+                parts[role].setdefault(metric, value)  # A column of that very name comes first.
         # Transformers stamps its evaluations with the epoch, which makes no training step.
-        if EVAL_ROLE in parts and set(parts.get(dialects.TRAINER_ROLE, ())) == {"trl/epoch"}:
-            del parts[dialects.TRAINER_ROLE]
+        if EVAL_ROLE in parts and set(parts.get(TRAINER_ROLE, ())) == {"trl/epoch"}:
+            del parts[TRAINER_ROLE]
         for role, values in parts.items():
             roles[role].append(replace(row, values=values))
     return roles

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from rlvitals import catalog, wire
-from rlvitals_service.importers.dialects import TRAINER_ROLE
+from rlvitals.catalog import TRAINER_ROLE
 from rlvitals_service.importers.input_file import error_at
 from rlvitals_service.importers.numbers import AmbiguousNumberError, NumberReader, is_empty
 from rlvitals_service.importers.rows import LoggedRow, Value

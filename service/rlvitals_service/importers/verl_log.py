@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from rlvitals_service.importers import dialects
+from rlvitals import dialects
 from rlvitals_service.importers.input_file import (
     InputFile,
     error_at,

@@ -68,6 +68,16 @@ def test_figures_are_pooled_and_training_is_unchanged(
         logged = [(log["step"], 1, log[name]) for log in watched.state.log_history if name in log]
         points = sidecar.points(run, f"trl/{name}")
         assert [(each["step"], each["count"], each["mean"]) for each in points] == logged != []
+    for role, metric, name in [
+        ("trainer", "grad_norm", "grad_norm"),
+        ("trainer", "lr", "learning_rate"),
+        ("eval", "reward", "eval_reward"),
+        ("eval", "reward/brevity", "eval_rewards/brevity/mean"),
+    ]:
+        logged = [(log["step"], log[name]) for log in watched.state.log_history if name in log]
+        points = sidecar.points(run, metric, role=role)
+        assert [(each["step"], each["mean"]) for each in points] == logged != []
+    assert sidecar.get("/v1/runs", run=run)["runs"][0]["state"] == "finished"
     for absent in "k3", "rejection_fraction":
         assert sidecar.points(run, absent) == []
         assert sum(absent in warning for warning in warnings()) == 1

@@ -41,6 +41,8 @@ def saved(tmp_path):
 
 def test_a_verl_log():
     assert values(SAMPLES / "verl.txt") == {
+        "eval:reward/gsm8k": {0: 0.25, 3: 0.5},
+        "trainer:lr": {1: 1e-06, 2: 1e-06, 3: 1e-06},
         "eval:verl/val-core/gsm8k/reward/mean@1": {0: 0.25, 3: 0.5},
         "trainer:clipfrac": {1: 0.01, 2: 0.02, 3: 0.03},
         "trainer:reward": {1: -0.5, 2: None, 3: 1},

@@ -106,6 +106,8 @@ def test_each_token_counts_once_and_training_is_unchanged(launch, sidecar, run, 
     own = sidecar.points(run, "areal/ppo_actor/update/grad_norm", role="driver")
     assert [(p["step"], p["count"], p["mean"]) for p in own] == [(0, 1, 1.5), (1, 1, 1.5)]
     assert sidecar.points(run, "areal/eval-rollout/reward", role="driver") == []
+    assert [p["mean"] for p in sidecar.points(run, "grad_norm", role="driver")] == [1.5, 1.5]
+    assert [p["mean"] for p in sidecar.points(run, "reward", role="eval")] == [9.0, 9.0]
 
 
 @pytest.mark.parametrize(

@@ -107,6 +107,7 @@ def test_each_token_counts_once_and_training_is_unchanged(launch, sidecar, run, 
         touched = [len(s.mask) > 1 for s in tokens.samples]
         expected["seq_rejection_fraction"] = None if "cp" in layout else touched
         expected |= {"slime/train/grad_norm": [1.5, 1.5], "slime/perf/train_time": [2.0]}
+        expected["grad_norm"] = [1.5, 1.5]
         assert_pooled(sidecar, run, step, expected | {"slime/train/step": None})
     updates = sidecar.get("/v1/series", run=run, metric="approxkl", by="update")["series"]
     assert [series["labels"] for series in updates] == [{"update": "0"}, {"update": "1"}]

@@ -254,7 +254,9 @@ def _legacy(config, invalid):
         others = {"multi_modal_inputs": np.array([{}] * len(rows))}
         if invalid is not None:
             others["invalid"] = np.array([row in invalid for row in rows])
-        return DataProto.from_dict(tensors, others, meta_info={"timing": {}})
+        others |= {"acc": np.array(rows) % 2 == 1, "pred": np.array(["42"] * len(rows))}
+        meta_info = {"timing": {}, "reward_extra_keys": ["acc", "pred"]}
+        return DataProto.from_dict(tensors, others, meta_info=meta_info)
 
     prompts = [{"dummy": torch.zeros(1), "data_source": source(row)} for row in rows[::N]]
     roles = {Role.ActorRollout: None}
@@ -270,6 +272,7 @@ def _v1(config, invalid, queue, earlier_outputs):
         for row, session, index in outputs + [(r, s, 0) for r, s in earlier_outputs.items()]:
             uid = f"{global_steps}-{trainer.local_trigger_step}-{BATCH['group_id'][session]}"
             info = {} if invalid is None else {"invalid": session in invalid}
+            info |= {"acc": session % 2 == 1, "pred": "42"}
             field = _rollout(row, config.actor_rollout_ref.rollout.calculate_log_probs)
             field |= {"uid": uid, "data_source": source(session), "num_turns": 2}
             field |= {"extra_fields": {"reward_extra_info": info}}

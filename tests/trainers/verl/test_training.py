@@ -91,6 +91,7 @@ def test_figures_are_pooled_over_tokens_ranks_and_sources(loop, sidecar, run, ki
     assert 0 < expected["driver"]["rejection_fraction"].mean() < 1
     assert_reported(sidecar, run, expected)
     assert_reported(sidecar, run, {"driver": {"verl/actor/grad_norm": np.array([2.5])}})
+    assert_reported(sidecar, run, {"driver": {"grad_norm": np.array([2.5])}})
     for source in ("math", "code"):
         part, _ = observations(loop.BATCH, [row for row in rows if loop.source(row) == source])
         for role, metrics in part.items():
@@ -235,13 +236,15 @@ def test_a_step_of_several_batches_ends_with_its_last(loop, sidecar, run):
 def test_a_resume_supersedes_only_the_steps_that_it_redoes(loop, sidecar, run, monkeypatch):
     def resume(trainer):
         trainer.global_steps = 1
-        trainer._validate = lambda: {"val-core/acc": 0.5}
+        trainer._validate = lambda: {"val-core/math/acc/mean@1": 0.5}
 
     monkeypatch.setenv("RLVITALS_RUN", f"tests/{run}")
     monkeypatch.setenv("RLVITALS_ATTEMPT", "100")
     loop.train("v1", "first", {"trainer.total_training_steps": 3})
     monkeypatch.setenv("RLVITALS_ATTEMPT", "200")
     loop.train("v1", "second", {"trainer.val_before_train": True}, prepare=resume)
+    scores = sidecar.points(f"tests/{run}", "reward/math", role="eval")
+    assert (scores[0]["step"], scores[0]["mean"]) == (1, 0.5)
     assert_reported(sidecar, run, observations(loop.BATCH, loop.rows_of("v1"))[0])
 
 
@@ -262,6 +265,7 @@ def test_the_estimator_leaves_out_invalid_rollouts(loop, sidecar, run, kind, est
     )
     expected = {
         "reward": np.array([loop.BATCH["reward"][row] for row in valid]),
+        "reward/acc": np.array([row % 2 for row in valid]),
         "invalid_fraction": np.isin(rows, list(invalid)),
     }
     assert_reported(sidecar, run, {"driver": expected}, steps=[1])

@@ -4,9 +4,10 @@ import functools
 
 import torch.distributed as dist
 
+from rlvitals import dialects
 from rlvitals.integrations.areal.seams import AREAL, check_seams
 from rlvitals.integrations.areal.worker import WorkerOptions, watch_engine, watched_class
-from rlvitals.integrations.own_log import own_scalars
+from rlvitals.integrations.own_log import read_log
 from rlvitals.integrations.patching import HookRun, HookWarnings, PatchedCall, Patcher, must_succeed
 from rlvitals.integrations.training import TrainingReporter, closing_on_error
 from rlvitals.reporting import identity
@@ -75,8 +76,10 @@ class ArealDriver:
             return
         step, data = call["global_step"], call["data"]
         for logged in [data] if isinstance(data, dict) else data:
-            training = {name: value for name, value in logged.items() if _is_training(name)}
-            self._reporter.log(step, own_scalars("areal", training))
+            log = read_log("areal", dialects.AREAL, logged)
+            training = {name: value for name, value in log.own.items() if _is_training(name)}
+            self._reporter.log(step, training | log.copies)
+            self._reporter.log_evaluation(step, log.evaluation)
         self._reporter.end_step(step)
 
 
@@ -87,4 +90,4 @@ def _driver() -> ArealDriver:
 
 
 def _is_training(name: str) -> bool:
-    return not name.startswith("eval-rollout/") and not name.endswith("__count")
+    return not name.startswith("areal/eval-rollout/") and not name.endswith("__count")

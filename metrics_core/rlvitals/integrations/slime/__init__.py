@@ -4,6 +4,7 @@ slime's custom loss hook would be the obvious seam, but any `--loss-type` other 
 makes slime run a forward pass for the old log-probs that it can otherwise skip.
 """
 
+from rlvitals.integrations.slime.manager import log_evaluation, log_rewards
 from rlvitals.integrations.slime.worker import init
 
-__all__ = ["init"]
+__all__ = ["init", "log_evaluation", "log_rewards"]

@@ -4,8 +4,9 @@ from argparse import Namespace
 from importlib import import_module
 from typing import Any
 
+from rlvitals import dialects
 from rlvitals.integrations.offloading import make_reporter
-from rlvitals.integrations.own_log import own_scalars
+from rlvitals.integrations.own_log import read_log
 from rlvitals.integrations.patching import (
     HookRun,
     HookWarnings,
@@ -129,7 +130,8 @@ class SlimeWorker:
 
     def _copy_scalars(self, call: PatchedCall) -> None:
         logged = {name: each for name, each in call["metrics"].items() if name != call["step_key"]}
-        self._log(own_scalars("slime", logged))
+        log = read_log("slime", dialects.SLIME, logged)
+        self._log(log.own | log.copies)
 
     def _end_rollout(self, call: PatchedCall) -> HookRun:
         self._slice = None

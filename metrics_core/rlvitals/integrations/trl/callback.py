@@ -5,7 +5,8 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from rlvitals.integrations.own_log import own_scalars
+from rlvitals import catalog, dialects
+from rlvitals.integrations.own_log import read_log
 from rlvitals.integrations.patching import HookWarnings
 from rlvitals.integrations.training import TrainingReporter
 from rlvitals.stats import Stats
@@ -65,12 +66,23 @@ class StepCallback(TrainerCallback):  # type: ignore[misc]
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         with self.warnings.catching("reading TRL's log"):
             if state.is_world_process_zero:  # TRL has averaged them over the ranks already.
-                self.reporter.log(state.global_step, own_scalars("trl", logs or {}))
+                self._copy_log(state.global_step, logs or {})
             if self._open_step == state.global_step:
                 self._end_step()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._end_step()
+
+    def _copy_log(self, step: int, logged: Mapping[str, Any]) -> None:
+        log = read_log("trl", dialects.TRL, logged)
+        # The reward's components are pooled from the rollouts themselves.
+        optimizer = {
+            name: value
+            for name, value in log.copies.items()
+            if not name.startswith(catalog.COMPONENT_PREFIX)
+        }
+        self.reporter.log(step, log.own | optimizer)
+        self.reporter.log_evaluation(step, log.evaluation)
 
     def _end_step(self) -> None:
         # Ending a step that this launch did not train would supersede an earlier launch's.

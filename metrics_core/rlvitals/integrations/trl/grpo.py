@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
+from rlvitals.dialects import component_name
 from rlvitals.integrations.micro_batch import MicroBatch
 from rlvitals.integrations.patching import Patcher
 from rlvitals.integrations.trl.frames import TRL, Locals, method_code, read_locals_after
@@ -82,7 +83,12 @@ class _GroupHooks(ABC):
         teaches = valid & (best > worst)
         rewards, valid, teaches = (each.flatten()[mine] for each in (rewards, valid, teaches))
         shares = {"invalid_fraction": ~valid, "zero_advantage_fraction": ~teaches}
-        return measure({"reward": rewards[:, None]}, valid[:, None]) + measure(shares)
+        stats = measure({"reward": rewards[:, None]}, valid[:, None]) + measure(shares)
+        for name, scores in zip(self.trainer.reward_func_names, parts[mine].T, strict=True):
+            # A function returns None, which TRL makes NaN, for a task that it doesn't judge.
+            scores = scores[:, None]
+            stats += measure({component_name(name): scores}, scores.isfinite())
+        return stats
 
     @abstractmethod
     def read_loss(self, local: Locals) -> MicroBatch:

@@ -5,8 +5,9 @@ from collections.abc import Callable, MutableMapping
 from types import ModuleType
 from typing import Any
 
+from rlvitals import dialects
 from rlvitals.integrations.micro_batch import MicroBatch
-from rlvitals.integrations.own_log import own_scalars
+from rlvitals.integrations.own_log import read_log
 from rlvitals.integrations.patching import HookRun, HookWarnings, PatchedCall, must_succeed
 from rlvitals.integrations.training import TrainingReporter, closing_on_error
 from rlvitals.integrations.verl.correction import read_correction
@@ -14,6 +15,7 @@ from rlvitals.integrations.verl.launch import STEP_INFO, StepInfo
 from rlvitals.integrations.verl.rollouts import (
     ESTIMATORS,
     RolloutColumns,
+    component_stats,
     length_stats,
     reward_stats,
     set_advantages,
@@ -162,11 +164,13 @@ class VerlDriver:
             extras.pop(STEP_INFO, None)
 
     def log_scalars(self, logged: Any, step: int) -> None:
-        self.reporter.log(step, own_scalars("verl", logged))
+        log = read_log("verl", dialects.VERL, logged)
+        self.reporter.log(step, log.own | log.copies)
         # After a resume verl validates at the checkpoint's step. Ending that step would
         # supersede what the earlier launch trained in it.
         if step == self._trained_step:
             self.reporter.end_step(step)
+        self.reporter.log_evaluation(step, log.evaluation)
 
     def _report(self, batch: Any, columns: RolloutColumns) -> None:
         step = self._trained_step = self.trainer.global_steps
@@ -178,6 +182,7 @@ class VerlDriver:
         self.reporter.log(step, reward_stats(scores, columns, self._config, self._warnings))
         limit = self._config.actor_rollout_ref.rollout.response_length
         self.reporter.log(step, length_stats(columns, limit))
+        self.reporter.log(step, component_stats(columns))
 
     def _mismatch(self, batch: Any) -> MicroBatch | None:
         if self.correction:

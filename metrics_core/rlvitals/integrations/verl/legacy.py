@@ -32,10 +32,12 @@ def _on_advantages(call: PatchedCall) -> None:
 def _columns(data: Any) -> RolloutColumns:
     columns, missing = data.non_tensor_batch, [None] * len(data)
     width = data.batch["responses"].shape[1]
+    extra_keys = [key for key in data.meta_info.get("reward_extra_keys", ()) if key in columns]
     return RolloutColumns(
         groups=list(columns["uid"]),
         sources=columns.get("data_source", missing),
         lengths=data.batch["attention_mask"][:, -width:].sum(-1).tolist(),
         flags=columns.get(INVALID_KEY, missing),
         scored_by=range(len(data)),
+        reward_extras=[{key: columns[key][row] for key in extra_keys} for row in range(len(data))],
     )

@@ -1,13 +1,17 @@
 """A batch's rollouts: what is reported of them, and the estimators that leave out invalid ones."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rlvitals.dialects import component_name
 from rlvitals.integrations.patching import HookWarnings, PatchedCall
 from rlvitals.stats import Stats
 from rlvitals.tensors.advantages import group_advantages
@@ -17,6 +21,8 @@ INVALID_KEY = "invalid"
 """The key that a reward function or an agent loop sets on a rollout that failed."""
 
 ESTIMATORS = ("rlvitals_grpo", "rlvitals_rloo")
+# `score` repeats the reward, and DAPO's `overlong` is a flag that is better when it is low.
+_NOT_COMPONENTS = (INVALID_KEY, "score", "overlong")
 _VERL_GROUP_BASELINES = ("grpo", "rloo")
 
 
@@ -28,6 +34,7 @@ class RolloutColumns:
         flags: Each row's `INVALID_KEY`, or None.
         scored_by: The row that stands for this row's rollout, since an agent loop may give
             several. None for padding.
+        reward_extras: What the reward function returned beside each row's score.
     """
 
     groups: Sequence[Any]
@@ -35,6 +42,7 @@ class RolloutColumns:
     lengths: Sequence[int]
     flags: Sequence[Any]
     scored_by: Sequence[int | None]
+    reward_extras: Sequence[Mapping[str, Any]]
 
     @property
     def final_rows(self) -> list[int]:
@@ -95,6 +103,21 @@ def reward_stats(
         stats = measure({"reward": rewards}, valid[:, None])
         stats += measure(shares, torch.ones_like(valid)[:, None])
     return stats.label({"data_source": [columns.sources[row] for row in final_rows]})
+
+
+def component_stats(columns: RolloutColumns) -> Stats:
+    """Each number that the reward function returned, over the valid rollouts that have it."""
+    rows = columns.final_rows
+    extras, valid = [columns.reward_extras[row] for row in rows], columns.valid(rows)
+    stats = Stats()
+    for key in dict.fromkeys(key for extra in extras for key in extra):
+        values = [extra.get(key) for extra in extras]
+        is_numeric = all(v is None or isinstance(v, Real | np.bool_) for v in values)
+        if is_numeric and key not in _NOT_COMPONENTS:
+            numbers = [math.nan if value is None else float(value) for value in values]
+            scores = torch.tensor(numbers, dtype=torch.float64)
+            stats += measure({component_name(key): scores}, (valid & scores.isfinite())[:, None])
+    return stats.label({"data_source": [columns.sources[row] for row in rows]})
 
 
 def _teaches_nothing(rewards: list[float], groups: list[Any]) -> Tensor:

@@ -53,6 +53,7 @@ def _columns(batch: Any) -> RolloutColumns:
         lengths=[tag["response_len"] for tag in batch.tags],
         flags=[_flag(flag, extra or {}) for flag, extra in zip(flags, extras, strict=True)],
         scored_by=_final_rows(batch),
+        reward_extras=[(extra or {}).get("reward_extra_info") or {} for extra in extras],
     )
 
 
