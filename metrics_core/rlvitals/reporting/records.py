@@ -1,5 +1,6 @@
 """Turning logged calls into checked, merged records. A bad value is left out, and the rest sent."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -25,6 +26,9 @@ _StepAndSlice = tuple[int, tuple[tuple[str, str], ...]]
 
 _MAX_STATS_PER_RECORD = 2_000
 """A record with more is sent in pieces, so that no record comes near the limit on a body."""
+
+_MAX_CHECKED_NAMES = 10_000
+_checked_names: set[str] = set()
 
 
 def to_records(entries: Iterable[Entry], warnings: WarnOnce) -> Iterator[wire.Record]:
@@ -95,7 +99,21 @@ def _readings(stats: Any, warnings: WarnOnce) -> Readings:
         return msgspec.structs.replace(readings, stats=named)
     if not isinstance(stats, dict):
         raise ValueError("stats must be a Stats, or a dict from metric names to values.")
-    summaries = _convert_each(stats, "metric", warnings, _summary)
+    # Most values are finite floats under names that have passed before, and need no more checks.
+    summaries = {
+        name: Summary(1, value, 0.0, value, value)
+        for name, value in stats.items()
+        if type(value) is float
+        and type(name) is str
+        and name in _checked_names
+        and math.isfinite(value)
+    }
+    if len(summaries) == len(stats):
+        return Readings(summaries)
+    others = {name: value for name, value in stats.items() if name not in summaries}
+    summaries |= _convert_each(others, "metric", warnings, _summary)
+    if len(_checked_names) < _MAX_CHECKED_NAMES:
+        _checked_names.update(summaries)
     for metric in catalog.DERIVED:
         # The dict came from `Stats.summaries`, which adds derived metrics. Those can't be pooled,
         # so they are left for the sidecar to derive again from their pooled source.
