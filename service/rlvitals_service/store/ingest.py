@@ -76,7 +76,9 @@ def _ingest_stream(
         update.apply()
     for index, (sender, records, warnings) in accepted.items():
         push = pushes[index].push
-        superseded = sum(map(update.is_superseded, records))
+        # Those from before a rollback in this very push were replaced by the sender's own wish.
+        current = [record for record in records if record.sender == sender.number]
+        superseded = sum(map(update.is_superseded, current))
         if push.closed:
             superseded += update.count_steps_never_taken_over(sender.attempt)
         reply = wire.Reply(len(records), len(push.records) - len(records), superseded)

@@ -259,3 +259,10 @@ def test_a_failed_commit_leaves_no_progress_in_memory(store):
         raise OSError("The disk is full.")
     train([second], [1], 1)
     assert shown(store)[1] == ("open", 1, 1)
+
+
+def test_a_push_that_holds_its_own_rollback_is_not_told_that_records_are_superseded(store):
+    passes = [(step, 1) for step in range(6)] + [(step, 9) for step in range(2, 5)]
+    records = [{"step": step, "last": True, "stats": {"a": value}} for step, value in passes]
+    assert not store.push(*records, started=900).superseded
+    assert store.column("mean") == {0: 1, 1: 1, 2: 9, 3: 9, 4: 9}
