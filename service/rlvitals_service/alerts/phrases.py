@@ -1,16 +1,11 @@
 """Numbers, lists and endings as a person would say them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from rlvitals import catalog
 
-ENDINGS = {
-    "rollback": "undone by a rollback",
-    "disabled": "its rule was disabled",
-    "unreported": "its metric is no longer sent",
-}
-"""The words for each `Resolution` that is not a recovery."""
 _LISTED = 4
 
 
@@ -27,9 +22,13 @@ def percent(share: float) -> str:
     return f"{100 * share:.0f}%" if abs(share) >= 0.0995 else f"{100 * share:.2g}%"
 
 
+def times_usual(name: str, ratio: float) -> str:
+    return f"{name} is {multiple(ratio)} times its usual level"
+
+
 def multiple(ratio: float) -> str:
     """Such as `2.5` or `140`, to go before "times"."""
-    return f"{ratio:.0f}" if ratio >= 9.95 else f"{ratio:.2g}"
+    return f"{ratio:,.0f}" if ratio >= 9.95 else f"{ratio:.2g}"
 
 
 def duration(seconds: float) -> str:
@@ -40,8 +39,20 @@ def duration(seconds: float) -> str:
 
 def listing(noun: str, items: Sequence[str]) -> str:
     """Such as `Rank 3`, `Ranks 3 and 4`, or `Ranks 1, 2, 3, 4 and 9 more`."""
-    if len(items) == 1:
-        return f"{noun} {items[0]}"
     if len(items) > _LISTED + 1:
         items = [*items[:_LISTED], f"{len(items) - _LISTED} more"]
-    return f"{noun}s {', '.join(items[:-1])} and {items[-1]}"
+    return f"{noun}{'s' if len(items) > 1 else ''} {joined(items)}"
+
+
+def joined(items: Sequence[str]) -> str:
+    """Such as `a, b and c`."""
+    return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else items[0]
+
+
+def spans(numbers: Iterable[int]) -> list[str]:
+    """In order, with three or more in a row as one item, such as `8 to 23`."""
+    items = []
+    for _, run in groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0]):
+        texts = [str(number) for _, number in run]
+        items += [f"{texts[0]} to {texts[-1]}"] if len(texts) > 2 else texts
+    return items

@@ -4,19 +4,22 @@ from functools import cached_property
 
 import numpy as np
 
-from rlvitals_service.alerts.evidence import Moments
+from rlvitals_service.alerts.evidence import ByStep, Moments
 from rlvitals_service.store import series, streams
 from rlvitals_service.store.columns import Column, Table
 from rlvitals_service.store.database import Transaction
 from rlvitals_service.store.log import Change
 
+_COLUMNS = [Column.STEP, Column.COUNT, Column.SUM, Column.M2, Column.NONFINITE, Column.MAX]
+
 
 class SnapshotReader:
-    """A `StepReader` on a read transaction, so no push waits for it."""
+    """A `StepReader` on a read transaction, so no push waits for it. It reads a thing once."""
 
     def __init__(self, tx: Transaction, change: Change) -> None:
         self._tx = tx
         self._stream, self._attempt = change.stream, change.attempt
+        self._seen: dict[tuple[str, str | None, series.Window], dict[str, ByStep]] = {}
 
     def labels(self) -> set[str]:
         return self._contents.labels
@@ -24,10 +27,10 @@ class SnapshotReader:
     def metrics(self) -> set[str]:
         return self._contents.metrics
 
-    def read(self, metric: str, by: str | None, first: int, last: int) -> dict[str, Moments]:
+    def read(self, metric: str, by: str | None, first: int, last: int) -> dict[str, ByStep]:
         return self._read(metric, by, series.Window(self._stream, first, last, self._attempt))
 
-    def read_earlier(self, metric: str, by: str | None, step: int) -> dict[str, Moments]:
+    def read_earlier(self, metric: str, by: str | None, step: int) -> dict[str, ByStep]:
         # A backlog may be read after a rollback, so prefer this attempt to what counts by now.
         found = self.read(metric, by, step, step)
         return found or self._read(metric, by, series.Window(self._stream, step, step))
@@ -38,13 +41,20 @@ class SnapshotReader:
         assert stream  # The change was read from the same snapshot.
         return stream.contents
 
-    @np.errstate(all="ignore")  # Absurd values overflow, and then no part stands out.
-    def _read(self, metric: str, by: str | None, window: series.Window) -> dict[str, Moments]:
-        tables = series.read(self._tx, window, metric, by)
-        return {value: _moments(table) for value, table in tables.items()}
+    def _read(self, metric: str, by: str | None, window: series.Window) -> dict[str, ByStep]:
+        if metric not in self._contents.metrics:
+            return {}
+        if (key := (metric, by, window)) not in self._seen:
+            tables = series.read(self._tx, window, metric, by)
+            self._seen[key] = {value: _by_step(table) for value, table in tables.items()}
+        return self._seen[key]
 
 
-def _moments(table: Table) -> Moments:
-    sums = table.sum(axis=0).tolist()
-    m2 = float(np.nansum(table[:, Column.M2]))  # It is NaN where the sender gave no deviation.
-    return Moments(sums[Column.COUNT], sums[Column.SUM], m2, sums[Column.NONFINITE])
+@np.errstate(all="ignore")  # Absurd values overflow, and then no part stands out.
+def _by_step(table: Table) -> ByStep:
+    # Where the sender gave no deviations, that of its maximum is still known.
+    highest_deviation = table[:, Column.MAX] - table[:, Column.SUM] / table[:, Column.COUNT]
+    table[:, Column.M2] = np.fmax(table[:, Column.M2], highest_deviation**2)
+    cells = table[:, _COLUMNS]
+    cells[np.isnan(cells)] = 0.0
+    return {int(step): Moments(*moments) for step, *moments in cells.tolist()}

@@ -61,7 +61,9 @@ class DemoTrainer:
 
     def train(self, step: int, conditions: Conditions) -> None:
         rate = LEARNING_RATE * min(1, (step + 1) / WARM_UP_STEPS)
-        self.optimizer.param_groups[0]["lr"] = rate * conditions.learning_rate_factor
+        rate *= conditions.learning_rate_factor
+        self.optimizer.param_groups[0]["lr"] = rate
+        self.reporter.log(step, {"lr": rate})
         if conditions.sampler_gets_weights:
             self.sampler.load_weights(self.model)
         batch = self._roll_out(step, conditions)

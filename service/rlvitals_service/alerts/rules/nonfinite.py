@@ -1,13 +1,11 @@
 """The rule on NaN and infinite values, in any metric."""
 
-import math
-
 from rlvitals_service.alerts.detectors.recovery import CALM_STEPS
-from rlvitals_service.alerts.evidence import RANK_LABEL, Evidence
-from rlvitals_service.alerts.location import Location, Suspects
+from rlvitals_service.alerts.evidence import Evidence
 from rlvitals_service.alerts.model import Alert
 from rlvitals_service.alerts.rules.base import AlertUpdate, Explanation, StepRule
 from rlvitals_service.alerts.state import PooledStep, RoleState
+from rlvitals_service.alerts.suspects import locate_nonfinite
 
 _NAMED_ON_A_TIE = "k3"  # One bad log-prob spoils many metrics alike, and this is the best known.
 
@@ -27,7 +25,7 @@ class NonfiniteRule(StepRule[list[str]]):
         text = f"{metric} is NaN or infinite in {count:,} of {total:,} values at step {step}."
         if len(breach) > 2:
             text += f" So are values of {len(breach) - 1} other metrics."
-        location = _locate(evidence, metric)
+        location = locate_nonfinite(evidence, metric)
         return Explanation(
             metric=metric,
             value=count,
@@ -41,15 +39,6 @@ class NonfiniteRule(StepRule[list[str]]):
     def follow(self, step: PooledStep, state: RoleState, alert: Alert) -> AlertUpdate | None:
         self.detect(step, state)
         return AlertUpdate("recovered") if state.clean_steps >= CALM_STEPS else None
-
-
-def _locate(evidence: Evidence, metric: str) -> Location:
-    """The ranks with such values are suspects, unless they are more than half of all."""
-    counts = {rank: each.nonfinite for rank, each in evidence.during(metric, RANK_LABEL).items()}
-    ranks = sorted((rank for rank in counts if counts[rank]), key=lambda rank: -counts[rank])
-    is_minority = 0 < len(ranks) <= len(counts) / 2
-    suspects = [Suspects(RANK_LABEL, ranks, share=1.0, z_score=math.inf)] if is_minority else []
-    return Location(suspects, compared=len(counts) > 1)
 
 
 NONFINITE = NonfiniteRule(name="nonfinite")

@@ -1,24 +1,16 @@
 """Rules on how the policy behaves."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from rlvitals_service.alerts.detectors.detector import Detector
-from rlvitals_service.alerts.evidence import Evidence
-from rlvitals_service.alerts.location import Location
 from rlvitals_service.alerts.rules.series import SeriesRule
 from rlvitals_service.alerts.rules.signals import WatchedMetric, in_clusters_of, watch
-from rlvitals_service.alerts.rules.update import SHRINK_UPDATES, large_approxkl_rise
+from rlvitals_service.alerts.rules.update import unless_updates_grew
 
 _ENTROPY_RISES = Detector(
     "log", min_ratio=2.5, windows=(3, 5), warm_up=15, warm_up_factor=3, breakout_after=3
 )
 _LENGTH_CHANGES = Detector("log", min_ratio=3, every_step=True, warm_up=15, ramp_factor=None)
-
-
-def _unless_updates_grew(advice: str) -> Callable[[Location, Evidence], str]:
-    """Updates that are too large would be the cause, so they are to be mended first."""
-    return lambda _location, evidence: SHRINK_UPDATES if large_approxkl_rise(evidence) else advice
 
 
 ENTROPY = SeriesRule(
@@ -41,7 +33,7 @@ ENTROPY = SeriesRule(
             ramp_factor=5,
         ),
     ),
-    advice=_unless_updates_grew(
+    advice=unless_updates_grew(
         "Read some responses, and check the entropy bonus, the sampling temperature and the "
         "learning rate."
     ),
@@ -54,7 +46,7 @@ RESPONSE_LENGTH = SeriesRule(
         replace(_LENGTH_CHANGES, falling=True, warm_up_factor=2.5, breakout_after=1, ramp_factor=4),
         _LENGTH_CHANGES,
     ),
-    advice=_unless_updates_grew(
+    advice=unless_updates_grew(
         "Read some responses, and check the stop tokens, the length limit and any length penalty."
     ),
 )
@@ -77,7 +69,7 @@ REWARD = SeriesRule(
             climb_factor=1.5,
         ),
     ),
-    advice=_unless_updates_grew(
+    advice=unless_updates_grew(
         "Check the reward function and its judge, then read some responses."
     ),
 )
@@ -97,7 +89,7 @@ TRUNCATION = SeriesRule(
             climb_factor=4,
         ),
     ),
-    advice=_unless_updates_grew(
+    advice=unless_updates_grew(
         "Read some responses for repetition, and check the stop tokens and length limit."
     ),
 )

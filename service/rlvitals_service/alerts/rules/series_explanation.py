@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import dropwhile, takewhile
 from typing import NamedTuple
 
 from rlvitals_service.alerts import phrases
@@ -26,20 +27,26 @@ class SeriesBreach(NamedTuple):
     finding: Finding
     baseline: float | None
 
+    def is_bad(self, point: Observation) -> bool:
+        """Whether a step shows the change. With no baseline, any step of the alert does."""
+        detector = self.signal.detector
+        return self.baseline is None or detector.matters(point.value, self.baseline, factor=0.5)
+
 
 def explain_breach(
     title: str, advice: Advice, breach: SeriesBreach, evidence: Evidence
 ) -> Explanation:
     signal, track, finding, baseline = breach
-    metric, detector, point = signal.metric, signal.detector, track.while_firing[-1]
-    changed = [
-        each
-        for each in track.while_firing[-finding.window :]
-        if baseline is None or detector.matters(each.value, baseline, factor=0.5)
-    ] or [point]
-    compared = changed[-STEPS_COMPARED:]
-    healthy_steps = [each.step for each in track.baseline]
-    evidence = replace(evidence, first_step=compared[0].step, baseline_steps=healthy_steps)
+    metric, detector = signal.metric, signal.detector
+    compared = _latest_bad_steps(breach)
+    point = compared[-1]
+    onset = next(filter(breach.is_bad, track.while_firing[-finding.window :]), point)
+    evidence = replace(
+        evidence,
+        first_step=compared[0].step,
+        last_step=point.step,
+        baseline_steps=[] if baseline is None else [each.step for each in track.baseline],
+    )
     samples = point.independent_samples and point.independent_samples * len(compared)
     if not samples and detector.scale == "share":
         per_step = sample_size.estimate(track.baseline, compared)
@@ -50,11 +57,19 @@ def explain_breach(
         metric=metric.name,
         value=point.value,
         baseline=baseline,
-        first_step=changed[0].step,
+        first_step=onset.step,
         summary=f"{_headline(title, breach, point)} {location.sentence(noun)}",
         advice=advice if isinstance(advice, str) else advice(location, evidence),
         suspects=location.as_labels(),
+        is_harmless=bool(location.few_tokens and location.few_tokens.rest_is_steady),
     )
+
+
+def _latest_bad_steps(breach: SeriesBreach) -> list[Observation]:
+    """The last few of the latest unbroken run, so that an earlier fault's steps are left out."""
+    newest_first = dropwhile(lambda each: not breach.is_bad(each), breach.track.while_firing[::-1])
+    run = list(takewhile(breach.is_bad, newest_first))
+    return run[:STEPS_COMPARED][::-1] or breach.track.while_firing[-1:]
 
 
 def _headline(title: str, breach: SeriesBreach, point: Observation) -> str:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from rlvitals_service.alerts.detectors.detector import Detector
 from rlvitals_service.alerts.rules.series import SeriesRule
 from rlvitals_service.alerts.rules.signals import WatchedMetric, watch
+from rlvitals_service.alerts.rules.update import unless_updates_grew
 
 _EXPLODES = Detector("log", min_ratio=10, sigmas=4, every_step=True, warm_up_factor=10)
 
@@ -19,7 +20,9 @@ GRAD_NORM = SeriesRule(
         WatchedMetric("grad_norm", skips_zero=True),
         replace(_EXPLODES, min_change=1, breakout_after=3, ramp_factor=2, creep_factor=10),
     ),
-    advice="Check the learning rate, the gradient clipping, and the mismatch with the sampler.",
+    advice=unless_updates_grew(
+        "Check the learning rate, the gradient clipping, and the mismatch with the sampler."
+    ),
 )
 REF_K3 = SeriesRule(
     name="ref_k3",
@@ -30,6 +33,7 @@ REF_K3 = SeriesRule(
         replace(_EXPLODES, min_change=0.3, warm_up=30, ramp_factor=5),
         replace(_EXPLODES, min_change=0.03, min_ratio=300, warm_up=30, ramp_factor=None),
     ),
-    advice="The policy is leaving its reference fast: read some responses, and check the learning "
-    "rate and the KL coefficient.",
+    advice=unless_updates_grew(
+        "Read some responses, and check the learning rate and the KL coefficient."
+    ),
 )
