@@ -30,7 +30,10 @@ def mark(tx: Transaction, lifecycle: Lifecycle, incident: Incident, position: in
     harmful = [a for a in standing if a.severity != "info" and not watch(a).is_harmless]
     if not standing:
         return
-    first = min(harmful or standing, key=lambda alert: alert.first_step)
+    # A symptom that was noticed after its cause may reach back into healthy drift.
+    lead, *others = lifecycle.by_likelihood(harmful or standing, standing[-1].fired_at)
+    early = [lead, *(alert for alert in others if alert.step <= lead.step)]
+    first = min(early, key=lambda alert: alert.first_step)
     step = _step_before(tx, first, position)
     saved = None  # CHECKPOINT
     found = (step, saved.path if saved else None, saved.step if saved else None)

@@ -120,7 +120,7 @@ class Lifecycle:
     def settle(self, now: float) -> None:
         """Once all of a step's alerts are in, add the notifications due and drop what has ended."""
         for incident in list(self.incidents.open):
-            ordered = self._by_likelihood(incident.alerts, now)
+            ordered = self.by_likelihood(incident.alerts, now)
             for alert in ordered:
                 if alert.leads != (alert is ordered[0]):
                     self._edit(alert).leads = alert is ordered[0]
@@ -281,7 +281,7 @@ class Lifecycle:
             Notification(incident.id, copies[0].run, state, severity, now, copies, reason, sequence)
         )
 
-    def _by_likelihood(self, alerts: Sequence[Alert], now: float) -> list[Alert]:
+    def by_likelihood(self, alerts: Sequence[Alert], now: float) -> list[Alert]:
         """The likeliest cause first. What was undone, or is not worth telling, is none.
 
         Updates that are too large also pull the trainer away from its samplers. So they come

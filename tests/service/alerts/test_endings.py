@@ -5,6 +5,7 @@ import time
 import pytest
 
 from rlvitals_service.clock import ListeningClock
+from rlvitals_service.notify.message import details, headline
 from rlvitals_service.store import runs, streams
 from tests.support.alerts import Watched
 
@@ -212,3 +213,45 @@ def test_the_sidecars_absence_changes_no_state(job, restarts, was_silent):
     assert (job.ending(), job.alerts()) == before
     job.wait(10)
     assert (job.ending(), [each.rule for each in job.alerts()]) == (("silent", None), ["silent"])
+
+
+def resolutions(job):
+    return [(alert.rule, alert.role, alert.resolution) for alert in job.alerts()]
+
+
+def test_a_missing_rank_is_placed_at_its_own_last_step(job):
+    ranks = job.launch(3)
+    job.train(ranks, range(30))
+    job.train(ranks[:2], range(30, 170))
+    [alert] = job.alerts()
+    assert alert.message.startswith("Rank 2 sent nothing for 2 min after step 29,")
+
+
+@pytest.mark.parametrize(("rate", "anew"), [(0.02, []), (0.9, [("mask_rate", "trainer", None)])])
+def test_a_relaunch_ends_the_old_alerts_and_is_judged_afresh(job, rate, anew):
+    first = job.launch()
+    job.train(first, range(30))
+    job.train(first, range(30, 35), rate=0.9)
+    job.train(job.launch(), range(35, 37), rate=rate)
+    assert resolutions(job) == [("mask_rate", "trainer", "relaunched"), *anew]
+
+
+def test_a_run_that_finishes_ends_its_alerts_without_claiming_a_recovery(job):
+    ranks = job.launch()
+    job.train(ranks, range(5), rate=0.9)
+    job.beat(ranks, closed=True)
+    assert resolutions(job) == [("mask_rate", "trainer", "finished")]
+    last = job.watched.notifications[-1]
+    assert (last.state, last.severity) == ("resolved", "critical")
+    assert headline(last).startswith("Ended: ")
+    assert details(last).startswith("Still firing when the run finished.")
+
+
+@pytest.mark.parametrize("closes", [True, False])
+def test_a_role_that_stops_ends_its_alerts(job, closes):
+    trainer, sampler = job.launch(), job.launch(role="sampler")
+    job.train(sampler, range(5), rate=0.9)
+    job.beat(sampler, closed=closes)
+    job.train(trainer, range(140))
+    silent = [] if closes else [("silent", "sampler", None)]
+    assert resolutions(job) == [("mask_rate", "sampler", "stopped"), *silent]
