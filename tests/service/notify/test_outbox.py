@@ -10,7 +10,7 @@ from rlvitals_service import settings
 from rlvitals_service.alerts import storage
 from rlvitals_service.errors import SetupError
 from rlvitals_service.notify import outbox, receivers
-from tests.support.alertmanager import Inbox
+from tests.support.alertmanager import Alertmanager, Inbox
 from tests.support.needs import eventually, free_port
 from tests.support.outbox import notify
 
@@ -103,6 +103,26 @@ def test_alertmanager_holds_a_late_spike_and_repeats_its_end_for_a_while(store, 
         for later, repeated in ((600, True), (800, True), (801, False)):
             monkeypatch.setattr(time, "time", lambda later=later: now + later)
             assert courier.receiver.resend(courier._incidents) == repeated
+
+
+def test_a_real_alertmanager_passes_on_each_time_that_an_incident_is_told(store, tmp_path):
+    def statuses():
+        alerts = [alert for body in inbox.bodies for alert in body["alerts"]]
+        return {(a["labels"]["severity"], a["labels"].get("sequence")): a["status"] for a in alerts}
+
+    with Inbox() as inbox, Alertmanager(tmp_path, inbox.url) as alertmanager:
+        courier = courier_for(store, "alertmanager", alertmanager.url, hold_seconds=0)
+        told = [("warning", None), ("critical", "critical"), ("critical", "suspect")]
+        expected = {}
+        for sequence, (severity, reason) in enumerate(told):
+            notify(store, courier, severity=severity, reason=reason, sequence=sequence)
+            drain(store, courier)
+            expected = dict.fromkeys(expected, "resolved")
+            expected[severity, str(sequence) if sequence else None] = "firing"
+            eventually(lambda expected=expected: statuses() == expected)
+        notify(store, courier, state="resolved", sequence=3)
+        drain(store, courier)
+        eventually(lambda: statuses() == dict.fromkeys(expected, "resolved"))
 
 
 def test_alertmanager_is_not_reminded_of_a_muted_alert_or_a_run_long_gone(store):

@@ -52,6 +52,21 @@ def test_an_alert_leads_to_its_suspect(tab, sidecar, run):
     expect(answer).to_have_text(["0.28125", "0%", "0%"])
 
 
+def test_an_acknowledgement_is_undone_and_a_finished_run_shows_how_it_stood(tab, sidecar, run):
+    for step in range(3):
+        sidecar.step(run, step, {"rejection_fraction": {"sum": 900, "count": 1000}})
+    page = tab.open(sidecar, run=run)
+    for button in ("Acknowledge", "Undo ack"):
+        page.get_by_role("button", name=button).click()
+    expect(page.get_by_role("button", name="Acknowledge")).to_be_visible()
+    assert [alert["acknowledged"] for alert in sidecar.alerts(run=run)] == [False]
+
+    sidecar.push(run, closed=True)
+    expect(page.locator(".alert")).to_contain_text("still firing when the run finished")
+    expect(page.locator(".verdict strong")).to_have_text("Critical")
+    expect(page.locator(".verdict p")).to_contain_text("It finished with 1 alert firing.")
+
+
 def test_an_alert_is_acknowledged_and_muted_and_outlives_a_rollback(tab, sidecar, run):
     break_rank_2(sidecar, run)
     page = tab.open(sidecar, run=run)

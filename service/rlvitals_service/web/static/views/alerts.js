@@ -72,13 +72,11 @@ function item(alert) {
     h(
       "div.actions",
       !isOpen && h("a.button.primary", { href }, "Evidence"),
-      isFiring &&
-        (alert.acknowledged
-          ? action(alert, "Unacknowledge", "DELETE", "acknowledge")
-          : action(alert, "Acknowledge", "POST", "acknowledge")),
+      isFiring && !alert.acknowledged && action(alert, "Acknowledge", "POST", "acknowledge"),
       isMuted
         ? action(alert, "Unmute", "POST", "mute", { seconds: 0 })
         : action(alert, "Mute 24 h", "POST", "mute"),
+      isFiring && alert.acknowledged && action(alert, "Undo ack", "DELETE", "acknowledge"),
     ),
   );
 }
