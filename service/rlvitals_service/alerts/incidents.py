@@ -9,7 +9,7 @@ from rlvitals_service.alerts.rules import liveness
 from rlvitals_service.alerts.watch import Watch, main_suspects
 
 # An alert this soon after an incident's latest is a symptom of it. A later one is a new incident.
-RELATED_STEPS = 25
+_RELATED_STEPS = 25
 _RELATED_SECONDS = 300.0  # For liveness alerts, during which no step closes.
 
 
@@ -46,7 +46,7 @@ class Incident(msgspec.Struct):
         if is_liveness(alert):
             return alert.fired_at - latest.fired_at <= _RELATED_SECONDS
         return any(
-            alert.first_step - RELATED_STEPS <= step <= alert.step + RELATED_STEPS
+            alert.first_step - _RELATED_STEPS <= step <= alert.step + _RELATED_STEPS
             for step in (latest.step, self.worsened_step)
             if step is not None
         )
@@ -95,3 +95,14 @@ class Incidents(msgspec.Struct):
 
 def is_liveness(alert: Alert) -> bool:
     return alert.rule in liveness.NAMES
+
+
+def is_relapse(alert: Alert, earlier: Alert) -> bool:
+    """Whether an alert only takes up again where an earlier one of its rule recovered."""
+    if earlier.resolved_step is None or earlier.resolved_at is None:
+        return False
+    if (earlier.metric, earlier.attempt) != (alert.metric, alert.attempt):
+        return False
+    if is_liveness(alert):
+        return alert.fired_at - earlier.resolved_at <= _RELATED_SECONDS
+    return alert.first_step - earlier.resolved_step <= _RELATED_STEPS

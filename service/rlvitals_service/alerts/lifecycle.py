@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
-from rlvitals_service.alerts.incidents import RELATED_STEPS, Incident, Incidents, is_liveness
+from rlvitals_service.alerts.incidents import Incident, Incidents, is_liveness, is_relapse
 from rlvitals_service.alerts.model import SEVERITIES, Alert, AlertState, Notification, Reason
 from rlvitals_service.alerts.rules.base import AlertUpdate, Explanation
 from rlvitals_service.alerts.watch import main_suspects
@@ -158,10 +158,7 @@ class Lifecycle:
             return earlier
         for incident in reversed(self.incidents.open):
             old = incident.alert_like(alert)
-            if old is None or old.resolved_step is None or is_liveness(old):
-                continue
-            is_soon = alert.first_step - RELATED_STEPS <= old.resolved_step
-            if (old.metric, old.attempt) == (alert.metric, alert.attempt) and is_soon:
+            if old and is_relapse(alert, old):
                 watch.ended = None
                 return old
         return None
@@ -185,7 +182,7 @@ class Lifecycle:
         if recovered is None or not takes(recovered):
             return None
         causes = [a for a in recovered.alerts if not self.incidents.watch(a).is_harmless]
-        if any(self._place(cause) < self._place(alert) for cause in causes):
+        if self.by_likelihood([*causes, alert], alert.fired_at)[0] is not alert:
             return self._reopen(recovered)
         return None
 
@@ -202,7 +199,7 @@ class Lifecycle:
         if not new or is_liveness(alert):
             return False
         labels = {name.partition("=")[0] for name in heard if not name.startswith("criterion=")}
-        leads = all(self._place(alert) < self._place(other) for other in incident.alerts)
+        leads = self.by_likelihood([*incident.alerts, alert], alert.fired_at)[0] is alert
         return leads or not labels or new[0].partition("=")[0] in labels
 
     def _escalate(self, alert: Alert) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from rlvitals_service.alerts import last_good
+from rlvitals_service.alerts import last_good, relaunch
 from rlvitals_service.alerts.evidence import Evidence
 from rlvitals_service.alerts.incidents import Incidents, is_liveness
 from rlvitals_service.alerts.lifecycle import Lifecycle
@@ -151,6 +151,7 @@ class AlertPipeline:
                 latest.worst = change.readings().worst
                 magnitude = _guarded(change, rule.magnitude, breach)
                 self.lifecycle.raise_alert(latest, explanation, magnitude)
+                self.state.incidents.watch(latest).latest_start = relaunch.latest_start(tx, change)
         for name, update in updates.items():
             self.lifecycle.update(firing[name], update, change.at, change.step)
         if explained:
@@ -181,9 +182,14 @@ class AlertPipeline:
         ended = [alert for each in incidents.open if each.is_history for alert in each.alerts]
         if ended and (stream := streams.get(tx, change.stream)) and stream.contents.imported:
             ended = []
-        if change.role != EVAL_ROLE:  # There, an attempt may be only a repeated evaluation.
-            firing = incidents.firing(change.role).values()
-            ended += [alert for alert in firing if incidents.watch(alert).attempt < change.attempt]
+        firing = incidents.firing(change.role).values()
+        if firing and change.role != EVAL_ROLE:  # Each evaluation may be a launch of its own.
+            start = relaunch.latest_start(tx, change)
+            for alert in firing:
+                watch = incidents.watch(alert)
+                if relaunch.is_later_launch(tx, change, start, watch):
+                    ended.append(alert)
+                watch.latest_start = start
         for alert in ended:
             if alert.state == "firing" and not is_liveness(alert):
                 self.lifecycle.update(alert, AlertUpdate("relaunched"), change.at, change.step)
@@ -202,7 +208,11 @@ class AlertPipeline:
             if alert.step == change.step or (is_rollback and alert.step > change.step):
                 self.lifecycle.update(alert, AlertUpdate("rollback"), change.at, change.step)
             elif is_rollback:  # The run has gone back into the trouble, so the alert goes on.
-                self.state.incidents.watch(alert).attempt = change.attempt
+                watch = self.state.incidents.watch(alert)
+                watch.attempt, watch.latest_start = change.attempt, None
+                if alert.latest_step is not None and alert.latest_step >= change.step:
+                    alert.latest_step = alert.latest_value = None
+                    self.lifecycle.changed[alert.id] = alert
 
     def _applies(self, rule: str, role: str) -> bool:
         return rule in self._rules and self._rules[rule].role in (None, role)

@@ -26,6 +26,7 @@ class Watch(msgspec.Struct):
 
     Attributes:
         attempt: The attempt whose steps it follows.
+        latest_start: When the newest process of that launch began.
         steps: How many have shown the trouble. The fields that end in `_at` are such counts.
         cause: Its advice, without the numbers.
         stated_magnitude: That of the step which its message describes.
@@ -36,6 +37,7 @@ class Watch(msgspec.Struct):
     """
 
     attempt: int
+    latest_start: float | None = None
     steps: int = 0
     reviewed_at: int = 0
     changed_at: int = 0

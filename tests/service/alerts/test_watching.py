@@ -110,7 +110,7 @@ def test_a_flapping_rule_does_not_grow_an_incident(store):
     watched = Watched(store, alerts={"rules": rules})
     for _ in range(10):
         watched.steps(2, lambda _: {"steady": 2, "flaps": 2})
-        watched.steps(30, lambda _: {"steady": 2, "flaps": 0})
+        watched.steps(26, lambda _: {"steady": 2, "flaps": 0})
     assert [(a.rule, a.recurrences) for a in watched.alerts()] == [("steady", 0), ("flaps", 9)]
     assert len(watched.notifications) == 1
 
