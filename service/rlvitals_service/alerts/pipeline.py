@@ -17,7 +17,7 @@ from rlvitals_service.alerts.rules import liveness
 from rlvitals_service.alerts.rules.base import AlertUpdate, Explanation, Rule, StepRule
 from rlvitals_service.alerts.snapshot import SnapshotReader
 from rlvitals_service.alerts.state import PooledStep, RoleState
-from rlvitals_service.steps import EVAL_ROLE
+from rlvitals_service.steps import EVAL_ROLE, State
 from rlvitals_service.store import endings, log, runs, streams
 from rlvitals_service.store.database import Transaction
 from rlvitals_service.store.log import Change, Kind
@@ -165,7 +165,11 @@ class AlertPipeline:
         if breach is None:
             return None
         watch = self.state.incidents.watch(alert)
-        watch.see(_guarded(change, rule.magnitude, breach))
+        magnitude = _guarded(change, rule.magnitude, breach)
+        is_far_milder = 10 * (magnitude or 0.0) < (watch.stated_magnitude or 0.0)
+        if change.state is State.PARTIAL and is_far_milder and not is_urgent:
+            return None  # The ranks that this step lacks may be the ones in trouble.
+        watch.see(magnitude)
         return breach if is_urgent or watch.is_due else None
 
     def _mark_last_good(self, tx: Transaction, role: str, rules: list[str], position: int) -> None:
