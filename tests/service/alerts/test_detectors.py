@@ -4,7 +4,10 @@ import random
 
 import pytest
 
+from rlvitals_service.alerts.backtest import replay
 from rlvitals_service.alerts.config import AlertConfig
+from rlvitals_service.cli.loading import load_file
+from tests.support.needs import shared_file
 
 
 def push(watched, **series):
@@ -81,6 +84,22 @@ def test_an_earlier_dip_does_not_hide_a_collapse(watched, before_dip):
 def test_a_collapse_in_the_first_steps(watched, metric, opening, bad):
     [alert] = push(watched, **{metric: opening + [bad] * 6})
     assert (alert.first_step, alert.step) == (len(opening), len(opening) + 3)
+
+
+def test_a_share_too_large_to_double(watched):
+    [alert] = push(watched, truncated_fraction=noisy([0.6] * 40) + [1] * 5)
+    assert (alert.first_step, alert.step <= 42) == (40, True)
+
+
+@pytest.mark.parametrize(
+    ("run", "onset", "steps_per_point"),
+    [(14, 216, 1), (27, 20, 10), (46, 70, 5), (47, 20, 5), (50, 135, 5), (52, 70, 5)],
+)
+def test_a_real_failure_is_caught_within_three_logged_points(store, run, onset, steps_per_point):
+    load_file(store.database, shared_file(f"data/real_runs/incident_{run}.jsonl"))
+    with store.database.read() as tx:
+        alerts = replay(tx, f"incident_{run}", AlertConfig()).alerts
+    assert any(0 <= alert.step - onset <= 3 * steps_per_point for alert in alerts)
 
 
 def test_a_limit_that_is_passed_often_but_never_twice_in_a_row(watched):

@@ -60,6 +60,7 @@ REWARD = SeriesRule(
             falling=True,
             min_change=0.02,
             min_ratio=1.4,
+            sigmas=5.5,  # A batch of hard prompts gives reward a heavy lower tail.
             windows=(3, 10),
             warm_up=15,
             warm_up_factor=2.5,
@@ -88,6 +89,8 @@ TRUNCATION = SeriesRule(
             creep_factor=4,
             climb_factor=4,
         ),
+        # A share that is already large has no room to double.
+        Detector("share", min_change=0.25, warm_up=20, ramp_factor=None, breakout_after=20),
     ),
     advice=unless_updates_grew(
         "Read some responses for repetition, and check the stop tokens and length limit."
