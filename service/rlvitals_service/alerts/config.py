@@ -104,12 +104,20 @@ def _configure(name: str, config: RuleConfig) -> Rule:
     rule = _own_rule(name, config) if is_own else _adjust_built_in(BUILT_IN[name], config)
     if isinstance(rule, SeriesRule):
         tuning = {key: value for key in _TUNING if (value := getattr(config, key)) is not None}
-        signals = tuple(Signal(s.metric, replace(s.detector, **tuning)) for s in rule.signals)
+        main = None if is_own else rule.signals[0].detector
+        signals = tuple(Signal(s.metric, _tune(s.detector, tuning, main)) for s in rule.signals)
         # A severity that the user chose holds at any value.
         critical_from = None if config.severity else rule.critical_from
         rule = replace(rule, signals=signals, critical_from=critical_from)
     severity = config.severity or rule.severity
     return replace(rule, severity=severity, role=config.role, user_advice=config.advice)
+
+
+def _tune(detector: Detector, tuning: dict[str, Any], main: Detector | None) -> Detector:
+    """Sizes chosen for a built-in rule's main direction may only make the other one quieter."""
+    if main and detector.falling != main.falling:
+        tuning = {key: max(value, getattr(detector, key)) for key, value in tuning.items()}
+    return replace(detector, **tuning)
 
 
 def _adjust_built_in(rule: Rule, config: RuleConfig) -> Rule:

@@ -152,6 +152,12 @@ def test_a_rule_with_a_metric_replaces_the_built_in_one_of_its_name():
     assert (signal.metric.name, signal.detector.limit) == ("gnorm", 9)
 
 
+def test_a_keener_rule_on_entropy_rises_still_allows_a_healthy_fall():
+    config = AlertConfig.model_validate({"rules": {"entropy": {"min_ratio": 1.5}}})
+    detectors = [each.detector for each in config.rules_for("run")["entropy"].signals]
+    assert {each.falling: each.min_ratio for each in detectors} == {False: 1.5, True: 6}
+
+
 def test_a_limit_on_k3_holds_for_k2_too():
     config = AlertConfig.model_validate({"rules": {"k3": {"above": 5}}})
     signals = config.rules_for("run")["k3"].signals

@@ -35,7 +35,7 @@ def breakout(detector: Detector, history: History) -> Finding | None:
 
     It needs only a rough measure of noise, so it works in a run's first steps.
     """
-    values, sign = history.values, detector.sign
+    values = history.values
     if detector.breakout_after is None or history.span < detector.min_change:
         return None
     steps = _BREAKOUT_STEPS
@@ -50,11 +50,8 @@ def breakout(detector: Detector, history: History) -> Finding | None:
         return None
     if not detector.matters(detector.level(latest), baseline, factor):
         return None
-    mildest, worst_before = (
-        sign * min(sign * v for v in latest),
-        sign * max(sign * v for v in earlier),
-    )
-    if not detector.matters(mildest, worst_before, factor=0.25):
+    best, worst = (max, min) if detector.falling else (min, max)
+    if not detector.matters(best(latest), worst(earlier), factor=0.25):
         return None
     before, after = (
         [detector.scaled(value, history.independent_samples) for value in stretch]
