@@ -175,6 +175,9 @@ class Lineup:
         self.has_relaunch = (
             len({sender.rank for sender in working}) < len(working)
             or len({sender.world_size for sender in working}) > 1
+            # Only a sender with heartbeats can be expected to close. Without them, it may be a
+            # rank that simply ran before the next one.
+            or any(sender.superseded_from is not None and sender.heartbeats for sender in working)
         )
 
     def stands(self, step: int, reporters: int) -> bool:

@@ -7,7 +7,7 @@ import pytest
 from tests.accidents.campaign import run_sequences
 from tests.support.store import Store
 
-ONCE_FAILED = [103, 137, 141, 191, 376, 478, 494, 524, 2065, 2242]
+ONCE_FAILED = [103, 137, 141, 191, 376, 478, 494, 524, 918, 2065, 2242]
 
 
 @pytest.mark.parametrize(

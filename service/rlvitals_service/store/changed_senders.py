@@ -30,6 +30,7 @@ class ChangedSenders:
 
     Attributes:
         has_moved: Whether the senders may now rank differently among each other.
+        has_relaunch: Whether they showed a relaunch before these pushes, or do now.
         passed: Steps that some sender has newly finished, which matters to the incomplete ones.
         disturbed: Steps that may change even if they are complete.
     """
@@ -51,6 +52,13 @@ class ChangedSenders:
             where = {"of_stream": stream_id, "of_attempt": attempt}
             tx.run_many(_PLACE, [where | row for row in self._place()])
             self.lineup = launches.Lineup(self.lineup.senders)
+        self.has_relaunch = self.lineup.has_relaunch or self.lineup_before.has_relaunch
+        if self.lineup.has_relaunch != self.lineup_before.has_relaunch:
+            self.disturbed += [
+                (sender.superseded_from, sender.high_step)
+                for sender in senders
+                if sender.superseded_from is not None
+            ]
         for number, old in before.items():
             self._compare(old, senders[number])
 
@@ -103,7 +111,7 @@ class ChangedSenders:
             self.disturbed += _without(was, now)
         if old.gaps != new.gaps:
             self.disturbed += set(old.gaps or ()) ^ set(new.gaps or ())
-        if not (old.has_records and self.lineup.has_relaunch):
+        if not (old.has_records and self.has_relaunch):
             return
         if old.superseded_from != new.superseded_from:
             starts = [each.superseded_from for each in (old, new)]

@@ -210,7 +210,7 @@ class StepUpdate:
             step.reporters |= self._reassigned.get(key, 0)
             for record in self._new_records_by_step.get(key, ()):
                 step.reporters |= 1 << record.sender
-            if senders.lineup.has_relaunch and senders.before and reporters_before:
+            if senders.has_relaunch and senders.before and reporters_before:
                 lost = self._recount(step, reporters_before)
                 if step.announced is not None and any(s.is_superseded_at(key[0]) for s in lost):
                     rolled_back.setdefault(step.attempt, step.step)

@@ -266,3 +266,21 @@ def test_a_push_that_holds_its_own_rollback_is_not_told_that_records_are_superse
     records = [{"step": step, "last": True, "stats": {"a": value}} for step, value in passes]
     assert not store.push(*records, started=900).superseded
     assert store.column("mean") == {0: 1, 1: 1, 2: 9, 3: 9, 4: 9}
+
+
+@pytest.mark.parametrize("sign_of_life", [None, "closes", "goes on", "has no heartbeats"])
+def test_a_rank_that_goes_back_is_pooled_only_with_one_that_has_not_died(store, sign_of_life):
+    first, second = ({"rank": r, "world_size": 2, "started": 990 + 15 * r} for r in range(2))
+    if sign_of_life != "has no heartbeats":
+        store.push(**first)
+    for step in 5, 6:
+        store.step(step, {"a": 1}, **first)
+    store.wait(10)
+    for step in 4, 5, 6:
+        store.step(step, {"a": 3}, **second)
+    if sign_of_life == "closes":
+        store.push(closed=True, **first)
+    elif sign_of_life == "goes on":
+        store.step(7, {"a": 1}, **first)
+    found = [(point["state"], point["mean"]) for point in store.points("a", first=5, last=6)]
+    assert found == [("complete", 2) if sign_of_life else ("open", 3)] * 2
