@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from rlvitals.wire import MAX_INTEGER
-from rlvitals_service.steps import StepRange
+from rlvitals_service.steps import StepRange, is_leap
 
 Mark = tuple[int, int]
 """A record's `seq` and its step."""
@@ -38,15 +38,22 @@ class Numbering(msgspec.Struct, omit_defaults=True):
         ends: The records that ended a step, but only the first and last of each unbroken range.
         records: The same for all records, for as long as the sender has ended no step.
         next_seq: The highest that the sender has given. Every lower `seq` was sent or lost.
+        leapt_from: For each of `ends` that is a leap, by `seq`, the step that was due instead.
+            The leap may be a stray, so records after it may belong to any step from that one on.
     """
 
     ends: list[Mark] = []
     records: list[Mark] = []
     next_seq: int = 0
+    leapt_from: dict[int, int] = {}
 
     def add(self, seq: int, step: int, ends_step: bool) -> None:
         if ends_step:
-            insort(self.ends, (seq, step))
+            index = bisect_left(self.ends, (seq, step))
+            if index and is_leap(self.ends[index - 1][1], step):
+                earlier_seq, earlier_step = self.ends[index - 1]
+                self.leapt_from[seq] = self.leapt_from.get(earlier_seq, earlier_step + 1)
+            self.ends.insert(index, (seq, step))
             self.records.clear()
         elif not self.ends:
             insort(self.records, (seq, step))
@@ -56,6 +63,9 @@ class Numbering(msgspec.Struct, omit_defaults=True):
         marks = self.ends or self.records
         ranges = [-1, *(bisect_right(seen, seq) for seq, _ in marks), -2]
         marks[:] = [mark for index, mark in enumerate(marks) if ranges[index] != ranges[index + 2]]
+        if self.leapt_from:
+            kept = {seq for seq, _ in marks}
+            self.leapt_from = {seq: step for seq, step in self.leapt_from.items() if seq in kept}
 
     def gaps(self, seen: Sequence[int]) -> list[StepRange]:
         """For each gap in `seen`, the steps from the last ended before it to the first after it."""
@@ -65,7 +75,7 @@ class Numbering(msgspec.Struct, omit_defaults=True):
         for start, end in zip(edges[::2], edges[1::2], strict=True):
             if start < end:
                 index = bisect_left(marks, (start, 0))
-                before = marks[index - 1][1] if index else 0
+                before = self.leapt_from.get(*marks[index - 1]) if index else 0
                 after = marks[index][1] if index < len(marks) else MAX_INTEGER
                 found.add((min(before, after), max(before, after)))
         return sorted(found)

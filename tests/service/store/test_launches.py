@@ -284,3 +284,14 @@ def test_a_rank_that_goes_back_is_pooled_only_with_one_that_has_not_died(store, 
         store.step(7, {"a": 1}, **first)
     found = [(point["state"], point["mean"]) for point in store.points("a", first=5, last=6)]
     assert found == [("complete", 2) if sign_of_life else ("open", 3)] * 2
+
+
+def test_a_record_lost_just_after_a_stray_step_makes_the_real_step_partial(store):
+    for seq, step in enumerate([3, 4, 5, 90_000, 6, 7, 8, 9]):
+        if seq != 4:
+            record = {"seq": seq, "step": step, "last": True, "stats": {"a": 1}}
+            store.push(record, started=900, gapless=True)
+        if seq == 3:
+            store.push({"step": 6, "stats": {"a": 1}}, started=900, gapless=True)
+    partial = [step for step, state in store.column("state").items() if state != "complete"]
+    assert partial == [6, 7]
