@@ -136,7 +136,7 @@ def check_the_alert_fires_and_resolves(finished):
     assert FAULT_STEPS.start <= alert["step"] < FAULT_STEPS.start + 3
     assert alert["state"] == "resolved"
     assert alert["suspects"][0] == {"rank": "1"}
-    assert "Check that its sampler gets new weights" in alert["message"]
+    assert "Check that its sampler gets new weights." in alert["message"]
     assert all(as_fired(each) in finished.output for each in alerts), finished.output
     assert min(each["step"] for each in alerts) == alert["step"]
     told = ["The fault begins", "Alert (", "The fault ends", "Resolved: "]

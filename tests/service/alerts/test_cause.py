@@ -26,7 +26,7 @@ def test_a_bad_rank_is_named_with_its_criterion_and_its_k3(watched, store):
     assert (alert.worst[0].id, alert.worst[0].rank) == ("sample-3", 3)
     for words in ("at step 30, usually", "Rank 3 accounts", "through seq_mean_k3", "40 times"):
         assert words in alert.message
-    assert "Check that its sampler gets new weights" in alert.message
+    assert alert.message.endswith("Check that its sampler gets new weights.")
 
 
 def test_a_bad_node_is_named_rank_by_rank(watched):

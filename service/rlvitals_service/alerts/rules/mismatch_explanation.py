@@ -86,7 +86,7 @@ def advise_on_mismatch(location: Location, evidence: Evidence) -> str:
     if first.label == LENGTH_LABEL:
         return "Check what depends on position: a sliding window, position ids and context length."
     if first.label == RANK_LABEL:
-        return f"Check that {its} sampler gets new weights, and has the others' settings."
+        return f"Check that {its} sampler gets new weights."
     return (
         for_label(first.label) or f"Check {its} chat template, tokenisation and sampling settings."
     )
