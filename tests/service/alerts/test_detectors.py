@@ -107,6 +107,12 @@ def test_a_limit_that_is_passed_often_but_never_twice_in_a_row(watched):
     assert (alert.state, alert.step, alert.value) == ("firing", 19, 0.32)
 
 
+def test_a_small_batch_that_stays_past_a_limit(watched):
+    start = [0, 0.5, 0.75, 0, 0.75, 0.5, 1, 1, 0.5, 0.75, 0.5, 0.5, 0.75, 0.75, 1, 0.5, 0.25]
+    [alert] = push(watched, zero_advantage_fraction=start + [1] * 40)
+    assert (17 <= alert.step < 29, alert.baseline < 0.8) == (True, True)
+
+
 def test_one_step_far_past_a_limit_fires_at_once(watched):
     [alert] = push(watched, approxkl=[0, 4.8] * 10)
     assert (alert.state, alert.step) == ("firing", 1)

@@ -8,7 +8,7 @@ from rlvitals_service.alerts.detectors.detector import Detector, Finding
 from rlvitals_service.alerts.detectors.scales import Observation, noise_floor, stabilise
 from rlvitals_service.alerts.detectors.track import FIRING_STEPS, History
 
-_WINDOW, _SHORTEST_WINDOW = 5, 3
+_SHORTEST_WINDOW, _WINDOW, _LONG_WINDOW = 3, 5, 10
 _SIGMAS = 2
 _NEAR = 0.2  # Of the limit.
 _OFTEN = 5  # Of the last `FIRING_STEPS`.
@@ -30,22 +30,25 @@ def check(detector: Detector, points: Sequence[Observation]) -> Finding | None:
             return None
         return Finding("level", steps, None)
     return (
-        _lasting(detector, limit, points)
+        _lasting(detector, limit, points, _WINDOW)
+        or _lasting(detector, limit, points, _LONG_WINDOW)  # For a small batch.
         or _often(detector, limit, points[-FIRING_STEPS:])
         or _far(detector, limit, latest)
     )
 
 
-def _lasting(detector: Detector, limit: float, points: Sequence[Observation]) -> Finding | None:
+def _lasting(
+    detector: Detector, limit: float, points: Sequence[Observation], window: int
+) -> Finding | None:
     """The median of a few steps passes the limit by more than sampling noise."""
-    recent, latest, sign = points[-_WINDOW:], points[-1], detector.sign
+    recent, latest, sign = points[-window:], points[-1], detector.sign
     level = sorted(sign * each.value for each in recent)[(len(recent) - 1) // 2] * sign
     noise = noise_floor(detector.scale, latest.independent_samples) / math.sqrt(len(recent))
     excess = sign * (stabilise(detector.scale, level) - stabilise(detector.scale, limit))
     if len(recent) < _SHORTEST_WINDOW or excess <= _SIGMAS * noise:
         return None
     if detector.lacks_sample_size(latest):
-        samples = len(recent) * sample_size.estimate(points[:-_WINDOW], recent)
+        samples = len(recent) * sample_size.estimate(points[:-window], recent)
         if sample_size.z_against(limit, level, samples) <= _SIGMAS:
             return None
     return Finding("level", len(recent), None)
