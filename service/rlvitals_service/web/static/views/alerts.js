@@ -31,8 +31,8 @@ function notes({ initial, message, leads, last_good_step: step, checkpoint }) {
   const hasChanged = initial && !message.startsWith(initial.message);
   const saved = checkpoint ? ` Checkpoint from before the trouble: ${checkpoint}` : "";
   return [
-    hasChanged && h("p.note", `When it fired: ${initial.message}`),
-    leads && step != null && h("p.note", `Last good step: ${integer(step)}.${saved}`),
+    hasChanged && h("p.history", `When it fired: ${initial.message}`),
+    leads && step != null && h("p.history", `Last good step: ${integer(step)}.${saved}`),
   ];
 }
 
