@@ -30,6 +30,11 @@ class Incident(msgspec.Struct):
     notifications: int = 0
     is_history: bool = False
 
+    def __post_init__(self) -> None:
+        # An earlier version stored every alert of a rule that flapped.
+        latest = {(alert.rule, alert.role): alert for alert in self.alerts}
+        self.alerts = [alert for alert in self.alerts if latest[alert.rule, alert.role] is alert]
+
     @property
     def id(self) -> int:
         return self.alerts[0].incident

@@ -65,7 +65,8 @@ class AlertPipeline:
         raised = endings.raised(senders)
         is_ended = endings.of_role(senders, now - timeout).state != "running"
         over = None
-        if is_ended and (listened or all(sender.closed for sender in senders)):
+        is_closed = all(sender.closed for sender in senders)
+        if is_ended and (self.state.incidents.firing(stream.role) if is_closed else listened):
             roles = runs.senders_by_role(tx, streams.of_run(tx, stream.run), now - timeout)
             over = why_over(stream.role, roles, pace, now, timeout)
         for alert in self.state.incidents.firing(stream.role).values():
