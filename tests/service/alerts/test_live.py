@@ -64,7 +64,7 @@ def test_the_counter_does_not_go_back_when_an_alert_turns_critical(sidecar, run)
     for step, rate in enumerate([0.02] * 10 + [0.2, 0.9]):
         sidecar.step(run, step, {"rejection_fraction": rate})
     [alert] = sidecar.alerts(run=run)
-    assert alert["message"].endswith("It reached 90% at step 11.")
+    assert alert["message"].startswith("Mask rate 90% at step 11")
     who = {"run": run, "role": "trainer", "rule": "mask_rate", "metric": "rejection_fraction"}
     found = samples(sidecar.get("/metrics"), severity="warning", **who)
     assert found == {"rlvitals_alerts_total": 1, "rlvitals_alert_firing": 0}
