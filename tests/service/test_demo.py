@@ -73,8 +73,12 @@ def means(finished, metric, by=None):
 
 
 def as_fired(alert):
-    """Its message, without what later steps added."""
-    return alert["message"].partition(" It reached")[0]
+    return alert["initial"]["message"]
+
+
+def first_and_last(alerts):
+    """What each alert showed when it fired, and what it shows now."""
+    return [report for alert in alerts for report in (alert["initial"], alert)]
 
 
 def test_a_whole_run_shows_learning_the_fault_and_its_alert(finished):
@@ -135,8 +139,10 @@ def check_the_alert_fires_and_resolves(finished):
     (alert,) = [each for each in alerts if each["metric"] == "rejection_fraction"]
     assert FAULT_STEPS.start <= alert["step"] < FAULT_STEPS.start + 3
     assert alert["state"] == "resolved"
-    assert alert["suspects"][0] == {"rank": "1"}
-    assert "Check that its sampler gets new weights." in alert["message"]
+    assert alert["leads"]
+    for report in first_and_last([alert]):
+        assert report["suspects"] == [{"rank": "1"}]
+        assert "Check that its sampler gets new weights." in report["message"]
     assert all(as_fired(each) in finished.output for each in alerts), finished.output
     assert min(each["step"] for each in alerts) == alert["step"]
     told = ["The fault begins", "Alert (", "The fault ends", "Resolved: "]
@@ -197,20 +203,25 @@ def test_a_wrong_temperature_is_everywhere_and_blamed_on_the_samplers(tmp_path, 
     assert "The rise is everywhere" in lead["message"]
     assert "samplers use the trainer's temperature" in lead["message"]
     # With few tokens left the updates are noisy, but not by the learning rate's fault.
-    assert not [each for each in alerts if "The updates are too large" in each["message"]]
+    assert not [each for each in alerts if "lower the learning rate" in as_fired(each)]
 
 
 def test_a_failing_judge_is_named_by_its_task_and_is_no_fall_in_reward(tmp_path, sidecar):
     (alert,) = alerts_of("environment", tmp_path, sidecar, until=FAULT_STEPS.stop)
-    assert (alert["rule"], alert["suspects"][0]) == ("invalid_rollouts", {"task": "long"})
-    assert "task=long" in alert["message"]
+    assert alert["rule"] == "invalid_rollouts"
+    for report in first_and_last([alert]):
+        assert report["suspects"] == [{"task": "long"}]
+        assert "task=long" in report["message"]
 
 
 def test_too_high_a_learning_rate_is_told_to_come_down(tmp_path, sidecar):
     alerts = alerts_of("learning-rate", tmp_path, sidecar, until=60)
-    assert alerts[0]["rule"] == "approxkl"
-    for alert in alerts:
-        assert "lower the learning rate" in alert["message"]
+    assert (alerts[0]["rule"], alerts[0]["leads"]) == ("approxkl", True)
+    for report in first_and_last(alerts[:1]):
+        assert report["suspects"] == []
+        assert report["message"].endswith(
+            "lr is 10 times its usual level: lower the learning rate."
+        )
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 from rlvitals.catalog import HEADLINE
+from rlvitals_service.alerts.wording import ENDINGS
 from rlvitals_service.demo.client import DemoClient, Json
 from rlvitals_service.demo.scenario import FAULT_STEPS, RANKS, STEPS, DemoJob
 
@@ -94,9 +95,14 @@ class Narrator:
     def _print_alert(self, alert: Json) -> None:
         printed_state = self._alert_states.get(alert["id"])
         if printed_state is None:
-            say(f"Alert ({alert['severity']}): {alert['message']}", "bold red")
+            first = alert.get("initial") or alert  # Later steps may have reworded it by now.
+            say(f"Alert ({first['severity']}): {first['message']}", "bold red")
         if alert["state"] == "resolved" and printed_state != "resolved":
-            say(f"Resolved: the alert on {alert['metric']} from step {alert['step']}.", "green")
+            which = f"the alert on {alert['metric']} from step {alert['step']}"
+            if ending := ENDINGS.get(alert["resolution"]):
+                say(f"Ended: {which}, {ending}.", "yellow")
+            else:
+                say(f"Resolved: {which}.", "green")
         self._alert_states[alert["id"]] = alert["state"]
 
 
