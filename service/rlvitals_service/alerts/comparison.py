@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
-from statistics import fmean, median
+from statistics import median
 from typing import NamedTuple
 
 from rlvitals.catalog import LENGTH_LABEL
 from rlvitals_service.alerts.detectors.detector import Detector
 from rlvitals_service.alerts.detectors.scales import noise_floor
-from rlvitals_service.alerts.evidence import ByStep, add_up
+from rlvitals_service.alerts.evidence import ByStep, Moments, add_up
 from rlvitals_service.alerts.location import Suspects
 
 _LEAST_SHARE = 0.5  # Of the change, that the suspects must hold.
@@ -56,6 +56,11 @@ class _Pool(NamedTuple):
         return self.expected / self.weight
 
 
+def _mean(values: Sequence[float]) -> float:
+    """Unlike `statistics.fmean`, this does not raise on an overflow."""
+    return sum(values) / len(values)
+
+
 class Comparison:
     """Two or more parts, each measured from its own baseline, so one that is always high is clear.
 
@@ -74,7 +79,7 @@ class Comparison:
         self._detector, self._parts, self._usual_dispersion = detector, parts, usual_dispersion
         self._moments = {name: add_up(part.steps.values()) for name, part in parts.items()}
         history = max(len(part.before) for part in parts.values())
-        own = {name: fmean(part.before) for name, part in parts.items() if part.before}
+        own = {name: _mean(part.before) for name, part in parts.items() if part.before}
         self._pools = {name: self._measure(name, own.get(name, baseline)) for name in parts}
         # If the parts' own changes don't explain the whole's, a high part has grown in size.
         whole = self._pool(parts)
@@ -106,7 +111,7 @@ class Comparison:
             is_confirmed = not is_length and all(leads) and len(leads) >= _CONFIRMING_STEPS
         else:
             is_confirmed = sum(leads) > len(leads) / 2
-        if share < _LEAST_SHARE or not is_confirmed:
+        if not (is_confirmed and share >= _LEAST_SHARE):
             return None
         chosen = sorted(z_scores, key=lambda name: -z_scores[name])
         return Suspects(label, chosen, share, z_scores[chosen[0]])
@@ -126,8 +131,10 @@ class Comparison:
 
         def explained(cut: int) -> float:
             above, below = weights[cut - 1], weights[-1] - weights[cut - 1]
+            if not above * below > 0:
+                return 0.0
             gap = sums[cut - 1] - above * sums[-1] / weights[-1]
-            return gap * gap / (above * below) if above * below > 0 else 0.0
+            return gap * gap / (above * below)
 
         return max(range(1, len(pools)), key=explained)
 
@@ -165,14 +172,14 @@ class Comparison:
         """
         pool, dispersion = self._pools[name], self._moments[name].dispersion
         has_tails = self._detector.scale == "log" and not self._detector.falling
-        if not has_tails or dispersion < _HEAVY or pool.total <= 0 or rest.total <= 0:
+        if not has_tails or dispersion < _HEAVY or pool.mean <= 0 or rest.mean <= 0:
             return math.inf
-        usual = self._usual_dispersion or 1 + rest.m2 * rest.weight / rest.total**2
+        usual = self._usual_dispersion or Moments(rest.weight, rest.total, rest.m2).dispersion
         carriers = pool.weight / dispersion
         if dispersion > _HEAVY * usual:
             carriers = min(carriers, pool.samples * usual / dispersion)
-        both = pool.plus(rest)
-        deviance = sum(each.total * math.log(each.mean / both.mean) for each in (pool, rest))
+        pooled = math.log(max(pool.plus(rest).mean, rest.mean))
+        deviance = sum(each.total * (math.log(each.mean) - pooled) for each in (pool, rest))
         return math.sqrt(2 * max(1.0, carriers) * max(0.0, deviance) / pool.total)
 
     def _leads(self, chosen: Iterable[str], others: Iterable[str]) -> list[bool]:
@@ -214,7 +221,7 @@ class Comparison:
         deviations = []
         for name, part in self._parts.items():
             if len(part.before) > 1:
-                pool = self._measure(name, fmean(part.before))
+                pool = self._measure(name, _mean(part.before))
                 spread = math.hypot(*(self._shift(pool, mean) for mean in part.before))
                 deviations.append(spread / math.sqrt(len(part.before) - 1))
         return median(deviations) if deviations else 0.0

@@ -1,8 +1,13 @@
 """Where an alert puts a change, and that its advice claims only what was checked."""
 
+import random
+
 import numpy as np
 import pytest
 
+from rlvitals_service.alerts.comparison import Comparison, PartStats
+from rlvitals_service.alerts.detectors.detector import Detector
+from rlvitals_service.alerts.evidence import Moments
 from rlvitals_service.store import compaction
 
 ONSET = 20
@@ -199,3 +204,35 @@ def test_lr_is_said_to_have_risen_only_if_it_has(watched, lr, is_blamed):
     watched.steps(1, lambda _: {"approxkl": 0.1, "lr": lr})
     message = first_words(watched, "approxkl").message
     assert ("lr is 10 times its usual level" in message) == is_blamed
+
+
+def test_one_token_that_recurs_is_one_alert(watched, store):
+    x = np.random.default_rng(0).normal(0, 0.04, 131072)
+    healthy, spiked = gap_stats(x), gap_stats(np.append(x[1:], 10))
+    for step in range(1, 130):
+        store.step(step, healthy if step % 40 else spiked)
+    [alert] = watched.alerts()
+    assert "One token of 131,072" in alert.message
+    assert alert.recurrences == 2
+
+
+@pytest.mark.parametrize("scale", ["log", "share", "linear"])
+def test_absurd_values_never_stop_a_comparison(scale):
+    """An error in it would cost the alert."""
+    rng = random.Random(0)
+    numbers = [0.0, 5e-324, 1e-200, 1e-3, 1.0, 1e160, 1.7e308, -1.0, -1.7e308]
+
+    def part():
+        steps = {
+            step: Moments(rng.choice([1, 1e4]), rng.choice(numbers), abs(rng.choice(numbers)))
+            for step in range(rng.randint(1, 3))
+        }
+        return PartStats(steps, rng.choices(numbers, k=rng.randint(0, 3)), rng.choice([0.1, 50]))
+
+    for _ in range(400):
+        parts = {str(name): part() for name in range(rng.randint(2, 4))}
+        detector = Detector(scale, falling=rng.random() < 0.3)
+        comparison = Comparison(detector, parts, rng.choice(numbers), rng.choice([None, 3.0]))
+        assert comparison.is_spread() in (True, False)
+        suspects = comparison.suspects("rank")
+        assert suspects is None or 0.5 <= suspects.share <= 1

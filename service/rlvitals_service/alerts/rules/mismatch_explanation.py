@@ -11,7 +11,8 @@ from rlvitals_service.alerts.rules import update
 from rlvitals_service.alerts.rules.advice import for_label
 from rlvitals_service.alerts.rules.signals import KL_RISES, SEQUENCE_MASK_RATE
 
-_STEADY = 1.3  # Under this multiple of its usual level, a measure of the gap has not risen.
+_STEADY = 1.3  # Under this multiple of its usual level, a measure of the gap explains little.
+_UNCHANGED = 1.1
 _HIGH_K3 = 0.1  # A k3 this high explains any correction, whether or not it has risen.
 _CHECK_SAMPLERS = (
     "Check that the samplers use the trainer's temperature, top-p and precision, "
@@ -98,10 +99,15 @@ def advise_on_correction(location: Location, evidence: Evidence) -> str:
     k3_stands_out = (location.k3_ratio or 0.0) >= _STEADY
     if first and not k3_stands_out and first.label == LENGTH_LABEL:
         return "Check whether the criterion grows with length, as a sum or a maximum does."
-    is_low = (evidence.level("k3") or 0.0) < _HIGH_K3
-    if _has_risen(evidence, "k3") is False and is_low and not k3_stands_out:
-        return "k3 has not risen: check for a changed threshold, or for longer responses."
-    return advise_on_mismatch(location, evidence)
+    factor, is_high = evidence.times_usual("k3"), (evidence.level("k3") or 0.0) >= _HIGH_K3
+    if factor is None or factor >= _STEADY or is_high or k3_stands_out:
+        return advise_on_mismatch(location, evidence)
+    if first is None and (advice := _blame_updates(evidence)):
+        return advice
+    check = "check for a changed threshold, or for longer responses."
+    if factor < _UNCHANGED:
+        return f"k3 has not risen: {check}"
+    return f"k3 is only {factor:.1f} times its usual level: {check} {_CHECK_SAMPLERS}"
 
 
 def _blame_updates(evidence: Evidence) -> str | None:
