@@ -97,12 +97,10 @@ class Evidence:
         found = self.by_step(metric).get(UNLABELLED, {}).get(self.first_step)
         return found.mean if found else None
 
-    def before(
-        self, metric: str, by: str | None = None, steps: int = STEPS_COMPARED
-    ) -> dict[str, list[Moments]]:
+    def before(self, metric: str, by: str | None = None) -> dict[str, list[Moments]]:
         """A metric at each of the last healthy steps, for each value of `by`."""
         found: dict[str, list[Moments]] = {}
-        for step in self.baseline_steps[-steps:]:
+        for step in self.baseline_steps[-STEPS_COMPARED:]:
             for value, by_step in self.reader.read_earlier(metric, by, step).items():
                 if by_step[step].observations:
                     found.setdefault(value, []).append(by_step[step])

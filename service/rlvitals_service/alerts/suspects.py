@@ -10,13 +10,13 @@ from rlvitals.catalog import LENGTH_LABEL
 from rlvitals.summary import UNLABELLED
 from rlvitals_service.alerts.comparison import Comparison, PartStats
 from rlvitals_service.alerts.detectors.detector import Detector
-from rlvitals_service.alerts.evidence import RANK_LABEL, STEPS_COMPARED, Evidence, Moments, add_up
+from rlvitals_service.alerts.evidence import RANK_LABEL, Evidence, Moments, add_up
 from rlvitals_service.alerts.location import FewTokens, Location, Suspects, is_version
 
 ASSUMED_SAMPLES = 200.0
 _ASSUMED_SEQUENCES = 128  # In a step whose sequences no metric counts.
 _SEQUENCE_COUNTERS = ("seq_rejection_fraction", "response_length", "reward")
-_MANY_PARTS = 128  # With more, one earlier step is read, since every rank's record is decoded.
+_MANY_RANKS = 128  # With more, their own pasts are not read, since every record is decoded.
 _FEW_TOKENS = 20
 _MANY_TOKENS = 1000
 _ONLY_SOME_LENGTHS = 0.8  # Length goes with many things, so it must hold this share of a change.
@@ -102,9 +102,9 @@ def _split(
         now.pop(UNLABELLED, None)  # Compacted steps.
     if len(now) < 2:
         return {}
-    earlier = {}
-    if not is_version(label):  # A version's own past is no baseline: it grows staler at each step.
-        earlier = evidence.before(metric, label, 1 if len(now) > _MANY_PARTS else STEPS_COMPARED)
+    # A version's own past is no baseline, since it grows staler at each step.
+    is_many_ranks = label == RANK_LABEL and len(now) > _MANY_RANKS
+    earlier = {} if is_version(label) or is_many_ranks else evidence.before(metric, label)
     before = {name: [each.mean for each in earlier.get(name, ())] for name in now}
     sizes = evidence.during(sized_by, label) if sized_by else {}
     sizes = sizes if sizes.keys() >= now.keys() else now

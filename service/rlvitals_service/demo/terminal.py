@@ -33,6 +33,7 @@ class Narrator:
         self._job = job
         self._next_step = 0
         self._alert_states: dict[Any, str] = {}
+        self._outlasted_run: set[Any] = set()  # The alerts that only the run's end resolved.
         self._progress = Progress(
             BarColumn(20),
             MofNCompleteColumn(),
@@ -60,7 +61,7 @@ class Narrator:
         states = list(self._alert_states.values())
         if not states:
             say("No alert fired.", "green")
-        elif firing := states.count("firing"):
+        elif firing := states.count("firing") + len(self._outlasted_run):
             say(f"The run has ended with {firing} of its {len(states)} alerts firing.", "yellow")
 
     def catch_up(self) -> None:
@@ -104,6 +105,8 @@ class Narrator:
             else:
                 say(f"Resolved: {which}.", "green")
         self._alert_states[alert["id"]] = alert["state"]
+        if alert["resolution"] == "finished":
+            self._outlasted_run.add(alert["id"])
 
 
 def print_comparison(client: DemoClient, job: DemoJob) -> None:

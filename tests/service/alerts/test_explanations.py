@@ -44,6 +44,7 @@ def first_words(watched, rule):
         (8, range(5), "Ranks 0 to 4 account"),
         (8, range(1, 8), "Ranks 1 to 7 account"),
         (32, range(8, 24), "Ranks 8 to 23 account"),
+        (130, range(8, 24), "Ranks 8 to 23 account"),
         (16, [1, 3, 5, 7, 9, 11, 13], "Ranks 1, 3, 5, 7, 9, 11 and 13 account"),
     ],
 )
