@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rlvitals.corrections.config import Correction, Reject, Weights
     from rlvitals.integrations.trl import attach
+    from rlvitals.reporting.guard import Guard
     from rlvitals.reporting.reporter import Reporter
     from rlvitals.stats import Stats
     from rlvitals.summary import Summary
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Correction",
+    "Guard",
     "Reject",
     "Reporter",
     "Stats",
@@ -44,6 +46,7 @@ __all__ = [
 
 _MODULES = {
     "Correction": "corrections.config",
+    "Guard": "reporting.guard",
     "Reject": "corrections.config",
     "Reporter": "reporting.reporter",
     "Stats": "stats",

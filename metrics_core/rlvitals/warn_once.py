@@ -28,9 +28,13 @@ class WarnOnce:
         warned = self._subjects_by_kind.setdefault(kind, set())
         if subject not in warned and len(warned) < _MAX_SUBJECTS:
             warned.add(subject)
-            # A trainer's `dictConfig` disables every logger that it doesn't name.
-            logger.disabled = False
-            logger.warning("rlvitals (run %r): %s", self._run, message)
+            self.tell(message)
+
+    def tell(self, message: str) -> None:
+        """Log `message` in any case. It is for the caller to see that this is rare."""
+        # A trainer's `dictConfig` disables every logger that it doesn't name.
+        logger.disabled = False
+        logger.warning("rlvitals (run %r): %s", self._run, message)
 
     def lose(self, kind: str, message: str, subject: str = "") -> None:
         """Like `warn`, for data that will never reach the sidecar. Each loss is counted."""

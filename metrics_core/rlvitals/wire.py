@@ -22,6 +22,8 @@ MAX_BODY_BYTES = 8 * 2**20
 MAX_RECORDS = 10_000
 MAX_NAME_LENGTH = 256
 MAX_ERROR_LENGTH = 1000
+MAX_PATH_LENGTH = 4096
+MAX_REPLY_ALERT_BYTES = 32 * 2**10
 MAX_WORLD_SIZE = 65_536
 MAX_INTEGER = 2**53
 """Every integer up to here is exact in a float64, so in JSON readers and the store's columns."""
@@ -90,6 +92,21 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     worst: Annotated[list[Outlier], Meta(max_length=100)] = []
 
 
+class Checkpoint(msgspec.Struct, omit_defaults=True, gc=False):
+    """A checkpoint that the trainer has saved, or has `deleted` again.
+
+    Attributes:
+        step: The last step whose update it holds.
+        seq: Its number in the same sequence as its sender's records.
+    """
+
+    path: Annotated[str, Meta(min_length=1, max_length=MAX_PATH_LENGTH)]
+    step: Natural
+    seq: Natural | None = None
+    time: UnixTime | None = None
+    deleted: bool = False
+
+
 class Push(msgspec.Struct, omit_defaults=True):
     """Records from one process. Without records it is a heartbeat.
 
@@ -108,6 +125,7 @@ class Push(msgspec.Struct, omit_defaults=True):
         sent_at: The sender's clock now. Only the process that made the records can give it.
         clock_offset: In an export, the seconds that were added to this sender's times.
         gaps: In an export, the first and last step of each stretch where this sender lost records.
+        want_alerts: The reply is to list the firing alerts of this sender's launch.
     """
 
     run: Name
@@ -128,6 +146,33 @@ class Push(msgspec.Struct, omit_defaults=True):
     sent_at: UnixTime | None = None
     clock_offset: Annotated[float, Meta(ge=-1e11, le=1e11)] | None = None
     gaps: Annotated[list[tuple[Natural, Natural]], Meta(max_length=MAX_RECORDS)] = []
+    checkpoints: Annotated[list[Checkpoint], Meta(max_length=MAX_RECORDS)] = []
+    want_alerts: bool = False
+
+
+class FiringAlert(msgspec.Struct, kw_only=True):
+    """What a trainer is told of an alert. Most fields are those of `GET /v1/alerts`.
+
+    Attributes:
+        muted: Its rule is muted on this run at present.
+        liveness: It is about a process that is silent, stuck or has failed, and not about a metric.
+    """
+
+    id: int
+    incident: int
+    role: str
+    rule: str
+    metric: str
+    severity: str
+    step: int
+    first_step: int
+    message: str
+    suspects: list[dict[str, str]]
+    last_good_step: int | None
+    checkpoint: str | None
+    checkpoint_step: int | None
+    muted: bool
+    liveness: bool
 
 
 class Reply(msgspec.Struct, omit_defaults=True):
@@ -138,6 +183,7 @@ class Reply(msgspec.Struct, omit_defaults=True):
         heartbeat_seconds: In answer to a heartbeat, how often the sidecar wants one.
         database: Identifies the database. If it changes, what was acknowledged before is elsewhere.
         warnings: Sentences for the sender to show its user, each once.
+        alerts: The firing alerts of the sender's launch, if it asked for them.
     """
 
     accepted: int
@@ -146,6 +192,7 @@ class Reply(msgspec.Struct, omit_defaults=True):
     heartbeat_seconds: float | None = None
     database: str | None = None
     warnings: list[str] = []
+    alerts: list[FiringAlert] = []
 
 
 def label_text(value: Any) -> str:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from rlvitals_service import worker
+from rlvitals_service.alerts.replies import alerts_of_senders
 from rlvitals_service.alerts.runner import Alerter
 from rlvitals_service.clock import ListeningClock
 from rlvitals_service.errors import UnavailableError
@@ -29,7 +30,7 @@ class Sidecar:
         self.settings = settings
         url = settings.database_url and settings.database_url.get_secret_value()
         self.database = Database(settings.data_dir, url or None)
-        self.writer = Writer(self.database, settings.alerts.watched_metrics())
+        self.writer = Writer(self.database, settings.alerts.watched_metrics(), alerts_of_senders)
         self.space = DiskSpace(self.database)
         with self.database.read() as tx:
             self.watch = ListeningClock(tx.counter(_LISTENED_UNTIL) or None)

@@ -17,6 +17,9 @@ from rlvitals.warn_once import WarnOnce
 
 MAX_REFUSED_BYTES = 16 * 2**20
 
+_CHECKPOINT_PREFIX = b'{"path":'
+"""How a `wire.Checkpoint` begins in a spool, where it lies among the records."""
+
 PushFields = dict[str, Any]
 
 
@@ -26,7 +29,12 @@ def push_fields(
     """A push of records that are already JSON."""
     fields = msgspec.structs.asdict(identity) | msgspec.to_builtins(ending or SenderEnding())
     fields = {name: value for name, value in fields.items() if value is not None}
-    return {**fields, "gapless": True, "records": [msgspec.Raw(record) for record in records]}
+    fields |= {"gapless": True, "records": []}
+    for record in records:
+        # In a field of their own, checkpoints are ignored by a sidecar that predates them.
+        name = "checkpoints" if record.startswith(_CHECKPOINT_PREFIX) else "records"
+        fields.setdefault(name, []).append(msgspec.Raw(record))
+    return fields
 
 
 @dataclass

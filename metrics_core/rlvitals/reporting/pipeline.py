@@ -14,6 +14,7 @@ import msgspec
 
 from rlvitals import wire
 from rlvitals.reporting.identity import Identity
+from rlvitals.reporting.inbox import AlertInbox
 from rlvitals.reporting.records import END_OF_STEP, Entry, to_records
 from rlvitals.reporting.spool import Spool
 from rlvitals.reporting.transport import Transport
@@ -40,7 +41,7 @@ _LAST_PUSH_SECONDS = 0.2
 _DROPPED: Entry = (None, None, None, 0.0)
 """Stands in the queue for calls that were dropped."""
 
-Translate = Callable[[list[Entry]], Iterable[wire.Record | Identity]]
+Translate = Callable[[list[Entry]], Iterable[wire.Record | wire.Checkpoint | Identity]]
 """Turns calls into records. An `Identity` among them begins a new sender, for those after it."""
 
 _Positions = list[tuple[Spool, int]]
@@ -68,12 +69,16 @@ class Pipeline:
         *,
         first_seq: int = 0,
         is_rolling_back: Callable[[float], bool] = lambda started: False,
+        inbox: AlertInbox | None = None,
     ) -> None:
         self._root, self._transport, self._warnings = root, transport, warnings
         self._translate = translate or (lambda entries: to_records(entries, warnings))
         self._spool = Spool(root, identity, warnings, offline=not transport, first_seq=first_seq)
+        inbox = inbox or AlertInbox()
         self._uploader = (
-            Uploader(self._spool, transport, warnings, is_rolling_back) if transport else None
+            Uploader(self._spool, transport, warnings, is_rolling_back, inbox)
+            if transport
+            else None
         )
         self._queue: deque[Entry] = deque()
         self._queued_bytes = 0
@@ -81,7 +86,7 @@ class Pipeline:
         # Each request wakes the thread. `flush` sends a list, to which the thread appends how far
         # the spools go once the queue is in them.
         self._requests: queue.SimpleQueue[list[_Positions] | None] = queue.SimpleQueue()
-        self._closing = self._clean = self._released = False
+        self._closing = self._clean = self._released = self._wakes_uploader = False
         self._error: str | None = None
         self._close_began = math.inf
         self._last_progress = 0.0
@@ -120,6 +125,11 @@ class Pipeline:
         self._queue.append(entry)
         if ends_step or not nbytes:
             self._requests.put(None)
+
+    def wake_uploader(self) -> None:
+        """Have the spooler do it, because waking the uploader takes a lock."""
+        self._wakes_uploader = True
+        self._requests.put(None)
 
     def flush(self, timeout: float, *, consume: bool = True) -> bool:
         """Without `consume`, the next flush still reports the losses that this one does."""
@@ -183,6 +193,9 @@ class Pipeline:
             requests = self._wait_for_requests()
             closing = self._closing  # Read before the queue is, so that no last entry is missed.
             self._spool_queue()
+            if self._wakes_uploader and self._uploader:
+                self._wakes_uploader = False
+                self._uploader.wake()
             for request in requests:
                 if request is not None:
                     request.append(self._positions())

@@ -1,6 +1,7 @@
 """Turning logged calls into checked, merged records. A bad value is left out, and the rest sent."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -65,6 +66,16 @@ def merge_records(records: Iterable[wire.Record]) -> list[wire.Record]:
         groups.setdefault(group, []).append(wire.to_readings(unsliced))
         times[group] = record.time or 0.0
     return _merge_groups(groups, times)
+
+
+def to_checkpoints(entries: Iterable[Entry], warnings: WarnOnce) -> Iterator[wire.Checkpoint]:
+    """In place of a slice, these entries have the path and whether it was deleted."""
+    for step, _, (path, deleted), when, *_ in entries:
+        try:
+            text = check_name("the path", os.fsdecode(path), wire.MAX_PATH_LENGTH)
+            yield wire.Checkpoint(text, whole_number("the step", step), time=when, deleted=deleted)
+        except Exception as error:
+            warnings.lose("bad checkpoint", f"ignored a call to checkpoint: {error}")
 
 
 def _merge_groups(

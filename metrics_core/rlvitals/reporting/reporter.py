@@ -10,9 +10,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from rlvitals import wire
 from rlvitals.reporting import files, identity, sharing
 from rlvitals.reporting.pipeline import Pipeline
 from rlvitals.reporting.records import END_OF_STEP
+from rlvitals.reporting.timeline import Marker
 from rlvitals.reporting.values import snapshot, snapshot_stats
 from rlvitals.stats import Stats
 from rlvitals.warn_once import WarnOnce
@@ -98,6 +102,23 @@ class Reporter:
             entry = snapshot(step), END_OF_STEP, None, time.time(), member.history
             pipeline.put(entry, _ENTRY_BYTES)
 
+    def checkpoint(self, step: int, path: str | os.PathLike[str]) -> None:
+        """Record a saved checkpoint, so that an alert can name the last one before its trouble.
+
+        One rank's call is enough. Nothing reads `path`, so it may be remote.
+
+        Args:
+            step: The last step whose update the checkpoint holds.
+        """
+        self._note_checkpoint(step, path, deleted=False)
+
+    def alerts(self) -> list[dict[str, Any]]:
+        """This launch's firing alerts, of every role, as the sidecar's replies last gave them.
+
+        It never waits, so ranks may differ. To act on alerts together, use a `Guard`.
+        """
+        return [msgspec.to_builtins(alert) for alert in self._alerts(current_only=False)]
+
     def flush(self, timeout: float | None = 10.0) -> bool:
         """Wait up to `timeout` seconds for the sidecar to store all that was logged so far.
 
@@ -131,6 +152,18 @@ class Reporter:
     def __getstate__(self) -> dict[str, Any]:
         """Pickling a trainer, as for a spawned worker, gives a reporter that sends nothing."""
         return self.__dict__ | {"_member": None}
+
+    def _note_checkpoint(self, step: int, path: str | os.PathLike[str], *, deleted: bool) -> None:
+        member = self._member
+        pipeline = (member and member.accepting) or self._admit()
+        if member and pipeline:
+            entry = snapshot(step), Marker.CHECKPOINT, (path, deleted), time.time(), member.history
+            pipeline.put(entry, 0)
+
+    def _alerts(self, *, current_only: bool) -> list[wire.FiringAlert]:
+        if self._member is None or self._pid != os.getpid():
+            return []
+        return self._member.sender.alerts(current_only=current_only)
 
     def _close(self, error: BaseException | None) -> None:
         if self._member:

@@ -15,8 +15,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from rlvitals import wire
 from rlvitals.reporting import endings, pipeline
 from rlvitals.reporting.identity import Identity, Place
+from rlvitals.reporting.inbox import AlertInbox
 from rlvitals.reporting.pipeline import Pipeline
 from rlvitals.reporting.timeline import Marker, StepHistory, Timeline
 from rlvitals.reporting.transport import Transport
@@ -87,6 +89,7 @@ class SharedSender:
         self._has_logged = self._has_trained = self._has_ended = self._has_failed = False
         # The failure of a reporter that closed before the others. It stands unless they log again.
         self._pending_failure: str | None = None
+        self._inbox = AlertInbox()
         self._timeline = Timeline(self._next_identity, warnings)
         self.pipeline = self._open_pipeline(first_seq=0)
 
@@ -141,6 +144,12 @@ class SharedSender:
             self.pipeline.wait_closed()
         else:
             self.pipeline.flush(pipeline.SIDECAR_PATIENCE_SECONDS, consume=False)
+
+    def alerts(self, *, current_only: bool) -> list[wire.FiringAlert]:
+        if not self._inbox.is_read:
+            self._inbox.is_read = True
+            self.pipeline.wake_uploader()
+        return self._inbox.read(self.identity.started, current_only=current_only)
 
     def stop_accepting(self) -> None:
         for member in self.members:
@@ -199,6 +208,7 @@ class SharedSender:
             translate,
             first_seq=first_seq,
             is_rolling_back=self._is_rolling_back,
+            inbox=self._inbox,
         )
 
     def _is_rolling_back(self, started: float) -> bool:

@@ -14,7 +14,7 @@ import msgspec
 
 from rlvitals import wire
 from rlvitals.reporting.identity import Identity
-from rlvitals.reporting.records import Entry, merge_records, to_records
+from rlvitals.reporting.records import Entry, merge_records, to_checkpoints, to_records
 from rlvitals.warn_once import WarnOnce
 
 _MAX_BITS = 4_096
@@ -29,6 +29,7 @@ class Marker(Enum):
     NEW_TRAINING = auto()
     SENDER_ENDED = auto()
     REPORTER_CLOSED = auto()
+    CHECKPOINT = auto()
 
 
 class _Logged(NamedTuple):
@@ -134,7 +135,7 @@ class Timeline:
         """Whether old steps are being logged again, which may turn out to be a rollback."""
         return bool(self._kept)
 
-    def translate(self, entries: list[Entry]) -> Iterator[wire.Record | Identity]:
+    def translate(self, entries: list[Entry]) -> Iterator[wire.Record | wire.Checkpoint | Identity]:
         """The records of `entries`. Those after an `Identity` belong to that new sender."""
         for (history, marker), calls in groupby(entries, _source):
             if marker in (Marker.NEW_SENDER, Marker.NEW_TRAINING):
@@ -142,6 +143,8 @@ class Timeline:
                 yield self._begin_again(0, new_training=marker is Marker.NEW_TRAINING)
             elif marker is Marker.SENDER_ENDED:
                 yield from self._release_end()
+            elif marker is Marker.CHECKPOINT:
+                yield from to_checkpoints(calls, self._warnings)
             elif marker is Marker.REPORTER_CLOSED:
                 self._histories.discard(history)
                 yield from self._stop_awaiting(history)

@@ -12,6 +12,7 @@ from rlvitals import wire
 from rlvitals.http import Backoff
 from rlvitals.reporting import files, folders
 from rlvitals.reporting.delivery import PushFields, SenderDelivery, push_fields
+from rlvitals.reporting.inbox import AlertInbox
 from rlvitals.reporting.spool import Spool
 from rlvitals.reporting.transport import Failed, Refused, Transport
 from rlvitals.warn_once import WarnOnce
@@ -21,6 +22,9 @@ ORPHAN_SCAN_SECONDS = 60.0
 FIRST_RETRY_SECONDS = 0.1
 LONGEST_RETRY_SECONDS = 10.0
 HURRIED_RETRY_SECONDS = 0.25
+FOLLOW_UP_SECONDS = (0.3, 1.5)
+"""The rules judge a step only after its push was answered. So if alerts are read, and no further
+push comes, the first rank sends heartbeats this long after it."""
 
 _MAX_UNANSWERED_BYTES = 48 * 2**10
 """A paused sidecar's machine holds this much of a request for it."""
@@ -48,6 +52,7 @@ class Uploader:
         transport: Transport,
         warnings: WarnOnce,
         is_rolling_back: Callable[[float], bool],
+        inbox: AlertInbox,
     ) -> None:
         self.caught_up = self.finished = self.hurried = self.uncounted = False
         self.last_progress = 0.0
@@ -55,6 +60,8 @@ class Uploader:
         self.spools = deque([spool])
         self._transport, self._warnings = transport, warnings
         self._is_rolling_back = is_rolling_back
+        self._inbox = inbox
+        self._follow_ups: list[float] = []
         self._database: str | None = None
         self._announced: Spool | None = None
         self._work = threading.Event()
@@ -133,7 +140,7 @@ class Uploader:
             self._back_off(failure)
         else:
             self._reset_failures()
-            self._work.wait(self._next_heartbeat - time.monotonic())
+            self._work.wait(self._heartbeat_time() - time.monotonic())
 
     def _send_orphans(self) -> None:
         spools = self.spools.copy()
@@ -152,7 +159,10 @@ class Uploader:
         self.caught_up = True
 
     def _push_own(self, fields: PushFields) -> wire.Reply | Refused:
+        self._follow_ups = []
         outcome = self._push(fields, own=True)
+        if fields["rank"] == 0:
+            self._follow_ups = [time.monotonic() + delay for delay in FOLLOW_UP_SECONDS]
         if isinstance(outcome, wire.Reply) and (outcome.accepted or outcome.superseded):
             self.uncounted = bool(outcome.superseded)
             # Another rank may show a rollback first. This one then sends these records again.
@@ -178,10 +188,14 @@ class Uploader:
 
     def _try_push(self, fields: PushFields, *, own: bool) -> wire.Reply | Refused | Failed:
         """Only this process's `own` records were timed by the clock that `sent_at` reads."""
-        clock = {"sent_at": time.time()} if own else {}
-        outcome = self._transport.push(msgspec.json.encode(fields | clock))
-        if isinstance(outcome, wire.Reply):
+        live = {"sent_at": time.time(), "want_alerts": True} if own else {}
+        outcome = self._transport.push(msgspec.json.encode(fields | live))
+        if isinstance(outcome, Failed):
+            self._inbox.lose_contact()
+        elif isinstance(outcome, wire.Reply):
             self._warn_of(outcome)
+            if own:
+                self._inbox.receive(fields["started"], outcome.alerts, 2 * HEARTBEAT_SECONDS)
         return outcome
 
     def _warn_of(self, reply: wire.Reply) -> None:
@@ -197,10 +211,14 @@ class Uploader:
             )
         self._database = reply.database or self._database
 
+    def _heartbeat_time(self) -> float:
+        follow_ups = self._follow_ups if self._inbox.is_read else []
+        return min([self._next_heartbeat, *follow_ups])
+
     def _heartbeat_if_due(self) -> Failed | None:
         """Send a heartbeat if one is due, as it is at once for a new sender."""
         spool = self.spools[-1]
-        if spool is self._announced and time.monotonic() < self._next_heartbeat:
+        if spool is self._announced and time.monotonic() < self._heartbeat_time():
             return None
         fields = push_fields(spool.identity, []) | {"next_seq": spool.settled}
         outcome = self._try_push(fields, own=True)
@@ -214,6 +232,7 @@ class Uploader:
         if not self._announced:
             self.last_progress = time.monotonic()
         self._announced = spool
+        self._follow_ups = [due for due in self._follow_ups if due > time.monotonic()]
         self._next_heartbeat = time.monotonic() + self._heartbeat_seconds
         return None
 

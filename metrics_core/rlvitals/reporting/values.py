@@ -128,12 +128,10 @@ def whole_number(what: str, value: Any) -> int:
     raise ValueError(f"{what} is {value!r:.60}. Give a whole number from 0 to 2^53.")
 
 
-def check_name(what: str, name: Any) -> str:
+def check_name(what: str, name: Any, longest: int = wire.MAX_NAME_LENGTH) -> str:
     """Return `name` if the sidecar would accept it. `what` names it in the ValueError."""
-    if not isinstance(name, str) or not 0 < len(name) <= wire.MAX_NAME_LENGTH:
-        raise ValueError(
-            f"{what} is {name!r:.60}. Give a string of 1 to {wire.MAX_NAME_LENGTH} characters."
-        )
+    if not isinstance(name, str) or not 0 < len(name) <= longest:
+        raise ValueError(f"{what} is {name!r:.60}. Give a string of 1 to {longest} characters.")
     if "\0" in name:
         raise ValueError(f"{what} is {name!r:.60}. Remove the NUL character.")
     try:

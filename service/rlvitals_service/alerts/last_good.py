@@ -5,7 +5,7 @@ import sqlalchemy as sa
 from rlvitals_service.alerts.incidents import Incident, is_liveness
 from rlvitals_service.alerts.lifecycle import Lifecycle
 from rlvitals_service.alerts.model import Alert
-from rlvitals_service.store import log, schema, streams
+from rlvitals_service.store import checkpoints, log, schema, streams
 from rlvitals_service.store.database import Transaction, matching
 
 _changes = schema.changes
@@ -35,7 +35,7 @@ def mark(tx: Transaction, lifecycle: Lifecycle, incident: Incident, position: in
     early = [lead, *(alert for alert in others if alert.step <= lead.step)]
     first = min(early, key=lambda alert: alert.first_step)
     step = _step_before(tx, first, position)
-    saved = None  # CHECKPOINT
+    saved = None if step is None else checkpoints.latest(tx, first.run, step)
     found = (step, saved.path if saved else None, saved.step if saved else None)
     for alert in standing:
         if (alert.last_good_step, alert.checkpoint, alert.checkpoint_step) != found:

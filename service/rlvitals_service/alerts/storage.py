@@ -12,6 +12,7 @@ _ALL = sa.select(_alerts.c.data).order_by(_alerts.c.id)
 _OF_RUN = _ALL.where(matching(_alerts, "run"))
 _BY_ID = _ALL.where(matching(_alerts, "id"))
 _FIRING = _ALL.where(_alerts.c.firing == sa.true())
+_FIRING_OF_RUN = _FIRING.where(matching(_alerts, "run"))
 _SAVE = Upsert(_alerts)
 _decode = msgspec.msgpack.Decoder(Alert).decode
 
@@ -22,6 +23,10 @@ def load(tx: Transaction, run: str | None = None) -> list[Alert]:
 
 def firing(tx: Transaction) -> list[Alert]:
     return [_decode(data) for (data,) in tx.rows(_FIRING)]
+
+
+def firing_of_run(tx: Transaction, run: str) -> list[Alert]:
+    return [_decode(data) for (data,) in tx.rows(_FIRING_OF_RUN, run=run)]
 
 
 def get(tx: Transaction, alert_id: int) -> Alert | None:

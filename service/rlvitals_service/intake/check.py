@@ -45,6 +45,8 @@ def check_push(push: wire.Push) -> CheckedPush:
             f"{push.rank} is not below `world_size` ({push.world_size}). "
             "Number ranks from 0, and send the number of ranks as `world_size`.",
         )
+    if push.started is None and any(each.seq is not None for each in push.checkpoints):
+        raise _seq_without_started()
     values = sum(len(record.stats) * (1 + len(record.slice)) for record in push.records)
     if values > limits.MAX_VALUES:
         limit = f"{limits.MAX_VALUES:,} values in a push, counted again for each slice label"
@@ -56,13 +58,16 @@ def check_push(push: wire.Push) -> CheckedPush:
     return CheckedPush(push, readings, encoded, metrics, labels)
 
 
+def _seq_without_started() -> wire.PushError:
+    return wire.PushError(
+        "started", "`seq` requires `started`. Send the Unix time when this process began reporting."
+    )
+
+
 def _take_readings(push: wire.Push, index: int) -> Readings:
     record = push.records[index]
     if record.seq is not None and push.started is None:
-        raise wire.PushError(
-            "started",
-            "`seq` requires `started`. Send the Unix time when this process began reporting.",
-        )
+        raise _seq_without_started()
     try:
         readings = wire.to_readings(record, push.rank)
     except wire.PushError as error:

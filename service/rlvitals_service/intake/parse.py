@@ -30,6 +30,8 @@ _CURES = {
     "count": "Send the number of observations, a whole number from 0 to 2^53.",
     "started": _SEND_TIME,
     "time": _SEND_TIME,
+    "path": f"Send text of 1 to {wire.MAX_PATH_LENGTH:,} characters.",
+    "checkpoints": 'Send a list, each like {"step": 100, "path": "out/checkpoint-100"}.',
     "last": "Send true or false.",
     "closed": "Send true or false.",
     "slice": f"Send an object of labels, with names and values of at most {wire.MAX_NAME_LENGTH} "

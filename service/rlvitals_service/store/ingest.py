@@ -1,14 +1,14 @@
 """Storing pushes: dropping repeated records, noting each sender's progress, and closing steps."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from rlvitals import wire
 from rlvitals_service.intake import limits
 from rlvitals_service.intake.check import CheckedPush
 from rlvitals_service.numbering import Numbering, add_seq, has_seq
 from rlvitals_service.steps import EVAL_ROLE, Sender
-from rlvitals_service.store import deleting, rollbacks, streams
+from rlvitals_service.store import checkpoints, deleting, rollbacks, streams
 from rlvitals_service.store.admission import Admission
 from rlvitals_service.store.closing import StepUpdate
 from rlvitals_service.store.database import Transaction
@@ -17,9 +17,14 @@ from rlvitals_service.store.roster import Roster, RosterEntry
 
 Outcome = wire.Reply | wire.PushError
 """The reply to a push that was stored, or the limit that it would have passed."""
+AlertsOfSender = Callable[[Sender], list[wire.FiringAlert]]
+AlertSource = Callable[[Transaction, streams.Stream, float], AlertsOfSender]
+"""Finds the alerts for the replies to one stream's pushes. The store itself knows no alerts."""
 
 
-def ingest(tx: Transaction, batch: Sequence[CheckedPush], now: float) -> list[Outcome]:
+def ingest(
+    tx: Transaction, batch: Sequence[CheckedPush], now: float, alerts: AlertSource | None = None
+) -> list[Outcome]:
     """Store pushes, each whole or not at all, and close the steps that they finish."""
     by_stream: defaultdict[tuple[str, str], dict[int, CheckedPush]] = defaultdict(dict)
     for index, checked in enumerate(batch):
@@ -34,7 +39,7 @@ def ingest(tx: Transaction, batch: Sequence[CheckedPush], now: float) -> list[Ou
         except wire.PushError as refusal:
             outcomes |= dict.fromkeys(pushes, refusal)
         else:
-            outcomes |= _ingest_stream(tx, stream, pushes, now)
+            outcomes |= _ingest_stream(tx, stream, pushes, now, alerts)
     database = f"{tx.counter('database'):x}"
     for outcome in outcomes.values():
         if isinstance(outcome, wire.Reply):
@@ -53,7 +58,11 @@ def _find_or_create_stream(tx: Transaction, run: str, role: str, now: float) -> 
 
 
 def _ingest_stream(
-    tx: Transaction, stream: streams.Stream, pushes: Mapping[int, CheckedPush], now: float
+    tx: Transaction,
+    stream: streams.Stream,
+    pushes: Mapping[int, CheckedPush],
+    now: float,
+    alerts: AlertSource | None,
 ) -> dict[int, Outcome]:
     """Store one stream's pushes. They and their outcomes are keyed by position in the batch."""
     update = StepUpdate(tx, stream, now)
@@ -74,6 +83,7 @@ def _ingest_stream(
         admission.save()
         roster.save()  # First, because closing reads the senders' progress from the database.
         update.apply()
+    alerts_of = alerts(tx, stream, now) if alerts else None
     for index, (sender, records, warnings) in accepted.items():
         push = pushes[index].push
         # Those from before a rollback in this very push were replaced by the sender's own wish.
@@ -83,6 +93,8 @@ def _ingest_stream(
             superseded += update.count_steps_never_taken_over(sender.attempt)
         reply = wire.Reply(len(records), len(push.records) - len(records), superseded)
         reply.warnings = warnings + update.warnings_for(sender)
+        if alerts_of and push.want_alerts:
+            reply.alerts = alerts_of(sender)
         outcomes[index] = reply
     return outcomes
 
@@ -107,9 +119,8 @@ def _accept(
     for record, readings, data in zip(push.records, checked.readings, checked.encoded, strict=True):
         in_order = True
         if (seq := record.seq) is not None:
-            if has_seq(entry.seen, seq) or any(has_seq(alias.seen, seq) for alias in aliases):
+            if not _take_seq(seq, entry, aliases):
                 continue
-            add_seq(entry.seen, seq)
             in_order = seq == entry.seen[-1] - 1
         stored = StoredRecord(
             id=tx.new_id(),
@@ -129,12 +140,22 @@ def _accept(
         if record.last and may_roll_back and in_order:
             entry = rollbacks.follow(roster, update, entry, stored)
         _note_record(entry, record, now, in_order, is_evaluation)
+    if saved := [c for c in push.checkpoints if c.seq is None or _take_seq(c.seq, entry, aliases)]:
+        checkpoints.add(tx, stream, entry.sender, saved, now)
 
     stream.contents.unpooled |= checked.metrics.intersection(push.unpooled)
     stream.contents.imported = push.imported
     _note_push(entry, push, now, has_new_records=bool(records))
     roster.mark_changed(entry)
     return entry.sender, records
+
+
+def _take_seq(seq: int, entry: RosterEntry, aliases: Sequence[RosterEntry]) -> bool:
+    """Note that the sender has delivered this number. False if it had already."""
+    if has_seq(entry.seen, seq) or any(has_seq(alias.seen, seq) for alias in aliases):
+        return False
+    add_seq(entry.seen, seq)
+    return True
 
 
 def _note_record(
@@ -160,7 +181,7 @@ def _note_push(entry: RosterEntry, push: wire.Push, now: float, has_new_records:
     sender.heard_at = now
     # A spool that another process delivers can end in a push without records, but has no clock.
     is_live = push.sent_at is not None or push.next_seq is None
-    is_heartbeat = is_live and not (push.records or push.closed or push.error)
+    is_heartbeat = is_live and not (push.records or push.checkpoints or push.closed or push.error)
     sender.heartbeats = bool(sender.heartbeats) or is_heartbeat
     if push.started is None and has_new_records:
         # Without `started`, records after the ending can only be from a new process.

@@ -68,6 +68,7 @@ _SENDERS = (
     .where(matching(_senders, "stream", "attempt"))
     .order_by(_senders.c.number)
 )
+_ONE_SENDER = _SENDERS.where(matching(_senders, "number"))
 _working = _senders.alias()
 _LATEST_WITH_RECORDS = (
     sa.select(_working.c.attempt)
@@ -107,6 +108,11 @@ def save(tx: Transaction, stream: Stream) -> None:
 
 def senders(tx: Transaction, stream_id: int, attempt: int) -> list[Sender]:
     return [sender_from_row(row) for row in tx.rows(_SENDERS, stream=stream_id, attempt=attempt)]
+
+
+def sender(tx: Transaction, stream_id: int, attempt: int, number: int) -> Sender:
+    (row,) = tx.rows(_ONE_SENDER, stream=stream_id, attempt=attempt, number=number)
+    return sender_from_row(row)
 
 
 def current_senders(tx: Transaction, stream: Stream, silent_before: float) -> list[Sender]:

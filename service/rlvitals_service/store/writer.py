@@ -12,7 +12,7 @@ from rlvitals_service.errors import DamagedDatabaseError, DiskFullError, Unavail
 from rlvitals_service.intake import excess
 from rlvitals_service.intake.check import CheckedPush
 from rlvitals_service.store.database import Database
-from rlvitals_service.store.ingest import ingest
+from rlvitals_service.store.ingest import AlertSource, ingest
 
 MAX_WAITING_BYTES = 16 * 2**20
 """Beyond this, pushes are refused for now. Reporters keep them, and send them again."""
@@ -29,10 +29,16 @@ class Writer:
 
     Args:
         watched_metrics: Those of the user's own alert rules, which no limit may drop.
+        alerts: Finds the alerts that go back to the senders that ask.
     """
 
-    def __init__(self, database: Database, watched_metrics: Iterable[str] = ()) -> None:
-        self._database = database
+    def __init__(
+        self,
+        database: Database,
+        watched_metrics: Iterable[str] = (),
+        alerts: AlertSource | None = None,
+    ) -> None:
+        self._database, self._alerts = database, alerts
         self._main_metrics = excess.BUILT_IN_METRICS.union(watched_metrics)
         self._waiting: deque[tuple[CheckedPush, asyncio.Future[wire.Reply]]] = deque()
         self._thread = futures.ThreadPoolExecutor(1, "writer")
@@ -122,7 +128,7 @@ class Writer:
             return [DiskFullError(full) for _ in batch]
         try:
             with self._database.write() as tx:
-                outcomes = ingest(tx, batch, time.time())
+                outcomes = ingest(tx, batch, time.time(), self._alerts)
         except Exception as error:
             if isinstance(error, UnavailableError) and not isinstance(error, DamagedDatabaseError):
                 if self._outage is None:

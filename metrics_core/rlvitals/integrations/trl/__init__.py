@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rlvitals.integrations.on_alert import read_action
 from rlvitals.integrations.patching import Patcher
 from rlvitals.integrations.trl import grpo, ppo
 from rlvitals.integrations.trl.frames import TRL
@@ -14,7 +15,9 @@ _HOOKS: dict[str, type[grpo.GrpoHooks | grpo.RlooHooks | ppo.PpoHooks]] = {
 }
 
 
-def attach(trainer: Any, run: str, url: str | None = None) -> Reporter:
+def attach(
+    trainer: Any, run: str, url: str | None = None, *, on_alert: str | None = None
+) -> Reporter:
     """Report a TRL trainer's run. Call it on every rank, before `trainer.train()`.
 
     It raises if this trainer can't be watched, and then leaves it as it was. Afterwards it only
@@ -25,22 +28,31 @@ def attach(trainer: Any, run: str, url: str | None = None) -> Reporter:
         trainer: A `GRPOTrainer`, `RLOOTrainer` or `PPOTrainer`.
         run: The run's name, the same on every rank and after a restart.
         url: The sidecar. By default `RLVITALS_URL`, or the one on this machine.
+        on_alert: On a critical alert, "save" saves a checkpoint, and "stop" saves one and ends
+            `train()`. By default `RLVITALS_ON_ALERT`, or "off".
     """
-    base = _trl_class(trainer)
+    base, action = _trl_class(trainer), read_action(on_alert)
     from rlvitals.integrations.trl.callback import StepCallback
+    from rlvitals.integrations.trl.saving import SavingCallback
 
     callback: StepCallback | None = getattr(trainer, "_rlvitals", None)
     if callback:
         callback.reporter.point_at(run, url)
+        if on_alert is not None:
+            trainer._rlvitals_saving.action = action
         return callback.reporter
     _check_ranks_have_their_own_data(trainer)
     hooks = _HOOKS[base.__name__](trainer, base)
     trainer._rlvitals = callback = StepCallback(trainer, run, url)
     hooks.install(callback)
     patcher, reporter = Patcher(TRL, callback.warnings), callback.reporter
+    trainer._rlvitals_saving = saving = SavingCallback(trainer, reporter, callback.warnings, action)
+    if base.__name__ == "PPOTrainer":
+        saving.stop_by_raising()
     patcher.hook(trainer, "train", lambda call: reporter.follow_training())
     patcher.hook(trainer, "evaluate", lambda call: reporter.follow_evaluation())
     trainer.add_callback(callback)
+    trainer.add_callback(saving)
     return reporter
 
 

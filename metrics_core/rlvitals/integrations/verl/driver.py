@@ -7,6 +7,7 @@ from typing import Any
 
 from rlvitals import dialects
 from rlvitals.integrations.micro_batch import MicroBatch
+from rlvitals.integrations.on_alert import read_action
 from rlvitals.integrations.own_log import read_log
 from rlvitals.integrations.patching import HookRun, HookWarnings, PatchedCall, must_succeed
 from rlvitals.integrations.training import TrainingReporter, closing_on_error
@@ -20,6 +21,7 @@ from rlvitals.integrations.verl.rollouts import (
     reward_stats,
     set_advantages,
 )
+from rlvitals.integrations.verl.saving import VerlSaving
 from rlvitals.integrations.verl.seams import patcher, plugin_warnings
 from rlvitals.reporting.identity import DefaultAttempt, setting
 
@@ -32,6 +34,7 @@ def hook_trainer(module: ModuleType, trainer: Any, load: str) -> None:
     patcher.hook(trainer, "__init__", _start, "config", activity="setting up the driver")
     patcher.hook(trainer, load, _report_failed_load)
     patcher.hook(trainer, "fit", _follow_fit)
+    patcher.hook(trainer, "_save_checkpoint", _record_checkpoint)
     patcher.hook(module, "agg_loss", _keep_entropy, "loss_mat", "loss_mask")
 
 
@@ -76,9 +79,15 @@ def _follow_fit(call: PatchedCall) -> HookRun:
     if driver := watching(call["self"]):
         driver.fits += 1
         try:
-            yield from driver.reporter.follow_training()
+            yield from driver.saving.follow_fit(driver.reporter.follow_training())
         finally:
             current = None
+
+
+def _record_checkpoint(call: PatchedCall) -> HookRun:
+    yield
+    if driver := watching(call["self"]):
+        driver.saving.after_save()
 
 
 def _keep_entropy(call: PatchedCall) -> None:
@@ -120,10 +129,11 @@ class VerlDriver:
             if estimator.startswith("rlvitals") and estimator not in ESTIMATORS:
                 choices = ", ".join(ESTIMATORS)
                 raise ValueError(f"adv_estimator is {estimator!r}. Choose one of {choices}.")
-            self._attempt = _attempt()
+            self._attempt, action = _attempt(), read_action()
             self.reporter = TrainingReporter(
                 self._run, role="driver", rank=0, world_size=1, attempt=self._attempt
             )
+        self.saving = VerlSaving(trainer, config.trainer, self.reporter, action)
         self._warnings = HookWarnings(self._run)
         self.entropy: PatchedCall | None = None
         self.correction: PatchedCall | None = None
@@ -170,6 +180,7 @@ class VerlDriver:
         # supersede what the earlier launch trained in it.
         if step == self._trained_step:
             self.reporter.end_step(step)
+            self.saving.after_step(step)
         self.reporter.log_evaluation(step, log.evaluation)
 
     def _report(self, batch: Any, columns: RolloutColumns) -> None:

@@ -1,0 +1,105 @@
+"""Telling each live reporter which alerts are firing for its launch, in the replies to its pushes.
+
+Attempts can't say whose an alert is: roles number them apart, and launches may share one. So an
+alert is a sender's if the step that last showed the trouble was measured after the sender began.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import msgspec
+import sqlalchemy as sa
+
+from rlvitals import wire
+from rlvitals_service.alerts import storage
+from rlvitals_service.alerts.incidents import is_liveness
+from rlvitals_service.alerts.model import SEVERITIES, Alert
+from rlvitals_service.steps import Sender, oldest_live_attempt
+from rlvitals_service.store import log, records, schema, streams
+from rlvitals_service.store.database import Transaction, matching
+from rlvitals_service.store.ingest import AlertsOfSender
+
+_MAX_MESSAGE_LENGTH = 1000
+_MAX_SUSPECTS = 8
+
+_steps, _changes = schema.steps, schema.changes
+_COUNTED_STEP = (
+    sa.select(_steps.c.attempt, _steps.c.reporters, _changes.c.time, _changes.c.at)
+    .join_from(_steps, _changes, _changes.c.id == _steps.c.change)
+    .where(matching(_steps, "stream", "step"), _steps.c.counted, _steps.c.announced.is_not(None))
+    # A relaunch may have redone the step, before the rules have seen that.
+    .where(_changes.c.id <= sa.bindparam("judged"))
+)
+
+
+class _Dated(NamedTuple):
+    alert: wire.FiringAlert
+    measured_at: float
+
+
+def alerts_of_senders(tx: Transaction, stream: streams.Stream, now: float) -> AlertsOfSender:
+    """For one commit. A healthy run costs it one query, and only if some sender asks."""
+
+    @cache
+    def firing() -> list[_Dated]:
+        return _firing(tx, stream.run, now)
+
+    def alerts_of(sender: Sender) -> list[wire.FiringAlert]:
+        latest_attempt = oldest_live_attempt(wire.MAX_INTEGER, stream.contents.resumes)
+        if sender.attempt < latest_attempt or sender.superseded_from is not None:
+            return []
+        return [each.alert for each in firing() if each.measured_at >= sender.began]
+
+    return alerts_of
+
+
+def _firing(tx: Transaction, run: str, now: float) -> list[_Dated]:
+    """As many as fit in a reply. Those that a guard may act on come first, the worst leading."""
+    alerts = storage.firing_of_run(tx, run)
+    alerts.sort(key=lambda a: (a.is_muted(now) or is_liveness(a), -SEVERITIES.index(a.severity)))
+    found, room = [], wire.MAX_REPLY_ALERT_BYTES
+    for alert in alerts:
+        if (measured_at := _measured_at(tx, alert)) is not None:
+            shown = _to_wire(alert, now)
+            if (size := len(msgspec.json.encode(shown))) <= room:
+                found.append(_Dated(shown, measured_at))
+                room -= size
+    return found
+
+
+def _measured_at(tx: Transaction, alert: Alert) -> float | None:
+    """By the sidecar's clock. None if the alert's step has been rolled back since."""
+    stream = streams.find(tx, alert.run, alert.role)
+    if stream is None:
+        return None
+    if is_liveness(alert):  # It rests on no step, but on its launch's senders.
+        senders = streams.senders(tx, stream.id, alert.attempt)
+        return max((s.heard_at for s in senders if s.began <= alert.fired_at), default=None)
+    step = alert.step if alert.latest_step is None else alert.latest_step
+    where = {"stream": stream.id, "step": step, "judged": log.Follower("alerts").position(tx)}
+    for attempt, reporters, time, logged_at in tx.rows(_COUNTED_STEP, **where):
+        if attempt == alert.attempt or step > alert.step:
+            newest = records.decode_bits(reporters).bit_length() - 1
+            offset = streams.sender(tx, stream.id, attempt, newest).clock_offset
+            return float(min(logged_at, time + offset))
+    return None
+
+
+def _to_wire(alert: Alert, now: float) -> wire.FiringAlert:
+    return wire.FiringAlert(
+        id=alert.id,
+        incident=alert.incident,
+        role=alert.role,
+        rule=alert.rule,
+        metric=alert.metric,
+        severity=alert.severity,
+        step=alert.step,
+        first_step=alert.first_step,
+        message=alert.message[:_MAX_MESSAGE_LENGTH],
+        suspects=alert.suspects[:_MAX_SUSPECTS],
+        last_good_step=alert.last_good_step,
+        checkpoint=alert.checkpoint,
+        checkpoint_step=alert.checkpoint_step,
+        muted=alert.is_muted(now),
+        liveness=is_liveness(alert),
+    )
