@@ -16,7 +16,7 @@ LOG_RATIO_LIMIT = 20.0
 TRAINER_ROLE, EVAL_ROLE = "trainer", "eval"
 HEADLINE = ("rejection_fraction", "k3", "approxkl", "clipfrac")
 LENGTH_LABEL = "response_length"
-"""The slice label under which rejection is broken down by length."""
+"""The slice label under which rejection and k3 are broken down by length."""
 CRITERION_PREFIX = "rejection_fraction/"
 COMPONENT_PREFIX = "reward/"
 """Starts the name of one part of the reward or, in an evaluation, of one score."""

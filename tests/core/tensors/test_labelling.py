@@ -68,3 +68,20 @@ def test_a_single_number_belongs_to_no_sequence():
     with pytest.raises(ValueError, match="single number"):
         number.label(TASKS)
     assert (number + CALLS["loss"]()).label(TASKS).summaries()["lr"] == number.summaries()["lr"]
+
+
+@pytest.mark.parametrize(
+    "call", [rv.mismatch_stats, lambda *a: rv.correct(*a, rv.Correction()).stats]
+)
+def test_k3_is_split_by_response_length(call):
+    mask = torch.arange(64) < torch.tensor([[20], [31], [64]])
+    logp = (torch.arange(64) >= 40).float().expand(3, 64).clone()
+    logp[2, 0] = torch.nan  # It still counts towards the length.
+    parts = call(logp, torch.zeros(3, 64), mask).summaries()["k3"].by["response_length"]
+    assert {name: part.count for name, part in parts.items()} == {"16-31": 51, "64-127": 63}
+    assert parts["16-31"].sum == 0
+    assert parts["64-127"].sum == pytest.approx(24 * (torch.e - 2))
+
+
+def test_a_k3_of_the_users_own_is_not_split_by_length():
+    assert rv.measure({"k3": [0.1, 0.2]}).summaries()["k3"].by is None

@@ -13,16 +13,18 @@ from rlvitals.summary import Summary
 from rlvitals.tensors.engine.labels import Labels
 from rlvitals.tensors.engine.rows import Array, RowSummaries, summarise
 
-_BY_LENGTH = ("rejection_fraction", "seq_rejection_fraction")
+_BY_LENGTH = ("k3", "rejection_fraction", "seq_rejection_fraction")
 
 
 def to_readings(metrics: Mapping[str, RowSummaries], labels: Labels | None) -> Readings:
     """Pool the rows of one micro-batch, in total and under each label."""
     stats = summarise(metrics)
-    if rejection := metrics.get("rejection_fraction"):
-        rates = {name: metrics[name] for name in _BY_LENGTH if name in metrics}
-        lengths = list(map(_length_bucket, rejection.n.astype(np.int64).tolist()))
-        _break_down(stats, rates, LENGTH_LABEL, lengths)
+    rejection = metrics.get("rejection_fraction")
+    # These two shares count every token of a row. A `k3` from `measure` may be one per sequence.
+    if tokens := rejection or metrics.get("saturated_fraction"):
+        by_length = {name: metrics[name] for name in _BY_LENGTH if name in metrics}
+        lengths = (tokens.n + tokens.nonfinite).astype(np.int64).tolist()
+        _break_down(stats, by_length, LENGTH_LABEL, list(map(_length_bucket, lengths)))
     if labels is None:
         return Readings(stats)
     for label, values in labels.slices.items():

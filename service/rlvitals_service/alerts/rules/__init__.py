@@ -7,11 +7,14 @@ One that is not about a series' level subclasses `StepRule`, as `nonfinite` does
 from dataclasses import replace
 
 from rlvitals_service.alerts.rules import (
+    collapse,
+    evaluation,
     liveness,
     mismatch,
     nonfinite,
     policy,
     rollouts,
+    slices,
     stability,
     update,
 )
@@ -33,11 +36,15 @@ _RULES: tuple[Rule, ...] = (
     mismatch.EFFECTIVE_SAMPLE_SIZE,
     stability.GRAD_NORM,
     stability.REF_K3,
+    collapse.COLLAPSE,
     policy.ENTROPY,
     policy.RESPONSE_LENGTH,
     policy.REWARD,
     policy.TRUNCATION,
+    slices.SLICE,
+    slices.REWARD_COMPONENT,
     rollouts.ZERO_ADVANTAGE,
+    evaluation.EVALUATION,
 )
 BUILT_IN = {rule.name: rule for rule in _RULES}
 

@@ -1,6 +1,8 @@
 """The rule on NaN and infinite values, in any metric."""
 
 from rlvitals_service.alerts.detectors.recovery import CALM_STEPS
+from rlvitals_service.alerts.detectors.scales import Observation
+from rlvitals_service.alerts.detectors.track import Track
 from rlvitals_service.alerts.evidence import Evidence
 from rlvitals_service.alerts.model import Alert
 from rlvitals_service.alerts.rules.base import AlertUpdate, Explanation, StepRule
@@ -8,23 +10,34 @@ from rlvitals_service.alerts.state import PooledStep, RoleState
 from rlvitals_service.alerts.suspects import locate_nonfinite
 
 _NAMED_ON_A_TIE = "k3"  # One bad log-prob spoils many metrics alike, and this is the best known.
+_KEY_PREFIX = "nonfinite:"
+_SAME_TROUBLE_STEPS = 5
 
 
 class NonfiniteRule(StepRule[list[str]]):
-    """Its breach is the names of the metrics that have a non-finite value."""
+    """Its breach is the metrics that have a non-finite value, led by the one that it is about.
+
+    Each such metric has a track, whose anchor is the step at which it turned. One that turns later
+    than the others gets an alert of its own, so that an old NaN hides nothing.
+    """
 
     def detect(self, step: PooledStep, state: RoleState) -> list[str] | None:
-        metrics = [name for name, summary in step.stats.items() if summary.nonfinite]
-        state.clean_steps = 0 if metrics else state.clean_steps + (not step.is_amendment)
-        return metrics or None
+        turned_at = _advance(step, state)
+
+        def order(name: str) -> tuple[int, int, bool, str]:
+            return -turned_at[name], -step.stats[name].nonfinite, name != _NAMED_ON_A_TIE, name
+
+        return sorted(turned_at, key=order) or None
 
     def explain(self, breach: list[str], evidence: Evidence) -> Explanation:
         step, stats = evidence.step.number, evidence.step.stats
-        metric = min(breach, key=lambda m: (-stats[m].nonfinite, m != _NAMED_ON_A_TIE, m))
+        metric = breach[0]
         count, total = stats[metric].nonfinite, stats[metric].nonfinite + stats[metric].count
         text = f"{metric} is NaN or infinite in {count:,} of {total:,} values at step {step}."
         if len(breach) > 2:
             text += f" So are values of {len(breach) - 1} other metrics."
+        elif len(breach) == 2:
+            text += f" So are values of {breach[1]}."
         location = locate_nonfinite(evidence, metric)
         return Explanation(
             metric=metric,
@@ -37,8 +50,35 @@ class NonfiniteRule(StepRule[list[str]]):
         )
 
     def follow(self, step: PooledStep, state: RoleState, alert: Alert) -> AlertUpdate | None:
-        self.detect(step, state)
+        # The state of an older release has no tracks, and then nothing is known to be new.
+        is_tracked = _KEY_PREFIX + alert.metric in state.tracks
+        turned_at = _advance(step, state)
+        if not is_tracked:
+            for name in {alert.metric, *turned_at}:
+                state.tracks[_KEY_PREFIX + name] = Track(anchor=Observation(alert.step, 0.0))
+        elif max(turned_at.values(), default=0) > alert.step + _SAME_TROUBLE_STEPS:
+            return AlertUpdate("superseded")
         return AlertUpdate("recovered") if state.clean_steps >= CALM_STEPS else None
+
+    def review(self, step: PooledStep, state: RoleState, alert: Alert) -> list[str] | None:
+        metrics = [name for name, summary in step.stats.items() if summary.nonfinite]
+        metrics.sort(key=lambda name: name != alert.metric)
+        return metrics if alert.metric in metrics else None
+
+
+def _advance(step: PooledStep, state: RoleState) -> dict[str, int]:
+    """Take in a step. For each metric with a non-finite value, give the step at which it turned."""
+    turned_at = {}
+    for name, summary in step.stats.items():
+        if summary.nonfinite:
+            track = state.tracks.setdefault(_KEY_PREFIX + name, Track())
+            track.anchor = track.anchor or Observation(step.number, 0.0)
+            turned_at[name] = track.anchor.step
+    state.clean_steps = 0 if turned_at else state.clean_steps + (not step.is_amendment)
+    if state.clean_steps == CALM_STEPS:
+        for key in [key for key in state.tracks if key.startswith(_KEY_PREFIX)]:
+            del state.tracks[key]
+    return turned_at
 
 
 NONFINITE = NonfiniteRule(name="nonfinite")

@@ -1,0 +1,174 @@
+"""Failures that no one series shows: a collapse, a slice, a component or an evaluation."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from rlvitals.summary import Summary
+from rlvitals_service import cli
+from rlvitals_service.alerts.detectors.track import Track
+from rlvitals_service.alerts.rules import parts, slices
+from rlvitals_service.alerts.state import PooledStep, RoleState
+from tests.support.needs import shared_file
+
+HEALTHY = {"reward": 0.6, "entropy": 0.5, "truncated_fraction": 0.02}
+COLLAPSED = {"reward": 0, "entropy": 8, "truncated_fraction": 1}
+
+
+def of(watched, rule):
+    return [alert for alert in watched.alerts() if alert.rule == rule]
+
+
+@pytest.mark.parametrize("good_steps", [3, 50])
+def test_a_collapse_is_critical_and_ends_with_recovery(watched, good_steps):
+    watched.around(good_steps, **HEALTHY)
+    watched.steps(40, lambda _: COLLAPSED)
+    [alert] = of(watched, "collapse")
+    assert (alert.severity, alert.first_step, alert.state) == ("critical", good_steps, "firing")
+    assert alert.step <= good_steps + 3 < alert.latest_step
+    watched.around(10, **HEALTHY)
+    assert [each.resolution for each in of(watched, "collapse")] == ["recovered"]
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        {"reward": 0, "zero_advantage_fraction": 1},
+        {"reward": 1, "zero_advantage_fraction": 1, "entropy": 0.01, "response_length": 50},
+    ],
+    ids=["a broken reward function", "a task that is learnt"],
+)
+def test_what_has_another_explanation_is_no_collapse(watched, later):
+    before = HEALTHY | {"zero_advantage_fraction": 0.2, "response_length": 300}
+    watched.around(40, **before)
+    watched.steps(60, lambda _: before | later)
+    assert of(watched, "collapse") == []
+
+
+@pytest.mark.parametrize("every", [1, 5, 10])
+@pytest.mark.parametrize("sign", [{"truncated_fraction": 1}, {"grad_norm": 0}])
+def test_a_dead_run_is_caught_within_15_steps(watched, every, sign):
+    for step in range(every, 61, every):
+        watched.store.step(step, {"reward": 0, **sign})
+    [alert] = of(watched, "collapse")
+    assert (alert.step <= 15, alert.state) == (True, "firing")
+
+
+def test_a_collapse_names_the_update_that_began_it(watched):
+    watched.around(40, approxkl=0.001, **HEALTHY)
+    watched.around(1, approxkl=1.1, **HEALTHY)
+    watched.steps(30, lambda _: COLLAPSED | {"approxkl": 1e-6})
+    [alert] = of(watched, "collapse")
+    assert "It began with a large update" in alert.message
+
+
+@pytest.mark.parametrize(
+    ("run", "by_step"), [("dead_13", 15), ("incident_47", 35), ("healthy_17", 0)]
+)
+def test_collapse_on_real_runs(run, by_step):
+    path = shared_file(f"data/real_runs/{run}.jsonl")
+    result = CliRunner().invoke(cli.app, ["backtest", "--json", "--fail-on", "never", str(path)])
+    [found] = json.loads(result.stdout)["runs"]
+    steps = [alert["step"] for alert in found["alerts"] if alert["rule"] == "collapse"]
+    assert [step <= by_step for step in steps] == ([True] if by_step else [])
+
+
+def scored(watched, rates, rollouts=64):
+    """Rewards of 0 or 1, by environment."""
+    by = {
+        name: {"sum": sum(watched.rng.random() < rate for _ in range(rollouts)), "count": rollouts}
+        for name, rate in rates.items()
+    }
+    total = {field: sum(part[field] for part in by.values()) for field in ("sum", "count")}
+    return {"reward": total | {"by": {"env": by}}}
+
+
+def test_one_failing_environment_of_five_is_named(watched):
+    rates = dict.fromkeys("abcde", 0.6)
+    watched.steps(51, lambda _: scored(watched, rates))
+    watched.steps(30, lambda _: scored(watched, rates | {"c": 0}))
+    [alert] = watched.alerts()
+    assert (alert.rule, alert.suspects, alert.first_step) == ("slice", [{"env": "c"}], 51)
+    assert alert.step <= 57
+    watched.steps(10, lambda _: scored(watched, rates))
+    assert [each.resolution for each in watched.alerts()] == ["recovered"]
+
+
+def test_a_fall_in_every_slice_names_none(watched):
+    for count, rate in [(50, 0.6), (30, 0)]:
+        watched.steps(count, lambda _, r=rate: scored(watched, dict.fromkeys("abcde", r)))
+    assert [alert.rule for alert in watched.alerts()] == ["reward"]
+
+
+@pytest.mark.parametrize("rollouts", [1, 16])
+def test_a_hundred_healthy_slices_raise_nothing(watched, rollouts):
+    rates = {f"e{n}": n / 100 for n in range(100)}
+    watched.steps(150, lambda _: scored(watched, rates, rollouts))
+    assert watched.alerts() == []
+
+
+def test_a_growing_label_keeps_the_state_bounded():
+    state = RoleState({"another rule's": Track()})
+    for step in range(40):
+        by = {"prompt": {f"{step}-{n}": Summary(8, n % 8) for n in range(64)}}
+        stats = {"reward": Summary(512, 224, by=by)}
+        assert slices.SLICE.detect(PooledStep("trainer", step, stats), state) is None
+    assert len(state.tracks) == parts.MAX_SERIES + 1
+
+
+def test_a_component_fails_while_another_holds(watched):
+    for count, correct in [(50, 0.5), (20, 0)]:
+        watched.around(
+            count, **{"reward/correct": correct, "reward/format": 1, "reward/std": correct}
+        )
+    [alert] = watched.alerts()
+    assert (alert.rule, alert.metric, alert.first_step) == (
+        "reward_component",
+        "reward/correct",
+        50,
+    )
+    assert "reward/std" not in alert.message
+
+
+@pytest.mark.parametrize(
+    ("metric", "values", "fires"),
+    [
+        ("accuracy", [0.5, 0.05], True),
+        ("gsm8k/pass@1", [48, 50, 51, 5], True),
+        ("error_rate", [0.1, 0.1, 0.6], True),
+        ("aime_accuracy", [0.2, 0.3, 0.13, 0.27, 0.17, 0.3, 0.1], False),
+        ("loss", [0.5, 0.5, 0.05], False),
+        ("reward_std", [0.5, 0.5, 0.05], False),
+    ],
+)
+def test_only_a_known_score_that_worsens_alerts(watched, metric, values, fires):
+    for n, value in enumerate(values):
+        watched.store.step(20 * n, {metric: value}, role="eval")
+    assert [a.metric for a in of(watched, "evaluation")] == ([metric] if fires else [])
+
+
+def test_reward_that_rises_while_evaluation_falls(watched):
+    for n in range(12):
+        watched.around(10, reward=0.4 + 0.04 * n)
+        watched.store.step(watched.step, {"accuracy": 0.6 - 0.03 * n}, role="eval")
+    [alert] = watched.alerts()
+    assert "Training reward rose" in alert.message
+    assert "reward hacking" in alert.message
+
+
+def test_an_old_nan_hides_no_new_one(watched):
+    watched.steps(80, lambda _: {"extra": "NaN", "k3": 0.001})
+    watched.steps(20, lambda _: {"extra": "NaN", "k3": "NaN"})
+    assert [(a.metric, a.step) for a in of(watched, "nonfinite")] == [("extra", 0), ("k3", 80)]
+    assert [each.state for each in watched.notifications] == ["firing", "firing"]
+
+
+@pytest.mark.parametrize(
+    ("reward", "said", "unsaid"), [(1, "easy", "too hard"), (0, "hard", "too easy")]
+)
+def test_equal_rewards_are_too_easy_or_too_hard(watched, reward, said, unsaid):
+    watched.around(40, reward=0.5, zero_advantage_fraction=0.3)
+    watched.steps(10, lambda _: {"reward": reward, "zero_advantage_fraction": 1})
+    [alert] = of(watched, "zero_advantage")
+    assert (f"too {said}" in alert.message, unsaid in alert.message) == (True, False)
