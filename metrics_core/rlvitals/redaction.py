@@ -25,8 +25,11 @@ _NAME_AND_SEPARATOR = re.compile(
     r"""(?<![\w.-])(?P<name>[\w.-]+)(?P<separator>["']?\s*[=:]\s*|\s+)"""
 )
 _VALUE = re.compile(r"""(?i:(?:bearer|basic|token)\s+)?(?:b?"[^"]*"?|b?'[^']*'?|[^\s&]+)""")
+_URL_PASSWORD = r"(?P<kept>://[^\s/:@]*:)(?!\d+/)\S+(?=@)"
+# Outside HTTP, a lone user is part of the location, as in `abfss://container@account`.
+_URL_LOGIN = re.compile(rf"{_URL_PASSWORD}|(?:(?<=http://)|(?<=https://))[^\s/:@]+(?=@)")
 _KNOWN_SHAPES = re.compile(
-    r"(?P<kept>://[^\s/:@]*:)(?!\d+/)\S+(?=@)"  # A URL's password.
+    rf"{_URL_PASSWORD}"
     r"|(?<=://)[^\s/:@]+(?=@)"  # A token in place of a URL's user.
     r"|(?<=hooks\.slack\.com/)[\w/]+|(?<=/api/webhooks/)[\w/-]+|(?<=/bot/v2/hook/)[\w-]+"
     r"|(?<=\b[Bb]earer )[\w.~+/=-]{8,}"
@@ -55,8 +58,19 @@ def redact(text: str, secrets: Iterable[str] = ()) -> str:
     known = {value for value in known if len(value) >= _SHORTEST_SECRET} | set(secrets) - {""}
     for secret in sorted(known, key=len, reverse=True):
         text = text.replace(secret, REDACTED)
-    text = _KNOWN_SHAPES.sub(lambda found: (found["kept"] or "") + REDACTED, text)
-    return _redact_named_values(text)
+    return _redact_named_values(_KNOWN_SHAPES.sub(_redacted, text))
+
+
+def redact_path(path: str) -> str:
+    """Redact only a URL's login and its query's secrets. The rest must still find the file."""
+    if "://" not in path:
+        return path
+    location, mark, query = _URL_LOGIN.sub(_redacted, path).partition("?")
+    return location + mark + _redact_named_values(query)
+
+
+def _redacted(found: re.Match[str]) -> str:
+    return (found["kept"] or "") + REDACTED
 
 
 def _redact_named_values(text: str) -> str:

@@ -61,9 +61,9 @@ class Guard:
         incident, stops = divmod(self._highest(proposal), 2)
         if not incident:
             return "continue"
-        alert = next((each for each in alerts if each.incident == incident), None)
-        if alert and incident not in self._handled_incidents:
-            self._reporter._warnings.tell(_announcement(alert, bool(stops)))
+        if incident not in self._handled_incidents:
+            alert = next((each for each in alerts if each.incident == incident), None)
+            self._reporter._warnings.tell(_announcement(incident, alert, bool(stops)))
         self._handled_incidents.add(incident)
         return "stop" if stops else "save"
 
@@ -94,9 +94,16 @@ def distributed() -> Any:
     return dist if dist and dist.is_available() and dist.is_initialized() else None
 
 
-def _announcement(alert: wire.FiringAlert, stops: bool) -> str:
-    text = f"{'saving and stopping' if stops else 'saving'}, for the {alert.severity} alert "
-    text += f"{alert.rule} at step {alert.step}. {alert.message} "
+def _announcement(incident: int, alert: wire.FiringAlert | None, stops: bool) -> str:
+    """`alert` is None on a rank that no reply has brought it to yet."""
+    action = "saving and stopping" if stops else "saving"
+    if alert is None:
+        return (
+            f"{action}, for incident {incident}, which another rank has heard of. That rank's log "
+            "and the run's page give the alert and the checkpoint to resume from."
+        )
+    text = f"{action}, for the {alert.severity} alert {alert.rule} at step {alert.step}. "
+    text += f"{alert.message} "
     if alert.checkpoint:
         text += f"The last checkpoint from before the trouble began is {alert.checkpoint}."
     else:

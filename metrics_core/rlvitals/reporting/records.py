@@ -9,6 +9,7 @@ import msgspec
 
 from rlvitals import catalog, wire
 from rlvitals.readings import Readings, pool
+from rlvitals.redaction import redact_path
 from rlvitals.reporting.values import check_name, to_python, whole_number
 from rlvitals.stats import Stats, read
 from rlvitals.summary import Summary
@@ -72,7 +73,7 @@ def to_checkpoints(entries: Iterable[Entry], warnings: WarnOnce) -> Iterator[wir
     """In place of a slice, these entries have the path and whether it was deleted."""
     for step, _, (path, deleted), when, *_ in entries:
         try:
-            text = check_name("the path", os.fsdecode(path), wire.MAX_PATH_LENGTH)
+            text = check_name("the path", redact_path(os.fsdecode(path)), wire.MAX_PATH_LENGTH)
             yield wire.Checkpoint(text, whole_number("the step", step), time=when, deleted=deleted)
         except Exception as error:
             warnings.lose("bad checkpoint", f"ignored a call to checkpoint: {error}")

@@ -1,5 +1,7 @@
 """The last step and checkpoint from before an incident's trouble began."""
 
+from collections.abc import Iterable
+
 import sqlalchemy as sa
 
 from rlvitals_service.alerts.incidents import Incident, is_liveness
@@ -40,6 +42,22 @@ def mark(tx: Transaction, lifecycle: Lifecycle, incident: Incident, position: in
     for alert in standing:
         if (alert.last_good_step, alert.checkpoint, alert.checkpoint_step) != found:
             alert.last_good_step, alert.checkpoint, alert.checkpoint_step = found
+            lifecycle.changed[alert.id] = alert
+
+
+def checkpoint_of(tx: Transaction, alert: Alert) -> checkpoints.SavedCheckpoint | None:
+    """The checkpoint that an alert should name now."""
+    step = alert.last_good_step
+    return None if step is None else checkpoints.latest(tx, alert.run, step)
+
+
+def follow_checkpoints(tx: Transaction, lifecycle: Lifecycle, alerts: Iterable[Alert]) -> None:
+    """The trainer may delete the checkpoint that an alert names, or record a better one late."""
+    for alert in alerts:
+        saved = checkpoint_of(tx, alert)
+        found = (saved.path, saved.step) if saved else (None, None)
+        if (alert.checkpoint, alert.checkpoint_step) != found:
+            alert.checkpoint, alert.checkpoint_step = found
             lifecycle.changed[alert.id] = alert
 
 

@@ -62,6 +62,9 @@ class AlertPipeline:
         """
         pace = self.state.roles.setdefault(stream.role, RoleState()).pace
         senders = streams.current_senders(tx, stream, now - timeout)
+        last_good.follow_checkpoints(
+            tx, self.lifecycle, self.state.incidents.firing(stream.role).values()
+        )
         raised = endings.raised(senders)
         is_ended = endings.of_role(senders, now - timeout).state != "running"
         over = None

@@ -11,11 +11,12 @@ import msgspec
 import sqlalchemy as sa
 
 from rlvitals import wire
-from rlvitals_service.alerts import storage
+from rlvitals_service.alerts import last_good, storage
 from rlvitals_service.alerts.incidents import is_liveness
 from rlvitals_service.alerts.model import SEVERITIES, Alert
 from rlvitals_service.steps import Sender, oldest_live_attempt
 from rlvitals_service.store import log, records, schema, streams
+from rlvitals_service.store.checkpoints import SavedCheckpoint
 from rlvitals_service.store.database import Transaction, matching
 from rlvitals_service.store.ingest import AlertsOfSender
 
@@ -60,7 +61,7 @@ def _firing(tx: Transaction, run: str, now: float) -> list[_Dated]:
     found, room = [], wire.MAX_REPLY_ALERT_BYTES
     for alert in alerts:
         if (measured_at := _measured_at(tx, alert)) is not None:
-            shown = _to_wire(alert, now)
+            shown = _to_wire(alert, last_good.checkpoint_of(tx, alert), now)
             if (size := len(msgspec.json.encode(shown))) <= room:
                 found.append(_Dated(shown, measured_at))
                 room -= size
@@ -85,7 +86,8 @@ def _measured_at(tx: Transaction, alert: Alert) -> float | None:
     return None
 
 
-def _to_wire(alert: Alert, now: float) -> wire.FiringAlert:
+def _to_wire(alert: Alert, saved: SavedCheckpoint | None, now: float) -> wire.FiringAlert:
+    """`saved` is read afresh, because the push being answered may have deleted the alert's own."""
     return wire.FiringAlert(
         id=alert.id,
         incident=alert.incident,
@@ -98,8 +100,8 @@ def _to_wire(alert: Alert, now: float) -> wire.FiringAlert:
         message=alert.message[:_MAX_MESSAGE_LENGTH],
         suspects=alert.suspects[:_MAX_SUSPECTS],
         last_good_step=alert.last_good_step,
-        checkpoint=alert.checkpoint,
-        checkpoint_step=alert.checkpoint_step,
+        checkpoint=saved.path if saved else None,
+        checkpoint_step=saved.step if saved else None,
         muted=alert.is_muted(now),
         liveness=is_liveness(alert),
     )

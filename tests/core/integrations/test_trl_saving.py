@@ -40,6 +40,26 @@ def test_its_save_displaces_no_other(tmp_path, sidecar, run, monkeypatch, on_ale
     assert trainer.args.save_total_limit == 1
 
 
+def test_its_save_displaces_no_other_after_a_resume(tmp_path, sidecar, run):
+    saving = SAVING | {"save_total_limit": 2}
+    trainer = group_trainer(tmp_path, **saving)
+    assert train_with_alert_at_step_3(trainer, sidecar, run, on_alert="stop") == (3, [2, 3])
+    trainer = group_trainer(tmp_path, **saving | {"max_steps": 4})
+    with rv.attach(trainer, run, sidecar.url, on_alert="stop"):
+        trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert sorted(each.name[-1] for each in tmp_path.glob("checkpoint-*")) == ["2", "3", "4"]
+    assert trainer.args.save_total_limit == 2
+
+
+def test_a_guard_that_cannot_be_set_up_only_warns(tmp_path, sidecar, run, monkeypatch, caplog):
+    monkeypatch.setattr("rlvitals.integrations.on_alert.distributed", object)
+    trainer = group_trainer(tmp_path, max_steps=2)
+    with rv.attach(trainer, run, sidecar.url, on_alert="stop"):
+        trainer.train()
+    assert trainer.state.global_step == 2
+    assert "setting up on_alert" in caplog.text
+
+
 def test_it_saves_where_only_the_best_model_is_saved(tmp_path, sidecar, run):
     best = {"save_strategy": "best", "metric_for_best_model": "loss"}
     trainer = group_trainer(tmp_path, eval_strategy="steps", eval_steps=3, **best)

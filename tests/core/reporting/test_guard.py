@@ -92,6 +92,14 @@ def test_ranks_agree_although_only_one_hears_and_one_is_disabled(stub, run, spoo
     assert verdicts[0][3] == verdicts[2][3] == "continue"
 
 
+def test_a_rank_that_has_not_heard_says_why_it_stops(run, warned):
+    guard = Guard(Reporter(run, enabled=False))
+    guard._highest = lambda proposal: 2 * 7 + 1
+    assert [guard.check(), guard.check()] == ["stop", "stop"]
+    (said,) = warned()
+    assert "saving and stopping" in said and "incident 7" in said
+
+
 def test_a_rank_without_on_alert_turns_it_off_for_all_and_hangs_none(tmp_path):
     import torch.distributed as dist
 
@@ -113,6 +121,24 @@ def test_a_checkpoint_is_no_record_to_an_older_sidecar(stub, new_reporter, tmp_p
     reporter.checkpoint("five", None)
     assert not reporter.flush(None)
     assert "ignored a call to checkpoint" in warned()[0]
+
+
+@pytest.mark.parametrize(
+    ("path", "sent"),
+    [
+        ("s3://key:hush@bucket/5", "s3://key:[redacted]@bucket/5"),
+        ("https://host/5?sv=1&sig=hush", "https://host/5?sv=1&sig=[redacted]"),
+        ("https://hush@host/5", "https://[redacted]@host/5"),
+        ("abfss://container@account/5", "abfss://container@account/5"),
+        ("out/key=k3/5", "out/key=k3/5"),
+    ],
+)
+def test_a_checkpoint_loses_its_secrets_and_nothing_else(stub, new_reporter, path, sent):
+    reporter = new_reporter(stub.url)
+    reporter.checkpoint(5, path)
+    assert reporter.flush(None)
+    (saved,) = [each for push in stub.accepted for each in push.get("checkpoints", [])]
+    assert saved["path"] == sent
 
 
 def train(reporter, steps, k3):
@@ -141,6 +167,12 @@ def test_an_alert_reaches_every_role_of_its_launch_and_no_later_launch(
     found = alert["role"], alert["metric"], alert["last_good_step"], alert["checkpoint"]
     assert found == ("trainer", "k3", 60, "out/50")
     assert Guard(driver, severity="warning").check() == "stop"
+
+    # The trainer's rotation may delete the checkpoint after the alert has named it.
+    trainer._note_checkpoint(80, "out/50", deleted=True)
+    assert trainer.flush(None)
+    assert [(a["checkpoint"], a["checkpoint_step"]) for a in trainer.alerts()] == [("out/25", 25)]
+    eventually(lambda: {each["checkpoint"] for each in sidecar.alerts(run=run)} == {"out/25"})
 
     # A checkpoint is pushed, so this launch has had a reply before it redoes any step.
     abandon(trainer)

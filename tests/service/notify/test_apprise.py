@@ -170,6 +170,36 @@ def test_mail_reaches_a_real_server_once_it_is_up():
     assert message.get_content().startswith(HOSTILE)
 
 
+@pytest.mark.parametrize(("key", "retried_for"), [("to=oncall@example.com,", 60), ("cc=", 0)])
+def test_a_refused_recipient_brings_the_others_no_repeats_and_no_long_wait(key, retried_for):
+    mails, port = [], free_port()
+
+    class Mailbox:
+        async def handle_RCPT(self, server, session, envelope, address, options):
+            if address.startswith("hush"):
+                return "550 No such user"
+            envelope.rcpt_tos.append(address)
+            return "250 OK"
+
+        async def handle_DATA(self, server, session, envelope):
+            mails.extend(envelope.rcpt_tos)
+            return "250 OK"
+
+    to = "" if key.startswith("to") else "to=oncall@example.com&"
+    mail = receiver(f"mailto://127.0.0.1:{port}?from=a@example.com&{to}{key}hush@example.com")
+    server = Controller(Mailbox(), hostname="127.0.0.1", port=port, server_hostname="localhost")
+    server.start()
+    try:
+        for run in ["first"] * (3 if retried_for else 1) + ["second"]:
+            with pytest.raises(DeliveryError, match="only some") as raised:
+                mail.send(notification(run))
+            assert raised.value.give_up_after == retried_for
+            assert "hush" not in str(raised.value)
+    finally:
+        server.stop()
+    assert mails == ["oncall@example.com"] * 2
+
+
 def test_a_bad_address_and_a_missing_extra_are_named(monkeypatch):
     with pytest.raises(SetupError, match="can't use the url") as raised:
         receiver("nonesuch://hush")

@@ -52,13 +52,16 @@ class SavingCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._guard, self._is_first_step, self._is_stopping = None, True, False
         self._note_deletions(args, state)
+        if self.action and any(0 < state.global_step < _step_of(each) for each in self._on_disk):
+            # The job has gone back to before the guard's checkpoint, which still takes up a place.
+            self._make_room(args)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._is_first_step:  # Not earlier, because only a step makes the ranks keep pace.
             self._is_first_step, self._guard = False, self._make_guard()
         if self._guard is None or (verdict := self._guard.check()) == "continue":
             return
-        self._make_room(args)
+        self._make_room(args, beside=len(self._on_disk))
         self._is_stopping = verdict == "stop"
         control.should_training_stop |= self._is_stopping
         if args.save_strategy == "best" and control.should_evaluate:
@@ -84,20 +87,27 @@ class SavingCallback(TrainerCallback):  # type: ignore[misc]
     def _make_guard(self) -> Guard | None:
         if self.action is None:
             return None
-        if every_rank_has_a_guard():
-            return Guard(self._reporter, self.action)
-        self._warnings.warn(
-            "on_alert",
-            "won't save or stop on an alert, because only some ranks were told to. Call attach on "
-            "every rank, with the same on_alert or RLVITALS_ON_ALERT.",
-        )
+        with self._warnings.catching("setting up on_alert"):
+            # A rank that fails here must do so before the others have counted it.
+            guard = Guard(self._reporter, self.action)
+            if every_rank_has_a_guard():
+                return guard
+            self._warnings.warn(
+                "on_alert",
+                "won't save or stop on an alert, because only some ranks were told to. Call attach "
+                "on every rank, with the same on_alert or RLVITALS_ON_ALERT.",
+            )
         return None
 
-    def _make_room(self, args: Any) -> None:
-        """Keep one more checkpoint from now on, so that the guard's never displaces another."""
+    def _make_room(self, args: Any, beside: int = 0) -> None:
+        """Keep one more checkpoint from now on, so that the guard's never displaces another.
+
+        Args:
+            beside: How many must stay, even if that is more than the limit.
+        """
         if (limit := args.save_total_limit or 0) > 0:
             self._own_limit = self._own_limit or limit
-            args.save_total_limit = max(limit, len(self._on_disk)) + 1
+            args.save_total_limit = max(limit, beside) + 1
 
     def _note_deletions(self, args: Any, state: Any) -> None:
         """An alert must not name a checkpoint that `save_total_limit` has removed."""
@@ -108,3 +118,9 @@ class SavingCallback(TrainerCallback):  # type: ignore[misc]
             self._on_disk = set(Path(args.output_dir).absolute().glob("checkpoint-*"))
             for path in before - self._on_disk:
                 self._reporter._note_checkpoint(state.global_step, path, deleted=True)
+
+
+def _step_of(checkpoint: Path) -> int:
+    """0 for a folder that the trainer did not name, such as `checkpoint-final`."""
+    number = checkpoint.name.removeprefix("checkpoint-")
+    return int(number) if number.isdecimal() else 0

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 # Without a status, an outage can't be told from a message that will never be taken.
 _RETRY_UNKNOWN_SECONDS = 86_400.0
+# Once some recipients have a message, the next one should not wait long for the others.
+_RETRY_PARTIAL_SECONDS = 60.0
 # The start of a mention, a tag or a link. A zero-width space after it leaves plain text.
 _ACTIVE_TEXT = re.compile(r"@(?=[A-Za-z])|<(?=\S)|\](?=\()")
 _MARKDOWN = re.compile(r"[\\`*_~#|\[\]<>]")
@@ -46,6 +48,9 @@ class AppriseReceiver(Receiver):
         super().__init__(config, context)
         self._service = _service(config)
         self._lock = threading.Lock()  # `rlvitals alerts test` sends from another thread.
+        # Apprise asks these two before and after each recipient, so that a retry repeats nothing.
+        self._reached = reached = _Reached()
+        vars(self._service).update(is_delivered=reached.has, mark_delivered=reached.add)
 
     def send(self, notification: Notification) -> None:
         from apprise import NotifyFormat, NotifyType
@@ -66,11 +71,36 @@ class AppriseReceiver(Receiver):
         kind = NotifyType.FAILURE if notification.severity == "critical" else NotifyType.WARNING
         kind = NotifyType.SUCCESS if notification.state == "resolved" else kind
         with self._lock, _kept_from_the_log() as complaints:
+            self._reached.follow(notification)
             sent = service.notify(
                 body=text + ending, title=title, notify_type=kind, body_format=body_format
             )
-        if not sent:
-            raise _failure(" ".join(complaints))
+            if not sent:
+                raise _failure(" ".join(complaints), is_partial=self._reached.has_recipients)
+            self._reached.follow(None)
+
+
+class _Reached:
+    """The recipients that have taken the notification that is being sent or retried."""
+
+    def __init__(self) -> None:
+        self._notification: Notification | None = None
+        self._keys: list[tuple[object, bool]] = []
+
+    def follow(self, notification: Notification | None) -> None:
+        if notification != self._notification:
+            self._notification, self._keys = notification, []
+
+    def has(self, key: object, per_message: bool = False) -> bool:
+        return (key, per_message) in self._keys
+
+    def add(self, key: object, per_message: bool = False) -> None:
+        """With `per_message`, the key is not a recipient but an extra, such as an icon."""
+        self._keys.append((key, per_message))
+
+    @property
+    def has_recipients(self) -> bool:
+        return any(not per_message for _, per_message in self._keys)
 
 
 def _service(config: AppriseConfig) -> "NotifyBase":
@@ -119,8 +149,15 @@ def _kept_from_the_log() -> Iterator[list[str]]:
         _complaints.reset(token)
 
 
-def _failure(complaints: str) -> DeliveryError:
+def _failure(complaints: str, *, is_partial: bool) -> DeliveryError:
     """Only a status or a code is taken from the complaints, because the rest may be secret."""
+    # An e-mail and its copies go out as one, so a retry would repeat it to those who took it.
+    is_copy_refused = re.search(r"SMTP recipient \S+ was refused", complaints)
+    if is_partial or is_copy_refused:
+        return DeliveryError(
+            "reached only some of its recipients. `apprise -vv -b test URL` says which.",
+            0.0 if is_copy_refused else _RETRY_PARTIAL_SECONDS,
+        )
     if status := re.search(r"\berror=([2-5]\d\d)\.", complaints):
         return endpoint.refusal(int(status[1]), advice="Check its url.")
     if code := re.search(r"rejected our notification: code=(\d{1,9})\b", complaints):
