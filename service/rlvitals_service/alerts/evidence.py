@@ -7,6 +7,7 @@ from statistics import median
 from typing import NamedTuple, Protocol
 
 from rlvitals.summary import UNLABELLED
+from rlvitals_service.alerts.model import Alert
 from rlvitals_service.alerts.state import PooledStep, RoleState
 
 RANK_LABEL = "rank"
@@ -74,6 +75,8 @@ class Evidence:
         first_step: The first step that is read as showing the change.
         baseline_steps: The healthy steps, in order. There are none if it was bad from the start.
         last_step: The last step that shows the change, if that is not `step`.
+        alerts: The run's recent alerts that could be its cause, this step's included.
+        fired_step: Where its own alert fired, if that was before `step`.
     """
 
     reader: StepReader
@@ -82,6 +85,8 @@ class Evidence:
     first_step: int
     baseline_steps: Sequence[int] = ()
     last_step: int | None = None
+    alerts: Sequence[Alert] = ()
+    fired_step: int | None = None
 
     def by_step(self, metric: str, by: str | None = None) -> dict[str, ByStep]:
         """A metric at each step that shows the change, for each value of `by`."""

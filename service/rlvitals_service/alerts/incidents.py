@@ -9,7 +9,7 @@ from rlvitals_service.alerts.rules import liveness
 from rlvitals_service.alerts.watch import Watch, main_suspects
 
 # An alert this soon after an incident's latest is a symptom of it. A later one is a new incident.
-_RELATED_STEPS = 25
+RELATED_STEPS = 25
 _RELATED_SECONDS = 300.0  # For liveness alerts, during which no step closes.
 
 
@@ -51,7 +51,7 @@ class Incident(msgspec.Struct):
         if is_liveness(alert):
             return alert.fired_at - latest.fired_at <= _RELATED_SECONDS
         return any(
-            alert.first_step - _RELATED_STEPS <= step <= alert.step + _RELATED_STEPS
+            alert.first_step - RELATED_STEPS <= step <= alert.step + RELATED_STEPS
             for step in (latest.step, self.worsened_step)
             if step is not None
         )
@@ -78,6 +78,14 @@ class Incidents(msgspec.Struct):
         yield from self.alerts()
         yield from self.recovered.alerts if self.recovered else ()
         yield from (w.ended for role in self.watches.values() for w in role.values() if w.ended)
+
+    def harmful(self) -> list[Alert]:
+        """The alerts that could explain another: not harmless, and firing or lately recovered."""
+        alerts = [*self.alerts(), *(self.recovered.alerts if self.recovered else ())]
+        standing = (
+            a for a in alerts if a.resolution in (None, "recovered") and a.severity != "info"
+        )
+        return [alert for alert in standing if not self.watch(alert).is_harmless]
 
     def firing(self, role: str) -> dict[str, Alert]:
         """A role's firing alerts, by rule."""
@@ -110,4 +118,4 @@ def is_relapse(alert: Alert, earlier: Alert) -> bool:
         return False
     if is_liveness(alert):
         return alert.fired_at - earlier.resolved_at <= _RELATED_SECONDS
-    return alert.first_step - earlier.resolved_step <= _RELATED_STEPS
+    return alert.first_step - earlier.resolved_step <= RELATED_STEPS

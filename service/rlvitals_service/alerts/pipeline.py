@@ -137,15 +137,25 @@ class AlertPipeline:
 
         # Explain.
         explained = []
+        causes = self.state.incidents.harmful() if breaches else []
         for rule, breach in breaches:
-            evidence = Evidence(SnapshotReader(tx, change), step, self.state.roles, change.step)
+            evidence = Evidence(
+                SnapshotReader(tx, change),
+                step,
+                self.state.roles,
+                change.step,
+                alerts=causes,
+                fired_step=firing[rule.name].step if rule.name in firing else None,
+            )
             if explanation := _guarded(change, rule.explain, breach, evidence):
-                explained.append((rule, breach, explanation))
+                where = (change.run, change.role, change.attempt, change.step)
+                latest = _new_alert(rule, explanation, *where, change.at)
+                explained.append((rule, breach, explanation, latest))
+                if rule.name not in firing and not explanation.is_harmless:
+                    causes = [*causes, latest]
 
         # Lifecycle.
-        for rule, breach, explanation in explained:
-            where = (change.run, change.role, change.attempt, change.step)
-            latest = _new_alert(rule, explanation, *where, change.at)
+        for rule, breach, explanation, latest in explained:
             if rule.name in firing:
                 update = updates.pop(rule.name, None)  # The new explanation replaces its note.
                 if update and update.escalate:
@@ -188,7 +198,8 @@ class AlertPipeline:
         """A new launch is judged afresh, so trouble that it did not mend gets a new alert."""
         incidents = self.state.incidents
         ended = [alert for each in incidents.open if each.is_history for alert in each.alerts]
-        if ended and (stream := streams.get(tx, change.stream)) and stream.contents.imported:
+        stream = streams.get(tx, change.stream) if ended else None
+        if stream and stream.contents.is_history(change.id):
             ended = []
         firing = incidents.firing(change.role).values()
         if firing and change.role != EVAL_ROLE:  # Each evaluation may be a launch of its own.

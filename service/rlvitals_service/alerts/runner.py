@@ -41,17 +41,39 @@ class _Draft:
     Attributes:
         stored_state: The run's state as it was read, still encoded.
         stream_ids: The streams that were read. Deleting the run removes them, and no id is reused.
+        cleared: How many of its notifications are known not to be about imported history.
     """
 
     run: str
     pipeline: AlertPipeline
     stored_state: msgspec.Raw | None
     stream_ids: set[int] = field(default_factory=set)
+    cleared: int = 0
 
     def is_current(self, tx: Transaction) -> bool:
         """False after a delete, a mute, an acknowledgement, or any other commit on this run."""
         unchanged = _follower.load(tx, self.run, _STATE_KEY, msgspec.Raw) == self.stored_state
         return unchanged and all(streams.get(tx, each) for each in self.stream_ids)
+
+    def withhold_history(self, tx: Transaction, position: int | None = None) -> None:
+        """Drop the new notifications that come from an imported file.
+
+        Args:
+            position: The entry of the log that gave them, if one did.
+        """
+        lifecycle = self.pipeline.lifecycle
+        new = lifecycle.notifications[self.cleared :]
+        del lifecycle.notifications[self.cleared :]
+        for notification in new:
+            # Provisional ids count down from -1.
+            newest = max(notification.alerts, key=lambda alert: (alert.id < 0, abs(alert.id)))
+            stream = streams.find(tx, self.run, newest.role)
+            is_history = stream is not None and stream.contents.is_history(position)
+            if notification.state == "resolved" or not is_history:
+                lifecycle.notifications.append(notification)
+            elif incident := lifecycle.incidents.of(newest):
+                incident.is_history, incident.notified = True, False
+        self.cleared = len(lifecycle.notifications)
 
 
 class Alerter:
@@ -91,6 +113,7 @@ class Alerter:
                     drafts[change.run] = self._draft(tx, change.run)
                 drafts[change.run].stream_ids.add(change.stream)
                 drafts[change.run].pipeline.process(tx, change)
+                drafts[change.run].withhold_history(tx, change.id)
                 end = change.id
                 if time.monotonic() > deadline:
                     break
@@ -180,16 +203,12 @@ class Alerter:
 
     def _save(self, tx: Transaction, draft: _Draft) -> None:
         lifecycle = draft.pipeline.lifecycle
+        draft.withhold_history(tx)
         lifecycle.assign_ids(tx.new_id)
         for alert in lifecycle.changed.values():
             storage.save(tx, alert)
         for notification in lifecycle.notifications:
-            newest = max(notification.alerts, key=lambda alert: alert.id)
-            stream = streams.find(tx, draft.run, newest.role)
-            if notification.state == "resolved" or not (stream and stream.contents.imported):
-                self._enqueue(tx, notification)
-            elif incident := lifecycle.incidents.of(newest):
-                incident.is_history, incident.notified = True, False
+            self._enqueue(tx, notification)
         _follower.save(tx, draft.run, _STATE_KEY, draft.pipeline.state)
 
 

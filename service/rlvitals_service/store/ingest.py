@@ -8,7 +8,7 @@ from rlvitals_service.intake import limits
 from rlvitals_service.intake.check import CheckedPush
 from rlvitals_service.numbering import Numbering, add_seq, has_seq
 from rlvitals_service.steps import EVAL_ROLE, Sender
-from rlvitals_service.store import checkpoints, deleting, rollbacks, streams
+from rlvitals_service.store import checkpoints, deleting, log, rollbacks, streams
 from rlvitals_service.store.admission import Admission
 from rlvitals_service.store.closing import StepUpdate
 from rlvitals_service.store.database import Transaction
@@ -144,6 +144,10 @@ def _accept(
         checkpoints.add(tx, stream, entry.sender, saved, now)
 
     stream.contents.unpooled |= checked.metrics.intersection(push.unpooled)
+    if push.imported and not stream.contents.imported:
+        stream.contents.import_began = log.head(tx)
+    elif stream.contents.imported and not push.imported:
+        stream.contents.import_ended = log.head(tx)
     stream.contents.imported = push.imported
     _note_push(entry, push, now, has_new_records=bool(records))
     roster.mark_changed(entry)

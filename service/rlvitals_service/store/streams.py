@@ -22,6 +22,8 @@ class Contents(msgspec.Struct):
         imported: Whether the latest push was history from a file, whose alerts notify nobody.
         labels: The names of the slice labels.
         senders_version: Changes whenever its senders may have. See `sender_cache`.
+        import_began: The log's head when the latest import began.
+        import_ended: Its head when live pushes took over from that import.
     """
 
     resumes: dict[int, int | None] = {}
@@ -30,6 +32,14 @@ class Contents(msgspec.Struct):
     imported: bool = False
     labels: set[str] = set()
     senders_version: int = 0
+    import_began: int = 0
+    import_ended: int = 0
+
+    def is_history(self, position: int | None = None) -> bool:
+        """Whether an entry of the log came from a file. With no position, the latest push."""
+        if position is None:
+            return self.imported
+        return self.import_began < position and (self.imported or position <= self.import_ended)
 
 
 class Stream(msgspec.Struct):

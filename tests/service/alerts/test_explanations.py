@@ -131,6 +131,7 @@ def test_heavy_tails_everywhere_blame_no_task(watched, store, seed):
     [
         ("update", [3], "updates per batch"),
         ("lag", [5, 6, 7], "sync weights more often"),
+        ("policy_staleness", [5, 6, 7], "sync weights more often"),
         ("sampler", [2], "that sampler's weights"),
         ("turn", [1], "how that turn is joined"),
         ("task", [4], "chat template"),
@@ -189,6 +190,19 @@ def test_a_fault_past_token_40_names_long_responses(watched, store):
     message = first_words(watched, "k3").message
     assert "Responses of 32-63 and 64-127 tokens account" in message
     assert "sliding window" in message
+
+
+def test_a_gap_that_is_not_split_by_length_goes_by_the_split_of_k3(watched, store):
+    rng = np.random.default_rng(0)
+    for step in range(ONSET + 3):
+        short, long = rng.normal(0, 0.04, (32, 24)), rng.normal(0, 0.04, (32, 100))
+        long[:, 40:] *= 20 if step >= ONSET else 1
+        gap = stat(np.abs(np.concatenate([short, long], axis=1)))
+        store.push({"step": step, "stats": {"abs_log_ratio": gap}})
+        stats = {"16-31": {"k3": gap_stats(short)["k3"]}, "64-127": {"k3": gap_stats(long)["k3"]}}
+        push_slices(store, step, "response_length", stats)
+    [alert] = [each for each in watched.alerts() if each.rule == "abs_log_ratio"]
+    assert "Responses of 64-127 tokens account" in alert.message
 
 
 def test_the_first_update_which_cannot_clip_does_not_make_suspects_of_the_others(watched, store):

@@ -1,7 +1,10 @@
 """What to check when a change is confined to a slice, by the plain meaning of its label."""
 
+import re
+
 from rlvitals_service.alerts.location import is_version
 
+_LAG = re.compile(r"(^|[\W_])(lag|staleness)($|[\W_])", re.IGNORECASE)
 _BY_LABEL = {
     "lag": "Check how far the samplers lag behind the trainer: sync weights more often, "
     "or drop older rollouts.",
@@ -16,4 +19,6 @@ _BY_LABEL = {
 
 def for_label(label: str) -> str | None:
     """None for a label with no meaning of its own."""
+    if _LAG.search(label):
+        return _BY_LABEL["lag"]
     return _BY_LABEL.get("version" if is_version(label) else label.lower())

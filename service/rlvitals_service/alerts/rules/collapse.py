@@ -15,7 +15,7 @@ from rlvitals_service.alerts.detectors.scales import Observation
 from rlvitals_service.alerts.detectors.track import Track
 from rlvitals_service.alerts.evidence import Evidence
 from rlvitals_service.alerts.model import Alert
-from rlvitals_service.alerts.rules import update
+from rlvitals_service.alerts.rules import causes, update
 from rlvitals_service.alerts.rules.base import AlertUpdate, Explanation, StepRule
 from rlvitals_service.alerts.state import PooledStep, RoleState
 from rlvitals_service.steps import EVAL_ROLE
@@ -167,7 +167,11 @@ class CollapseRule(StepRule[CollapseBreach]):
             )
             summary = f"The policy has collapsed since step {breach.first_step}. "
             summary += f"At step {step}: {changes}."
-            cause = _large_update(evidence, breach.first_step) or update.update_cause(evidence)
+            cause = (
+                (not update.raised_learning_rate(evidence) and causes.followed_mismatch(evidence))
+                or _large_update(evidence, breach.first_step)
+                or update.update_cause(evidence)
+            )
             advice = f"{cause or _COLLAPSE_CHECKS} Resume from the last good checkpoint."
         else:
             summary, advice = _explain_dead(breach, step)
@@ -317,4 +321,4 @@ def _explain_dead(breach: CollapseBreach, step: int) -> tuple[str, str]:
     return summary, "Score a good response and a bad one, and check that their rewards differ."
 
 
-COLLAPSE = CollapseRule(name="collapse", severity="critical")
+COLLAPSE = CollapseRule(name=causes.COLLAPSE_NAME, severity="critical")

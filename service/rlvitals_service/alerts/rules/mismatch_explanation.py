@@ -36,7 +36,7 @@ def locate_mismatch(
     for measure in ("k3", "abs_log_ratio"):
         if measure != metric and not _has_source(location) and _has_risen(evidence, measure):
             steadier = suspects.locate(evidence, measure, KL_RISES, is_of_samplers=True)
-            if _has_source(steadier):
+            if _has_source(steadier) or (steadier.suspects and not _has_lengths(evidence, metric)):
                 location = replace(steadier, noun=f"the rise in {measure}")
     if location.few_tokens and _has_risen(evidence, "abs_log_ratio") is False:
         return replace(location, few_tokens=location.few_tokens._replace(rest_is_steady=True))
@@ -127,6 +127,11 @@ def _blame_updates(evidence: Evidence) -> str | None:
 def _has_source(location: Location) -> bool:
     """Whether it has suspects other than a length, which says little of a fault's source."""
     return location.likeliest is not None and location.likeliest.label != LENGTH_LABEL
+
+
+def _has_lengths(evidence: Evidence, metric: str) -> bool:
+    """Only a few metrics are split by length. The others have to go by k3's split."""
+    return len(evidence.during(metric, LENGTH_LABEL)) > 1
 
 
 def _has_risen(evidence: Evidence, metric: str) -> bool | None:

@@ -72,6 +72,10 @@ class ManySeriesRule(StepRule[list[Decline]]):
     def judge(self, name: SeriesName, tracks: Tracks) -> Decline | None:
         """Test one series, whose `baseline` ends with the new point. `tracks` are this step's."""
 
+    def is_covered(self, name: SeriesName, step: int, state: RoleState) -> bool:
+        """Whether another rule's firing alert speaks for this series, which is then not tested."""
+        return False
+
     def detect(self, step: PooledStep, state: RoleState) -> list[Decline] | None:
         tracks = self._advance(step, state)
         return self._failing(tracks) or None
@@ -116,6 +120,7 @@ class ManySeriesRule(StepRule[list[Decline]]):
             del track.baseline[:-_KEPT_POINTS], track.while_firing[1:-_KEPT_POINTS]
             tracks[name] = track
         healthy = [name for name, track in tracks.items() if not track.while_firing]
+        healthy = [name for name in healthy if not self.is_covered(name, step.number, state)]
         declines = [decline for name in healthy if (decline := self.judge(name, tracks))]
         for name, track in tracks.items():
             if track.while_firing:

@@ -1,16 +1,45 @@
 """Rules on how the policy behaves."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import replace
 
+from rlvitals.catalog import COMPONENT_PREFIX
+from rlvitals_service.alerts import phrases
 from rlvitals_service.alerts.detectors.detector import Detector
+from rlvitals_service.alerts.evidence import Evidence
+from rlvitals_service.alerts.location import Location
+from rlvitals_service.alerts.rules.causes import unless_a_symptom
 from rlvitals_service.alerts.rules.series import SeriesRule
 from rlvitals_service.alerts.rules.signals import WatchedMetric, in_clusters_of, watch
-from rlvitals_service.alerts.rules.update import unless_updates_grew
 
 _ENTROPY_RISES = Detector(
     "log", min_ratio=2.5, windows=(3, 5), warm_up=15, warm_up_factor=3, breakout_after=3
 )
 _LENGTH_CHANGES = Detector("log", min_ratio=3, every_step=True, warm_up=15, ramp_factor=None)
+_NOT_A_COMPONENT = re.compile(r"[/_](std|var|min|max|count)$")
+_FELL, _HELD = 0.4, 0.1  # Of a component's usual level.
+
+
+def reward_components(metrics: Iterable[str]) -> list[str]:
+    prefixed = (name for name in metrics if name.startswith(COMPONENT_PREFIX))
+    return [name for name in prefixed if not _NOT_A_COMPONENT.search(name)]
+
+
+def _advise_on_reward(_location: Location, evidence: Evidence) -> str:
+    """Name the component that fell furthest, if another one held."""
+    fallen, has_held = [], False
+    for name in reward_components(evidence.step.stats):
+        usual, level = evidence.baseline(name), evidence.level(name)
+        if usual is not None and level is not None:
+            has_held |= usual - level <= _HELD * abs(usual)
+            if usual - level > _FELL * abs(usual):
+                fallen.append((usual - level, name, level, usual))
+    if not (fallen and has_held):
+        return "Check the reward function and its judge, then read some responses."
+    _, name, level, usual = max(fallen)
+    fact = f"{name} fell from {phrases.value(name, usual)} to {phrases.value(name, level)}"
+    return f"{fact}: check that reward function, then read some responses."
 
 
 ENTROPY = SeriesRule(
@@ -33,7 +62,7 @@ ENTROPY = SeriesRule(
             ramp_factor=5,
         ),
     ),
-    advice=unless_updates_grew(
+    advice=unless_a_symptom(
         "Read some responses, and check the entropy bonus, the sampling temperature and the "
         "learning rate."
     ),
@@ -46,7 +75,7 @@ RESPONSE_LENGTH = SeriesRule(
         replace(_LENGTH_CHANGES, falling=True, warm_up_factor=2.5, breakout_after=1, ramp_factor=4),
         _LENGTH_CHANGES,
     ),
-    advice=unless_updates_grew(
+    advice=unless_a_symptom(
         "Read some responses, and check the stop tokens, the length limit and any length penalty."
     ),
 )
@@ -70,9 +99,7 @@ REWARD = SeriesRule(
             climb_factor=1.5,
         ),
     ),
-    advice=unless_updates_grew(
-        "Check the reward function and its judge, then read some responses."
-    ),
+    advice=unless_a_symptom(_advise_on_reward),
 )
 TRUNCATION = SeriesRule(
     name="truncation",
@@ -92,7 +119,7 @@ TRUNCATION = SeriesRule(
         # A share that is already large has no room to double.
         Detector("share", min_change=0.25, warm_up=20, ramp_factor=None, breakout_after=20),
     ),
-    advice=unless_updates_grew(
+    advice=unless_a_symptom(
         "Read some responses for repetition, and check the stop tokens and length limit."
     ),
 )

@@ -9,6 +9,7 @@ from rlvitals_service.alerts import phrases
 from rlvitals_service.alerts.detectors.detector import Detector
 from rlvitals_service.alerts.evidence import Evidence
 from rlvitals_service.alerts.location import Location
+from rlvitals_service.alerts.rules.causes import unless_a_symptom
 from rlvitals_service.alerts.rules.policy import REWARD
 from rlvitals_service.alerts.rules.series import SeriesRule
 from rlvitals_service.alerts.rules.signals import SHARE_RISES, WatchedMetric, in_clusters_of, watch
@@ -52,5 +53,5 @@ ZERO_ADVANTAGE = SeriesRule(
         WatchedMetric("zero_advantage_fraction", in_clusters_of(8)),
         Detector("share", min_change=0.3, limit=0.9),
     ),
-    advice=_advise_on_equal_rewards,
+    advice=unless_a_symptom(_advise_on_equal_rewards),
 )

@@ -16,6 +16,8 @@ from rlvitals_service.alerts.rules.base import Explanation
 from rlvitals_service.alerts.rules.signals import Signal
 from rlvitals_service.alerts.suspects import ASSUMED_SAMPLES
 
+_FAR_BELOW = 10
+
 Advice = str | Callable[[Location, Evidence], str]
 
 
@@ -28,9 +30,13 @@ class SeriesBreach(NamedTuple):
     baseline: float | None
 
     def is_bad(self, point: Observation) -> bool:
-        """Whether a step shows the change. With no baseline, any step of the alert does."""
+        """Whether a step shows the change. With no baseline, any does unless far below a limit."""
         detector = self.signal.detector
-        return self.baseline is None or detector.matters(point.value, self.baseline, factor=0.5)
+        if self.baseline is not None:
+            return detector.matters(point.value, self.baseline, factor=0.5)
+        if detector.scale != "log" or detector.falling or detector.limit is None:
+            return True
+        return point.value > detector.limit / _FAR_BELOW
 
 
 def explain_breach(

@@ -1,11 +1,10 @@
 """The rules on one slice, or one component of the reward, that fails while the others hold."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean, median
 
-from rlvitals.catalog import COMPONENT_PREFIX, LENGTH_LABEL
+from rlvitals.catalog import LENGTH_LABEL
 from rlvitals.summary import UNLABELLED
 from rlvitals_service.alerts import phrases
 from rlvitals_service.alerts.detectors.detector import Detector
@@ -24,13 +23,12 @@ from rlvitals_service.alerts.rules.parts import (
     shift,
 )
 from rlvitals_service.alerts.rules.signals import MASK_RATE, in_clusters_of
-from rlvitals_service.alerts.state import PooledStep
+from rlvitals_service.alerts.state import PooledStep, RoleState
 from rlvitals_service.steps import EVAL_ROLE
 
 _GROUP_SIZE = 8  # It is not reported. A prompt group's rollouts often have the same outcome.
 _TOKENS_PER_SAMPLE = 1000
 _TIMES_THE_OTHERS = 2.5
-_NOT_A_COMPONENT = re.compile(r"[/_](std|var|min|max|count)$")
 
 _RISES = Detector("share", min_change=0.2, min_ratio=2, windows=(3, 6, 12), warm_up=8)
 _FALLS = replace(_RISES, scale="linear", falling=True, min_change=0.05, min_ratio=1.6)
@@ -74,6 +72,11 @@ class SliceRule(ManySeriesRule):
     def detector(self, name: SeriesName) -> Detector:
         return _SLICED[name.metric][1]
 
+    def is_covered(self, name: SeriesName, step: int, state: RoleState) -> bool:
+        """The total's alert names its own suspects, by a test that allows for heavy tails."""
+        track = state.tracks.get(next(iter(_SLICED[name.metric][0].signals_by_key)))
+        return track is not None and track.is_firing_at(step)
+
     def judge(self, name: SeriesName, tracks: Tracks) -> Decline | None:
         detector = self.detector(name)
         if not name.label or not (decline := shift(name, detector, tracks[name], len(tracks))):
@@ -110,8 +113,7 @@ class ComponentRule(ManySeriesRule):
     def read(self, step: PooledStep) -> Iterator[tuple[SeriesName, Observation]]:
         if step.role == EVAL_ROLE:
             return
-        names = [name for name in step.stats if name.startswith(COMPONENT_PREFIX)]
-        names = [name for name in names if not _NOT_A_COMPONENT.search(name)]
+        names = policy.reward_components(step.stats)
         if len(names) == 1 and "reward" in step.stats:
             only, total = step.stats[names[0]].mean, step.stats["reward"].mean
             if only is not None and total is not None and abs(only - total) < 1e-6:

@@ -8,7 +8,6 @@ from rlvitals_service.alerts.evidence import Evidence
 from rlvitals_service.alerts.location import Location
 from rlvitals_service.alerts.rules.advice import for_label
 from rlvitals_service.alerts.rules.series import SeriesRule
-from rlvitals_service.alerts.rules.series_explanation import Advice
 from rlvitals_service.alerts.rules.signals import (
     KL_RISES,
     KL_SPIKES,
@@ -54,11 +53,6 @@ def update_cause(evidence: Evidence) -> str | None:
         return None
     fact = phrases.times_usual("approxkl", factor)
     return _mend_mask_rate(evidence) or f"{fact}: lower the learning rate, or take fewer updates."
-
-
-def unless_updates_grew(advice: str) -> Advice:
-    """Updates that have grown come before what they do to the policy, so they are mended first."""
-    return lambda _location, evidence: update_cause(evidence) or advice
 
 
 def advise_on_updates(location: Location, evidence: Evidence) -> str:

@@ -1,0 +1,56 @@
+"""Advice on a symptom, which points at what came before it and not at its own usual suspects."""
+
+from rlvitals_service.alerts.evidence import Evidence
+from rlvitals_service.alerts.incidents import RELATED_STEPS
+from rlvitals_service.alerts.model import Alert
+from rlvitals_service.alerts.rules import mismatch, update
+from rlvitals_service.alerts.rules.series_explanation import Advice
+
+COLLAPSE_NAME = "collapse"
+_OF_UPDATES = (update.APPROXKL.name, update.CLIPFRAC.name)
+_OF_SAMPLERS = tuple(
+    rule.name
+    for rule in (mismatch.MASK_RATE_RULE, mismatch.ZERO_WEIGHT, mismatch.K3, mismatch.ABS_LOG_RATIO)
+)
+
+
+def unless_a_symptom(advice: Advice) -> Advice:
+    """`advice`, unless the updates have grown, the policy has collapsed, or it follows a cause."""
+    return lambda location, evidence: (
+        update.update_cause(evidence)
+        or _part_of_collapse(evidence)
+        or _followed(_first_cause(evidence))
+        or (advice if isinstance(advice, str) else advice(location, evidence))
+    )
+
+
+def followed_mismatch(evidence: Evidence) -> str | None:
+    """Advice, if a mismatch with the sampler began before any update was too large."""
+    cause = _first_cause(evidence)
+    return _followed(cause) if cause and cause.rule in _OF_SAMPLERS else None
+
+
+def _first_cause(evidence: Evidence) -> Alert | None:
+    """Of the alerts on samplers and updates that fired shortly before, the one that began first."""
+    fired = evidence.step.number if evidence.fired_step is None else evidence.fired_step
+    causes = [
+        alert
+        for alert in evidence.alerts
+        if alert.rule in _OF_UPDATES + _OF_SAMPLERS and 0 <= fired - alert.step <= RELATED_STEPS
+    ]
+    # A large update opens a gap to the samplers at once, so it wins a tie.
+    return min(causes, key=lambda each: (each.first_step, each.rule in _OF_SAMPLERS), default=None)
+
+
+def _followed(cause: Alert | None) -> str | None:
+    if cause is None:
+        return None
+    return f"It followed a rise in {cause.metric} from step {cause.first_step}: start there."
+
+
+def _part_of_collapse(evidence: Evidence) -> str | None:
+    for alert in evidence.alerts:
+        # A run that was dead from the start has no baseline, and never collapsed.
+        if alert.rule == COLLAPSE_NAME and alert.state == "firing" and alert.baseline is not None:
+            return f"The whole policy has collapsed since step {alert.first_step}: start there."
+    return None
