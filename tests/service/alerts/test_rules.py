@@ -84,6 +84,23 @@ def test_nonfinite_values_name_their_metric_and_rank(watched):
     assert (alert.value, alert.suspects) == (1, [{"rank": "2"}])
 
 
+@pytest.mark.parametrize(
+    ("metric", "stretches", "severity"),
+    [
+        ("grad_norm", [(3, 1.0), (20, "NaN")], "critical"),
+        ("grad_norm", [(3, 1.0), (19, "NaN"), (1, 1.0), (2, "NaN")], "warning"),
+        ("grad_norm", [(22, "NaN")], "warning"),
+        ("my_score", [(3, 1.0), (20, "NaN")], "warning"),
+    ],
+)
+def test_only_updates_that_stay_nonfinite_are_critical(watched, metric, stretches, severity):
+    for steps, value in stretches:
+        watched.steps(steps, lambda _, value=value: {metric: value})
+    [alert] = watched.alerts()
+    assert (alert.rule, alert.severity) == ("nonfinite", severity)
+    assert ("no finite value for 20" in alert.message) == (severity == "critical")
+
+
 def test_a_late_record_that_amends_the_latest_step_is_judged(watched, store):
     watched.around(30, rejection_fraction=0.02)
     assert watched.alerts() == []

@@ -12,6 +12,9 @@ from rlvitals_service.alerts.suspects import locate_nonfinite
 _NAMED_ON_A_TIE = "k3"  # One bad log-prob spoils many metrics alike, and this is the best known.
 _KEY_PREFIX = "nonfinite:"
 _SAME_TROUBLE_STEPS = 5
+_OF_THE_UPDATE = ("grad_norm", "policy_loss", "loss")
+# Trainers skip a lone bad update, and float16 loss scaling may skip 16 while it finds its scale.
+_CRITICAL_LOST_STEPS = 20
 
 
 class NonfiniteRule(StepRule[list[str]]):
@@ -22,6 +25,7 @@ class NonfiniteRule(StepRule[list[str]]):
     """
 
     def detect(self, step: PooledStep, state: RoleState) -> list[str] | None:
+        state.lost_steps = dict.fromkeys(state.lost_steps, 0)  # They may be an earlier launch's.
         turned_at = _advance(step, state)
 
         def order(name: str) -> tuple[int, int, bool, str]:
@@ -39,14 +43,16 @@ class NonfiniteRule(StepRule[list[str]]):
         elif len(breach) == 2:
             text += f" So are values of {breach[1]}."
         location = locate_nonfinite(evidence, metric)
+        lost = _lost_updates(evidence.roles[evidence.step.role])
         return Explanation(
             metric=metric,
             value=count,
             baseline=0.0,
             first_step=step,
-            summary=f"{text} {location.sentence('it')}",
+            summary=f"{text} {location.sentence('it')} {lost}".strip(),
             advice="Check for overflow in low precision, and for missing sampler log-probs.",
             suspects=location.as_labels(),
+            is_critical=bool(lost),
         )
 
     def follow(self, step: PooledStep, state: RoleState, alert: Alert) -> AlertUpdate | None:
@@ -58,6 +64,8 @@ class NonfiniteRule(StepRule[list[str]]):
                 state.tracks[_KEY_PREFIX + name] = Track(anchor=Observation(alert.step, 0.0))
         elif max(turned_at.values(), default=0) > alert.step + _SAME_TROUBLE_STEPS:
             return AlertUpdate("superseded")
+        if alert.severity != "critical" and (lost := _lost_updates(state)):
+            return AlertUpdate(escalate=True, note=lost)
         return AlertUpdate("recovered") if state.clean_steps >= CALM_STEPS else None
 
     def review(self, step: PooledStep, state: RoleState, alert: Alert) -> list[str] | None:
@@ -74,11 +82,31 @@ def _advance(step: PooledStep, state: RoleState) -> dict[str, int]:
             track = state.tracks.setdefault(_KEY_PREFIX + name, Track())
             track.anchor = track.anchor or Observation(step.number, 0.0)
             turned_at[name] = track.anchor.step
+    _count_lost_steps(step, state)
     state.clean_steps = 0 if turned_at else state.clean_steps + (not step.is_amendment)
     if state.clean_steps == CALM_STEPS:
         for key in [key for key in state.tracks if key.startswith(_KEY_PREFIX)]:
             del state.tracks[key]
     return turned_at
+
+
+def _count_lost_steps(step: PooledStep, state: RoleState) -> None:
+    """A metric that was never finite may be a placeholder, which must not stop a job."""
+    for name in _OF_THE_UPDATE:
+        if (summary := step.stats.get(name)) is None:
+            continue
+        if summary.count:
+            state.lost_steps[name] = 0
+        elif summary.nonfinite and name in state.lost_steps and not step.is_amendment:
+            state.lost_steps[name] += 1
+
+
+def _lost_updates(state: RoleState) -> str:
+    """A sentence if the updates have been lost for long enough to be critical, or else nothing."""
+    for name, steps in state.lost_steps.items():
+        if steps >= _CRITICAL_LOST_STEPS:
+            return f"{name} has had no finite value for {steps} reported steps in a row."
+    return ""
 
 
 NONFINITE = NonfiniteRule(name="nonfinite")
