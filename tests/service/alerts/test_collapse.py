@@ -2,9 +2,14 @@
 
 import json
 
+import msgspec
 import pytest
+import torch
 from typer.testing import CliRunner
 
+import rlvitals as rv
+from rlvitals import wire
+from rlvitals.readings import Readings
 from rlvitals.summary import Summary
 from rlvitals_service import cli
 from rlvitals_service.alerts.detectors.track import Track
@@ -172,3 +177,16 @@ def test_equal_rewards_are_too_easy_or_too_hard(watched, reward, said, unsaid):
     watched.steps(10, lambda _: {"reward": reward, "zero_advantage_fraction": 1})
     [alert] = of(watched, "zero_advantage")
     assert (f"too {said}" in alert.message, unsaid in alert.message) == (True, False)
+
+
+def test_a_fault_past_token_40_goes_from_the_tensors_to_an_alert_on_long_responses(watched):
+    torch.manual_seed(0)
+    mask = torch.arange(100) < torch.tensor([12, 24, 30, 100]).repeat(16)[:, None]
+    for step in range(24):
+        logp = 0.04 * torch.randn(mask.shape)
+        logp[:, 40:] *= 10 if step >= 20 else 1
+        stats = rv.mismatch_stats(logp, torch.zeros(mask.shape), mask)
+        record = wire.to_record(step, Readings(stats.summaries()), last=True)
+        watched.store.push(msgspec.to_builtins(record))
+    [alert] = of(watched, "k3")
+    assert (alert.step, alert.suspects) == (20, [{"response_length": "64-127"}])
