@@ -60,6 +60,13 @@ def test_a_dead_run_is_caught_within_15_steps(watched, every, sign):
     assert (alert.step <= 15, alert.state) == (True, "firing")
 
 
+@pytest.mark.parametrize(("lucky", "is_dead"), [({4}, True), (range(0, 30, 3), False)])
+def test_one_lucky_step_does_not_hide_a_dead_run(watched, lucky, is_dead):
+    for step in range(30):
+        watched.store.step(step, {"reward": 0.002 * (step in lucky), "truncated_fraction": 1})
+    assert [alert.step < 15 for alert in of(watched, "collapse")] == [True] * is_dead
+
+
 def test_a_collapse_names_the_update_that_began_it(watched):
     watched.around(40, approxkl=0.001, **HEALTHY)
     watched.around(1, approxkl=1.1, **HEALTHY)
@@ -98,6 +105,13 @@ def test_one_failing_environment_of_five_is_named(watched):
     assert alert.step <= 57
     watched.steps(10, lambda _: scored(watched, rates))
     assert [each.resolution for each in watched.alerts()] == ["recovered"]
+
+
+def test_one_small_environment_of_twenty_is_named(watched):
+    rates = {f"e{n}": 0.4 for n in range(20)}
+    watched.steps(50, lambda _: scored(watched, rates, rollouts=16))
+    watched.steps(15, lambda _: scored(watched, rates | {"e7": 0}, rollouts=16))
+    assert [alert.suspects for alert in watched.alerts()] == [[{"env": "e7"}]]
 
 
 def test_a_fall_in_every_slice_names_none(watched):
@@ -151,6 +165,14 @@ def test_only_a_known_score_that_worsens_alerts(watched, metric, values, fires):
     for n, value in enumerate(values):
         watched.store.step(20 * n, {metric: value}, role="eval")
     assert [a.metric for a in of(watched, "evaluation")] == ([metric] if fires else [])
+
+
+@pytest.mark.parametrize(("metric", "fires"), [("eval/accuracy", True), ("accuracy", False)])
+def test_an_evaluation_among_the_trainers_metrics_is_known_by_its_name(watched, metric, fires):
+    for score in [0.5, 0.52, 0.05, 0.06]:
+        watched.around(9, reward=0.6)
+        watched.around(1, reward=0.6, **{metric: score})
+    assert [(a.metric, a.state) for a in watched.alerts()] == [(metric, "firing")] * fires
 
 
 def test_reward_that_rises_while_evaluation_falls(watched):

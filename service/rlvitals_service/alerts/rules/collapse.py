@@ -38,6 +38,8 @@ _CHANCE = 2e-4  # At most this likely may a streak of failing steps be, going by
 _LONGEST_STREAK = 8  # So many failing points are enough, however noisy or short the history.
 _SPARSE_POINTS, _SPARSE_STEPS = 3, 20  # So are a few points that lie this many steps apart.
 _DEAD_STEPS = 12
+# A dead run may get lucky now and then: on this share of its steps, and by this much on average.
+_STRAY_SHARE, _STRAY_REWARD = 0.2, 0.01
 _LEAD_UP_STEPS = 10
 _NEARLY_ALL = 0.95
 _FEW_TOKENS = 8
@@ -276,11 +278,13 @@ def _large_update(evidence: Evidence, onset: int) -> str | None:
 
 
 def _dead(vitals: Vitals) -> CollapseBreach | None:
-    """A reward that has never moved, with no gradient or with everything truncated."""
+    """A reward that has hardly ever moved, with no gradient or with everything truncated."""
     rewards = vitals.series(_REWARD)
     if _REWARD not in vitals.now or len(rewards) > _KEPT_POINTS:
         return None
-    if not all(math.isclose(point.value, rewards[0].value, abs_tol=1e-9) for point in rewards):
+    reward = vitals.now[_REWARD]
+    moves = [move for point in rewards if (move := abs(point.value - reward)) > 1e-9]
+    if len(moves) > _STRAY_SHARE * len(rewards) or sum(moves) > _STRAY_REWARD * len(rewards):
         return None
     first, last = rewards[0].step, rewards[-1].step
     if len(rewards) > 1:
@@ -290,7 +294,7 @@ def _dead(vitals: Vitals) -> CollapseBreach | None:
     # It fires on the last point that comes in time.
     if last - first + 2 * interval <= _DEAD_STEPS + 1:
         return None
-    now = {_REWARD: rewards[0].value}
+    now = {_REWARD: reward}
     for metric in (_TRUNCATED, _GRAD_NORM, _NO_ADVANTAGE):
         values = [point.value for point in vitals.series(metric) if point.step >= first]
         if values and _is_dead_level(metric, level := fmean(values)):

@@ -41,6 +41,7 @@ _NOT_A_SCORE = _words(
     "penalty|rejected|chosen|toxicity|harm|harmful|attack|hack|hacking",
 )
 _TRAINERS_OWN = ("trl/", "verl/", "slime/", "areal/")  # Their scores are under `reward` as well.
+_NAMES_AN_EVALUATION = re.compile("(eval|evaluation|val|valid|validation)[/_]", re.IGNORECASE)
 
 _FALLS = Detector("linear", falling=True, min_change=0.03, min_ratio=1.15, sigmas=4.25)
 _RISES = Detector("linear", min_change=0.03, min_ratio=1.15, sigmas=4.25)
@@ -66,7 +67,9 @@ class EvaluationRule(ManySeriesRule):
     calm_points = 1
 
     def read(self, step: PooledStep) -> Iterator[tuple[SeriesName, Observation]]:
-        for metric, summary in step.stats.items() if step.role == EVAL_ROLE else ():
+        for metric, summary in step.stats.items():
+            if step.role != EVAL_ROLE and not _NAMES_AN_EVALUATION.match(metric):
+                continue
             is_repeated = COMPONENT_PREFIX + metric in step.stats
             if _detector(metric) and summary.mean is not None and not is_repeated:
                 problems = summary.count if is_counted(summary) else None

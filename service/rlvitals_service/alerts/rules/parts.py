@@ -179,7 +179,7 @@ def _insert_late(track: Track, point: Observation) -> None:
 
 
 def shift(name: SeriesName, detector: Detector, track: Track, series: int) -> Decline | None:
-    """A t-test of the latest points against the earlier ones, allowing for `series` such tests."""
+    """Test the latest points against the earlier ones, allowing for `series` such tests."""
     points = track.baseline
     if len(points) < detector.warm_up + detector.windows[0]:
         return None
@@ -197,6 +197,7 @@ def shift(name: SeriesName, detector: Detector, track: Track, series: int) -> De
             continue
         if detector.every_step and not all(detector.matters(each, baseline) for each in latest):
             continue
+        is_streak = _streak_odds(before, latest, detector.sign) > series * _FALSE_ALARM_ODDS
         # A bare number may be a mean of any number of outcomes, unless it looks like a single one.
         unknown = 1.0 if len(set(values)) == 2 and set(values) <= {-1, 0, 1} else math.inf
         samples = fmean(point.independent_samples or unknown for point in points[-window:])
@@ -208,10 +209,20 @@ def shift(name: SeriesName, detector: Detector, track: Track, series: int) -> De
         noise = max(math.sqrt(scatter(before) / (len(before) - 1)), floor)
         error = noise * math.sqrt(1 / window + 1 / len(before))
         # The last factor allows for noise that is known from few points, as Student's t does.
-        if change > threshold * error * (1 + 2 / len(before)):
+        if is_streak or change > threshold * error * (1 + 2 / len(before)):
             changed = [n for n in range(-window, 0) if detector.matters(values[n], baseline)]
             return Decline(name, baseline, points[changed[0] :])
     return None
+
+
+def _streak_odds(before: Sequence[float], latest: Sequence[float], sign: float) -> float:
+    """The odds against the latest values all being among the worst, if their order were chance.
+
+    This needs no estimate of the noise, which has to be a cautious one for a small slice.
+    """
+    mildest = min(sign * value for value in latest)
+    as_bad, window = sum(sign * value >= mildest for value in before), len(latest)
+    return math.comb(len(before) + window, window) / math.comb(as_bad + window, window)
 
 
 def scatter(values: Sequence[float]) -> float:
