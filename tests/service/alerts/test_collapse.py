@@ -51,6 +51,16 @@ def test_what_has_another_explanation_is_no_collapse(watched, later):
     assert of(watched, "collapse") == []
 
 
+@pytest.mark.parametrize(("earlier", "in_a_row"), [((), 2), ((15, 22, 31), 4)])
+def test_a_few_hard_prompts_in_a_row_are_no_collapse(watched, earlier, in_a_row):
+    for step in range(60):  # Each step has one prompt.
+        stats = {"reward": float(step not in earlier), "entropy": 0.5, "zero_advantage_fraction": 0}
+        if 40 <= step < 40 + in_a_row:
+            stats = {"reward": 0, "entropy": 0.01, "zero_advantage_fraction": 1}
+        watched.store.step(step, stats)
+    assert of(watched, "collapse") == []
+
+
 @pytest.mark.parametrize("every", [1, 5, 10])
 @pytest.mark.parametrize("sign", [{"truncated_fraction": 1}, {"grad_norm": 0}])
 def test_a_dead_run_is_caught_within_15_steps(watched, every, sign):

@@ -240,9 +240,15 @@ def _is_lasting(vitals: Vitals, signs: Sequence[FailureSign]) -> bool:
         points, baseline = vitals.tracks[sign.metric].baseline, vitals.baselines[sign.metric]
         return (sum(sign.shows(point.value, baseline) for point in points) + 1) / (len(points) + 2)
 
-    # The signs are not independent, so the rarest counts in full and a third family for a little.
-    chance = min(map(frequency, signs)) / (4 if len({sign.family for sign in signs}) > 2 else 1)
-    return chance ** len(steps) < _CHANCE
+    # One hard prompt, answered with confidence, brings the ambiguous signs with its low reward.
+    clear = [sign for sign in signs if not sign.is_ambiguous]
+    # The rest are not independent, so the rarest counts in full and a third family for a little.
+    discount = 4 if len({sign.family for sign in clear}) > 2 else 1
+    shown = [vitals.signs(vitals.streak()[step]) for step in steps]
+    return any(
+        (frequency(sign) / discount) ** sum(sign in each for each in shown) < _CHANCE
+        for sign in clear
+    )
 
 
 def _onset(vitals: Vitals, signs: Sequence[FailureSign]) -> int:
