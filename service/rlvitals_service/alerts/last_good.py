@@ -7,13 +7,14 @@ import sqlalchemy as sa
 from rlvitals_service.alerts.incidents import Incident, is_liveness
 from rlvitals_service.alerts.lifecycle import Lifecycle
 from rlvitals_service.alerts.model import Alert
+from rlvitals_service.alerts.watch import CutShort
 from rlvitals_service.store import checkpoints, log, schema, streams
 from rlvitals_service.store.database import Transaction, matching
 
 _changes = schema.changes
 # The log is read, and not the steps, because compaction leaves it whole.
 _CLOSED_BEFORE = (
-    sa.select(_changes.c.step)
+    sa.select(_changes.c.step, _changes.c.at)
     .where(
         matching(_changes, "stream"),
         _changes.c.kind == log.Kind.CLOSED.value,
@@ -36,7 +37,7 @@ def mark(tx: Transaction, lifecycle: Lifecycle, incident: Incident, position: in
     lead, *others = lifecycle.by_likelihood(harmful or standing, standing[-1].fired_at)
     early = [lead, *(alert for alert in others if alert.step <= lead.step)]
     first = min(early, key=lambda alert: alert.first_step)
-    step = _step_before(tx, first, position)
+    step = _step_before(tx, first, position, watch(first).cut_short)
     saved = None if step is None else checkpoints.latest(tx, first.run, step)
     found = (step, saved.path if saved else None, saved.step if saved else None)
     for alert in standing:
@@ -61,10 +62,17 @@ def follow_checkpoints(tx: Transaction, lifecycle: Lifecycle, alerts: Iterable[A
             lifecycle.changed[alert.id] = alert
 
 
-def _step_before(tx: Transaction, alert: Alert, position: int) -> int | None:
+def _step_before(
+    tx: Transaction, alert: Alert, position: int, earlier: CutShort | None
+) -> int | None:
     if (stream := streams.find(tx, alert.run, alert.role)) is None:
         return None
     # A liveness alert's `first_step` is the last that closed, which was itself good.
     onset = alert.first_step + is_liveness(alert)
-    step: int | None = tx.value(_CLOSED_BEFORE, stream=stream.id, onset=onset, position=position)
+    rows = tx.rows(_CLOSED_BEFORE, stream=stream.id, onset=onset, position=position)
+    if not rows:
+        return None
+    step, closed_at = int(rows[0][0]), rows[0][1]
+    if earlier and closed_at < earlier.at:  # A relaunch went on from a step that was in trouble.
+        return None if earlier.last_good_step is None else min(step, earlier.last_good_step)
     return step

@@ -11,9 +11,10 @@ import msgspec
 from rlvitals_service.alerts.incidents import Incident, Incidents, is_liveness, is_relapse
 from rlvitals_service.alerts.model import SEVERITIES, Alert, AlertState, Notification, Reason
 from rlvitals_service.alerts.rules.base import AlertUpdate, Explanation
-from rlvitals_service.alerts.watch import main_suspects
+from rlvitals_service.alerts.watch import CutShort, main_suspects
 
 _UPDATE_SIZE_RULES = ("approxkl", "clipfrac")
+_WITH_ITS_LAUNCH = ("relaunched", "finished", "stopped")
 
 
 class Lifecycle:
@@ -53,8 +54,9 @@ class Lifecycle:
         self.changed[alert.id] = alert
         if (until := self.incidents.mutes.get(alert.rule, 0.0)) > alert.fired_at:
             alert.muted_until = until
-        self.incidents.watches.get(alert.role, {}).pop(alert.rule, None)
+        before = self.incidents.watches.get(alert.role, {}).pop(alert.rule, None)
         watch = self.incidents.watch(alert)
+        watch.cut_short = before.cut_short if before else None
         watch.see(magnitude)
         watch.adopt(said)
         if self._take_over(alert):
@@ -81,6 +83,8 @@ class Lifecycle:
             self.ended.append(alert)
             watch = self.incidents.watch(alert)
             watch.ended = alert if watch.is_harmless and alert.resolution == "recovered" else None
+            if alert.resolution in _WITH_ITS_LAUNCH and not is_liveness(alert):
+                watch.cut_short = CutShort(now, alert.last_good_step)
 
     def revise(self, alert: Alert, latest: Alert, said: Explanation, at_once: bool = False) -> None:
         """Bring a firing alert up to date with `latest`, the alert that would be raised now."""

@@ -144,7 +144,7 @@ class AlertPipeline:
                 step,
                 self.state.roles,
                 change.step,
-                alerts=causes,
+                alerts=[alert for alert in causes if alert.rule != rule.name],
                 fired_step=firing[rule.name].step if rule.name in firing else None,
             )
             if explanation := _guarded(change, rule.explain, breach, evidence):

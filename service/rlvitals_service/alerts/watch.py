@@ -21,6 +21,13 @@ _MILDER_STEPS = 25
 _NUMBER = re.compile(r"\d[\d,.]*(e[-+]?\d+)?")
 
 
+class CutShort(msgspec.Struct, frozen=True):
+    """The steps after `last_good_step` that closed before the time `at` were in trouble."""
+
+    at: float
+    last_good_step: int | None
+
+
 class Watch(msgspec.Struct):
     """What is remembered of one rule's latest alert on one role. It is stored by field name.
 
@@ -34,6 +41,7 @@ class Watch(msgspec.Struct):
         news: Why people are to be told of it again.
         is_quiet: It is a harmless condition that came back, so it notifies nobody.
         ended: The alert itself, if it was harmless and has recovered.
+        cut_short: The rule's latest alert that ended with its launch, and not by recovering.
     """
 
     attempt: int
@@ -54,6 +62,7 @@ class Watch(msgspec.Struct):
     news: Reason | None = None
     is_quiet: bool = False
     ended: Alert | None = None
+    cut_short: CutShort | None = None
 
     def see(self, magnitude: float | None) -> None:
         """Count a step that shows the trouble."""

@@ -87,3 +87,35 @@ def test_live_steps_notify_when_an_import_overtakes_the_rules(watched):
     push_k3(watched, 1, 0.05, imported=True)
     watched.alerts()
     assert [each.state for each in watched.notifications] == ["firing"]
+
+
+@pytest.mark.parametrize(("good_steps", "last_good_step"), [(0, 29), (5, 44)])
+def test_a_relaunch_that_mends_nothing_keeps_the_last_good_step(
+    watched, good_steps, last_good_step
+):
+    push_k3(watched, 30, 0.001)
+    push_k3(watched, 10, 0.05)
+    watched.store.now += 1
+    if good_steps:
+        push_k3(watched, good_steps, 0.001, attempt=1)
+    push_k3(watched, 5, 0.05, attempt=1)
+    assert [each.last_good_step for each in watched.alerts()] == [29, last_good_step]
+
+
+@pytest.mark.parametrize(("metric", "words"), [("grad_norm", "rise"), ("entropy", "change")])
+def test_a_fall_in_reward_points_at_the_gradient_or_the_policy(watched, metric, words):
+    watched.around(40, reward=0.5, **{metric: 0.5})
+    watched.around(6, reward=0.5, **{metric: 50})
+    watched.around(6, reward=0.3, **{metric: 50})
+    alerts = by_rule(watched)
+    assert f"followed a {words} in {metric} from step 40" in alerts["reward"].message
+    assert "followed" not in alerts[metric].message
+
+
+def test_a_collapse_on_the_driver_began_with_an_update_on_the_trainer(watched, store):
+    for step in range(45):
+        policy = {"reward": 0.5, "truncated_fraction": 0.05} if step < 40 else COLLAPSED
+        approxkl = 0.9 if step in (38, 39) else 3e-4
+        store.push({"step": step, "last": True, "stats": {"approxkl": approxkl}})
+        store.push({"step": step, "last": True, "stats": policy}, role="driver")
+    assert "began with a large update" in by_rule(watched)["collapse"].message

@@ -7,45 +7,56 @@ from rlvitals_service.alerts.rules import mismatch, update
 from rlvitals_service.alerts.rules.series_explanation import Advice
 
 COLLAPSE_NAME = "collapse"
-_OF_UPDATES = (update.APPROXKL.name, update.CLIPFRAC.name)
+OF_POLICY = ("entropy", "response_length", "truncation")
+_OF_UPDATES = (update.APPROXKL.name, update.CLIPFRAC.name, "grad_norm")
 _OF_SAMPLERS = tuple(
     rule.name
     for rule in (mismatch.MASK_RATE_RULE, mismatch.ZERO_WEIGHT, mismatch.K3, mismatch.ABS_LOG_RATIO)
 )
 
 
-def unless_a_symptom(advice: Advice) -> Advice:
-    """`advice`, unless the updates have grown, the policy has collapsed, or it follows a cause."""
+def unless_a_symptom(advice: Advice, also_of: tuple[str, ...] = ()) -> Advice:
+    """`advice`, unless the updates have grown, the policy has collapsed, or it follows a cause.
+
+    Args:
+        also_of: Rules that can be its cause, besides those on the samplers and the updates.
+    """
     return lambda location, evidence: (
         update.update_cause(evidence)
         or _part_of_collapse(evidence)
-        or _followed(_first_cause(evidence))
+        or followed_cause(evidence)
+        or _followed(_first_cause(evidence, also_of), "change")
         or (advice if isinstance(advice, str) else advice(location, evidence))
     )
 
 
-def followed_mismatch(evidence: Evidence) -> str | None:
-    """Advice, if a mismatch with the sampler began before any update was too large."""
-    cause = _first_cause(evidence)
-    return _followed(cause) if cause and cause.rule in _OF_SAMPLERS else None
+def followed_cause(evidence: Evidence) -> str | None:
+    """Advice, if an alert on the samplers or the updates came shortly before."""
+    return _followed(_first_cause(evidence, _OF_UPDATES + _OF_SAMPLERS), "rise")
 
 
-def _first_cause(evidence: Evidence) -> Alert | None:
-    """Of the alerts on samplers and updates that fired shortly before, the one that began first."""
+def began_with_mismatch(evidence: Evidence) -> bool:
+    """Whether a mismatch with the sampler began before any update was too large."""
+    cause = _first_cause(evidence, _OF_UPDATES + _OF_SAMPLERS)
+    return cause is not None and cause.rule in _OF_SAMPLERS
+
+
+def _first_cause(evidence: Evidence, rules: tuple[str, ...]) -> Alert | None:
+    """Of these rules' alerts that fired shortly before, the one that began first."""
     fired = evidence.step.number if evidence.fired_step is None else evidence.fired_step
     causes = [
         alert
         for alert in evidence.alerts
-        if alert.rule in _OF_UPDATES + _OF_SAMPLERS and 0 <= fired - alert.step <= RELATED_STEPS
+        if alert.rule in rules and 0 <= fired - alert.step <= RELATED_STEPS
     ]
     # A large update opens a gap to the samplers at once, so it wins a tie.
     return min(causes, key=lambda each: (each.first_step, each.rule in _OF_SAMPLERS), default=None)
 
 
-def _followed(cause: Alert | None) -> str | None:
+def _followed(cause: Alert | None, noun: str) -> str | None:
     if cause is None:
         return None
-    return f"It followed a rise in {cause.metric} from step {cause.first_step}: start there."
+    return f"It followed a {noun} in {cause.metric} from step {cause.first_step}: start there."
 
 
 def _part_of_collapse(evidence: Evidence) -> str | None:

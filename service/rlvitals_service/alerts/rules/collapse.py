@@ -169,12 +169,7 @@ class CollapseRule(StepRule[CollapseBreach]):
             )
             summary = f"The policy has collapsed since step {breach.first_step}. "
             summary += f"At step {step}: {changes}."
-            cause = (
-                (not update.raised_learning_rate(evidence) and causes.followed_mismatch(evidence))
-                or _large_update(evidence, breach.first_step)
-                or update.update_cause(evidence)
-            )
-            advice = f"{cause or _COLLAPSE_CHECKS} Resume from the last good checkpoint."
+            advice = f"{_advise(evidence, breach.first_step)} Resume from the last good checkpoint."
         else:
             summary, advice = _explain_dead(breach, step)
         return Explanation(
@@ -267,13 +262,22 @@ def _collapsed(vitals: Vitals, signs: Sequence[FailureSign], onset: int) -> Coll
     return CollapseBreach(onset, now, {metric: vitals.baselines[metric] for metric in now})
 
 
+def _advise(evidence: Evidence, onset: int) -> str:
+    on_updates = _large_update(evidence, onset) or update.update_cause(evidence)
+    if on_updates and (
+        update.raised_learning_rate(evidence) or not causes.began_with_mismatch(evidence)
+    ):
+        return on_updates
+    return " ".join(filter(None, (causes.followed_cause(evidence), _COLLAPSE_CHECKS)))
+
+
 def _large_update(evidence: Evidence, onset: int) -> str | None:
     """Advice, if `approxkl` alerted as it began. A collapsed policy hardly moves any more."""
-    tracks = evidence.roles[evidence.step.role].tracks
     points = [
         point
+        for role in evidence.roles.values()  # A job's driver and its trainer each report a part.
         for key in update.APPROXKL.signals_by_key
-        for point in tracks.get(key, Track()).while_firing
+        for point in role.tracks.get(key, Track()).while_firing
         if onset - _LEAD_UP_STEPS <= point.step <= onset
     ]
     peak = max(points, key=lambda point: point.value, default=None)

@@ -9,7 +9,7 @@ from rlvitals_service.alerts import phrases
 from rlvitals_service.alerts.detectors.detector import Detector
 from rlvitals_service.alerts.evidence import Evidence
 from rlvitals_service.alerts.location import Location
-from rlvitals_service.alerts.rules.causes import unless_a_symptom
+from rlvitals_service.alerts.rules.causes import OF_POLICY, unless_a_symptom
 from rlvitals_service.alerts.rules.series import SeriesRule
 from rlvitals_service.alerts.rules.signals import WatchedMetric, in_clusters_of, watch
 
@@ -99,7 +99,7 @@ REWARD = SeriesRule(
             climb_factor=1.5,
         ),
     ),
-    advice=unless_a_symptom(_advise_on_reward),
+    advice=unless_a_symptom(_advise_on_reward, also_of=OF_POLICY),
 )
 TRUNCATION = SeriesRule(
     name="truncation",
