@@ -119,3 +119,11 @@ def test_a_collapse_on_the_driver_began_with_an_update_on_the_trainer(watched, s
         store.push({"step": step, "last": True, "stats": {"approxkl": approxkl}})
         store.push({"step": step, "last": True, "stats": policy}, role="driver")
     assert "began with a large update" in by_rule(watched)["collapse"].message
+
+
+def test_a_gap_that_outlasts_large_updates_still_points_at_them(watched):
+    watched.around(30, approxkl=0.001, k3=0.001)
+    watched.around(4, approxkl=0.2, k3=0.001)
+    watched.around(4, approxkl=0.2, k3=0.05)
+    watched.around(30, approxkl=0.001, k3=0.05)
+    assert "followed a rise in approxkl from step 30" in by_rule(watched)["k3"].message

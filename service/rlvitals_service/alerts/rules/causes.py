@@ -3,16 +3,13 @@
 from rlvitals_service.alerts.evidence import Evidence
 from rlvitals_service.alerts.incidents import RELATED_STEPS
 from rlvitals_service.alerts.model import Alert
-from rlvitals_service.alerts.rules import mismatch, update
+from rlvitals_service.alerts.rules import update
 from rlvitals_service.alerts.rules.series_explanation import Advice
 
 COLLAPSE_NAME = "collapse"
 OF_POLICY = ("entropy", "response_length", "truncation")
 _OF_UPDATES = (update.APPROXKL.name, update.CLIPFRAC.name, "grad_norm")
-_OF_SAMPLERS = tuple(
-    rule.name
-    for rule in (mismatch.MASK_RATE_RULE, mismatch.ZERO_WEIGHT, mismatch.K3, mismatch.ABS_LOG_RATIO)
-)
+_OF_SAMPLERS = ("mask_rate", "zero_weight", "k3", "abs_log_ratio")
 
 
 def unless_a_symptom(advice: Advice, also_of: tuple[str, ...] = ()) -> Advice:
@@ -35,6 +32,13 @@ def followed_cause(evidence: Evidence) -> str | None:
     return _followed(_first_cause(evidence, _OF_UPDATES + _OF_SAMPLERS), "rise")
 
 
+def followed_updates(evidence: Evidence) -> str | None:
+    """Advice on a mismatch, if updates that were too large alerted first. Their effect lingers."""
+    cause = _first_cause(evidence, _OF_UPDATES + _OF_SAMPLERS)
+    is_earlier = cause and cause.rule in _OF_UPDATES and cause.step < _fired_step(evidence)
+    return _followed(cause, "rise") if is_earlier else None
+
+
 def began_with_mismatch(evidence: Evidence) -> bool:
     """Whether a mismatch with the sampler began before any update was too large."""
     cause = _first_cause(evidence, _OF_UPDATES + _OF_SAMPLERS)
@@ -43,7 +47,7 @@ def began_with_mismatch(evidence: Evidence) -> bool:
 
 def _first_cause(evidence: Evidence, rules: tuple[str, ...]) -> Alert | None:
     """Of these rules' alerts that fired shortly before, the one that began first."""
-    fired = evidence.step.number if evidence.fired_step is None else evidence.fired_step
+    fired = _fired_step(evidence)
     causes = [
         alert
         for alert in evidence.alerts
@@ -51,6 +55,10 @@ def _first_cause(evidence: Evidence, rules: tuple[str, ...]) -> Alert | None:
     ]
     # A large update opens a gap to the samplers at once, so it wins a tie.
     return min(causes, key=lambda each: (each.first_step, each.rule in _OF_SAMPLERS), default=None)
+
+
+def _fired_step(evidence: Evidence) -> int:
+    return evidence.step.number if evidence.fired_step is None else evidence.fired_step
 
 
 def _followed(cause: Alert | None, noun: str) -> str | None:

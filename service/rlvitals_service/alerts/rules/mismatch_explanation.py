@@ -7,7 +7,7 @@ from rlvitals_service.alerts import phrases, suspects
 from rlvitals_service.alerts.detectors.detector import Detector
 from rlvitals_service.alerts.evidence import RANK_LABEL, Evidence, add_up
 from rlvitals_service.alerts.location import Location
-from rlvitals_service.alerts.rules import update
+from rlvitals_service.alerts.rules import causes, update
 from rlvitals_service.alerts.rules.advice import for_label
 from rlvitals_service.alerts.rules.signals import KL_RISES, SEQUENCE_MASK_RATE
 
@@ -115,7 +115,8 @@ def _blame_updates(evidence: Evidence) -> str | None:
     if advice := update.raised_learning_rate(evidence):
         return advice
     if not (factor := update.large_approxkl_rise(evidence)):
-        return None
+        followed = causes.followed_updates(evidence)
+        return followed and f"{followed} If the gap lasts, check the samplers' settings too."
     if not update.starving_mask_rate(evidence):
         return update.update_cause(evidence)
     if evidence.times_usual("lr"):  # It is known, and has not risen.
