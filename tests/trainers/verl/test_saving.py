@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from tests.support.alarm import raise_critical_alert
+from tests.support.needs import eventually
 
 
 @pytest.mark.parametrize("kind", ["legacy", "v1"])
@@ -47,5 +48,10 @@ def test_it_acts_on_the_next_step_and_displaces_no_checkpoint(
     loop.train(kind, run, settings | {"trainer.default_local_dir": tmp_path}, prepare=prepare)
     assert (trained[-1], saves) == (last_step, saved)
     assert sorted(int(each.parent.name[12:]) for each in tmp_path.glob("*/actor")) == kept
-    (alert,) = [each for each in sidecar.alerts(run=f"tests/{run}") if each["role"] == "critic"]
-    assert alert["checkpoint"] == str(tmp_path / "global_step_3")
+
+    def named():
+        alerts = sidecar.alerts(run=f"tests/{run}")
+        return [each["checkpoint"] for each in alerts if each["role"] == "critic"]
+
+    # The critic's trouble begins at its step 60, so each new checkpoint is the last before it.
+    eventually(lambda: named() == [str(tmp_path / f"global_step_{kept[-1]}")])
