@@ -4,12 +4,10 @@ from collections.abc import Iterator
 
 import msgspec
 
-from rlvitals_service.alerts.model import Alert
+from rlvitals_service.alerts.model import RELATED_STEPS, Alert
 from rlvitals_service.alerts.rules import liveness
 from rlvitals_service.alerts.watch import Watch, main_suspects
 
-# An alert this soon after an incident's latest is a symptom of it. A later one is a new incident.
-RELATED_STEPS = 25
 _RELATED_SECONDS = 300.0  # For liveness alerts, during which no step closes.
 
 

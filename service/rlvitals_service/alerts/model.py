@@ -20,6 +20,8 @@ Resolution = Literal[
 ]
 Reason = Literal["critical", "worse", "suspect", "spread"]  # Why people are told again.
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
+# An alert this soon after an incident's latest is a symptom of it. A later one is a new incident.
+RELATED_STEPS = 25
 
 
 class FirstReport(msgspec.Struct, frozen=True):

@@ -1,8 +1,7 @@
 """Advice on a symptom, which points at what came before it and not at its own usual suspects."""
 
 from rlvitals_service.alerts.evidence import Evidence
-from rlvitals_service.alerts.incidents import RELATED_STEPS
-from rlvitals_service.alerts.model import Alert
+from rlvitals_service.alerts.model import RELATED_STEPS, Alert
 from rlvitals_service.alerts.rules import update
 from rlvitals_service.alerts.rules.series_explanation import Advice
 
