@@ -11,8 +11,9 @@ from rlvitals_service.alerts import last_good, relaunch
 from rlvitals_service.alerts.evidence import Evidence
 from rlvitals_service.alerts.incidents import Incidents, is_liveness
 from rlvitals_service.alerts.lifecycle import Lifecycle
-from rlvitals_service.alerts.liveness import Heartbeats, why_over
+from rlvitals_service.alerts.liveness import Heartbeats
 from rlvitals_service.alerts.model import Alert, FirstReport
+from rlvitals_service.alerts.role_endings import why_over
 from rlvitals_service.alerts.rules import liveness
 from rlvitals_service.alerts.rules.base import AlertUpdate, Explanation, Rule, StepRule
 from rlvitals_service.alerts.snapshot import SnapshotReader
