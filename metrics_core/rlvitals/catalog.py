@@ -119,6 +119,9 @@ _METRICS = (
            "The length of a response, in tokens."),
     Metric("truncated_fraction", _ROLLOUTS, "sequences", "as given",
            "The share of responses that hit the length limit.", fraction=True),
+    Metric("repetition_fraction", _ROLLOUTS, "sequences",
+           "in some ending of 32 or more 8-grams, at most a third are distinct",
+           "The share of responses that end in a loop.", fraction=True),
 
     Metric("grad_norm", _OPTIMIZER, "updates", "as given",
            "The norm of the policy's gradient, before clipping."),
