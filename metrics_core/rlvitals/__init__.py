@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from rlvitals.integrations.trl import attach
     from rlvitals.reporting.guard import Guard
     from rlvitals.reporting.reporter import Reporter
+    from rlvitals.rollouts.batch import Rollouts
     from rlvitals.stats import Stats
     from rlvitals.summary import Summary
     from rlvitals.tensors.advantages import group_advantages
@@ -28,6 +29,7 @@ __all__ = [
     "Guard",
     "Reject",
     "Reporter",
+    "Rollouts",
     "Stats",
     "Summary",
     "Weights",
@@ -49,6 +51,7 @@ _MODULES = {
     "Guard": "reporting.guard",
     "Reject": "corrections.config",
     "Reporter": "reporting.reporter",
+    "Rollouts": "rollouts.batch",
     "Stats": "stats",
     "Summary": "summary",
     "Weights": "corrections.config",

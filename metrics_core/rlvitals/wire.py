@@ -204,6 +204,14 @@ def label_text(value: Any) -> str:
     return str(value)
 
 
+def safe_label(value: Any) -> str:
+    """Text that the sidecar will take, so that one odd label never costs a whole record."""
+    if value is None:
+        return UNLABELLED
+    text = label_text(value.item() if hasattr(value, "item") else value)
+    return text.replace("\0", "").encode(errors="replace").decode()[:MAX_NAME_LENGTH]
+
+
 def to_readings(record: Record, rank: int = 0) -> Readings:
     """Check a record and convert it, with its slice folded into each summary's breakdown."""
     stats = {}

@@ -3,6 +3,7 @@
 Nothing here imports torch. A caller who holds tensors has loaded it already.
 """
 
+from rlvitals.rollouts.batch import Rollouts
 from rlvitals.rollouts.response import REASONS, Response
 
-__all__ = ["REASONS", "Response"]
+__all__ = ["REASONS", "Response", "Rollouts"]

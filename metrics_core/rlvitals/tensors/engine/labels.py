@@ -11,7 +11,6 @@ from torch import Tensor
 from rlvitals import wire
 from rlvitals.catalog import LENGTH_LABEL
 from rlvitals.stats import is_per_sequence
-from rlvitals.summary import UNLABELLED
 from rlvitals.tensors.engine.layouts import on_one_device
 from rlvitals.tensors.engine.transfer import DeviceResult
 
@@ -52,7 +51,7 @@ class SequenceLabel:
         runs = [
             each.to_host()[0] if isinstance(each, DeviceResult) else [each] for each in self._values
         ]
-        return [_text(value) for run in runs for value in run]
+        return [wire.safe_label(value) for run in runs for value in run]
 
 
 class Labels:
@@ -60,7 +59,7 @@ class Labels:
 
     def __init__(self, slices: Mapping[str, Any], ids: Any, sequences: int) -> None:
         for name in slices:
-            if not isinstance(name, str) or _text(name) != name or name in _RESERVED:
+            if not isinstance(name, str) or wire.safe_label(name) != name or name in _RESERVED:
                 raise ValueError(
                     f"{name!r:.80} can't name a slice. Use a string of 1 to {wire.MAX_NAME_LENGTH} "
                     f"characters, other than rank and {LENGTH_LABEL}."
@@ -73,11 +72,3 @@ class Labels:
 
 
 _RESERVED = ("", "rank", LENGTH_LABEL)
-
-
-def _text(value: Any) -> str:
-    """Text that the sidecar will take, so that one odd label never costs a whole record."""
-    if value is None:
-        return UNLABELLED
-    text = wire.label_text(value.item() if hasattr(value, "item") else value)
-    return text.replace("\0", "").encode(errors="replace").decode()[: wire.MAX_NAME_LENGTH]
