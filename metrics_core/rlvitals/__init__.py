@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rlvitals.corrections.config import Correction, Reject, Weights
+    from rlvitals.diagnosis import Diagnosis, diagnose
     from rlvitals.integrations.trl import attach
     from rlvitals.reporting.guard import Guard
     from rlvitals.reporting.reporter import Reporter
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Correction",
+    "Diagnosis",
     "Guard",
     "Reject",
     "Reporter",
@@ -36,6 +38,7 @@ __all__ = [
     "aggregate_loss",
     "attach",
     "correct",
+    "diagnose",
     "exact_kl",
     "group_advantages",
     "loss_weight",
@@ -48,6 +51,7 @@ __all__ = [
 
 _MODULES = {
     "Correction": "corrections.config",
+    "Diagnosis": "diagnosis",
     "Guard": "reporting.guard",
     "Reject": "corrections.config",
     "Reporter": "reporting.reporter",
@@ -58,6 +62,7 @@ _MODULES = {
     "aggregate_loss": "tensors.loss",
     "attach": "integrations.trl",
     "correct": "tensors.correction",
+    "diagnose": "diagnosis",
     "exact_kl": "tensors.kl",
     "group_advantages": "tensors.advantages",
     "loss_weight": "tensors.loss",
