@@ -18,6 +18,7 @@ from rlvitals.readings import Readings
 from rlvitals.summary import UNLABELLED, Summary, labelled
 
 DEFAULT_PORT = 9747
+ROLLOUTS_ROUTE = "/v1/rollouts"
 MAX_BODY_BYTES = 8 * 2**20
 MAX_RECORDS = 10_000
 MAX_NAME_LENGTH = 256

@@ -11,6 +11,11 @@ REPORTER = {
     f"{_PIPELINE}.LINGER_SECONDS": 3600,
     "rlvitals.reporting.uploader.HEARTBEAT_SECONDS": 3600,
 }
+# Apart from those, because setting these loads NumPy.
+ROLLOUTS = {
+    "rlvitals.reporting.rollout_pipeline.LONGEST_WAIT_SECONDS": PATIENCE,
+    "rlvitals.reporting.rollout_uploader.PATIENCE_SECONDS": PATIENCE,
+}
 WANDB = {
     f"{_WANDB}._DRAIN_SECONDS": PATIENCE,
     f"{_WANDB}._FINISH_SECONDS": PATIENCE,

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -20,6 +21,9 @@ from rlvitals.reporting.spool import Spool
 from rlvitals.reporting.transport import Transport
 from rlvitals.reporting.uploader import Uploader
 from rlvitals.warn_once import WarnOnce
+
+if TYPE_CHECKING:
+    from rlvitals.reporting.rollout_pipeline import RolloutPipeline
 
 MAX_QUEUE_BYTES = 256 * 2**20
 LINGER_SECONDS = 0.5
@@ -41,7 +45,7 @@ _LAST_PUSH_SECONDS = 0.2
 _DROPPED: Entry = (None, None, None, 0.0)
 """Stands in the queue for calls that were dropped."""
 
-Translate = Callable[[list[Entry]], Iterable[wire.Record | wire.Checkpoint | Identity]]
+Translate = Callable[[Iterable[Entry]], Iterable[wire.Record | wire.Checkpoint | Identity]]
 """Turns calls into records. An `Identity` among them begins a new sender, for those after it."""
 
 _Positions = list[tuple[Spool, int]]
@@ -80,6 +84,7 @@ class Pipeline:
             if transport
             else None
         )
+        self._rollouts: RolloutPipeline | None = None
         self._queue: deque[Entry] = deque()
         self._queued_bytes = 0
         self._dropping = False
@@ -126,6 +131,23 @@ class Pipeline:
         if ends_step or not nbytes:
             self._requests.put(None)
 
+    def put_rollouts(self, entry: Entry) -> None:
+        """Queue a call with `LoggedRollouts`. They take none of the statistics' room."""
+        if (self._rollouts or self._start_rollouts()).admit(entry[1]):
+            self._queue.append(entry)
+            self._requests.put(None)  # The sooner it is read, the sooner its memory is freed.
+
+    def _start_rollouts(self) -> "RolloutPipeline":
+        """The caller's thread does this, because the reporter's own must import nothing."""
+        from rlvitals.reporting.rollout_pipeline import RolloutPipeline
+
+        transport = self._transport and self._transport.another()
+        made = RolloutPipeline(self.identity, self._root, transport, self._warnings)
+        if self._rollouts is None:  # Another thread may have been first.
+            self._rollouts = made
+            made.start()
+        return self._rollouts
+
     def wake_uploader(self) -> None:
         """Have the spooler do it, because waking the uploader takes a lock."""
         self._wakes_uploader = True
@@ -133,7 +155,8 @@ class Pipeline:
 
     def flush(self, timeout: float, *, consume: bool = True) -> bool:
         """Without `consume`, the next flush still reports the losses that this one does."""
-        deadline = time.monotonic() + timeout
+        began = time.monotonic()
+        deadline = began + timeout
         spooled: list[_Positions] = []
         self._requests.put(spooled)
         self._hurry(True)
@@ -142,6 +165,8 @@ class Pipeline:
                 if time.monotonic() >= deadline or not self._thread.is_alive():
                     return self._is_settled(spooled) and self._all_is_well(consume)
                 time.sleep(_POLL_SECONDS)
+            if self._rollouts:
+                self._rollouts.wait(began, deadline)
             return self._all_is_well(consume)
         finally:
             self._hurry(self._closing)
@@ -196,6 +221,8 @@ class Pipeline:
             if self._wakes_uploader and self._uploader:
                 self._wakes_uploader = False
                 self._uploader.wake()
+            if self._rollouts and (closing or any(each is not None for each in requests)):
+                self._rollouts.flush()
             for request in requests:
                 if request is not None:
                     request.append(self._positions())
@@ -240,8 +267,10 @@ class Pipeline:
 
     def _spool_entries(self, entries: list[Entry]) -> None:
         encoded: list[bytes] = []
+        rollouts = self._rollouts
+        calls = rollouts.divert(entries, lambda: self.identity) if rollouts else entries
         try:
-            for item in self._translate(entries):
+            for item in self._translate(calls):
                 if isinstance(item, Identity):
                     self._spool.append(encoded)
                     encoded = []
@@ -271,8 +300,10 @@ class Pipeline:
         uploader, transport = self._uploader, self._transport
         if not uploader or not transport:
             self._spool.release(finished=False)
+            self._close_rollouts()
             return
         self._drain(uploader)
+        self._close_rollouts()
         finished, positions = uploader.finished, self._positions()
         last_push = None if finished else uploader.last_push()
         for spool, _ in positions:
@@ -287,6 +318,11 @@ class Pipeline:
         self._last_progress, self._released = time.monotonic(), True
         if last_push:
             transport.push_without_waiting(last_push)
+
+    def _close_rollouts(self) -> None:
+        if self._rollouts:
+            self._rollouts.wait(self._close_began, math.inf)
+            self._rollouts.stop()
 
     def _drain(self, uploader: Uploader) -> None:
         # A sidecar that is known to be down has had its time while the queue was spooled.

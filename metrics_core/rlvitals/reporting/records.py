@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -24,6 +24,21 @@ A reporter adds its `StepHistory` as a fifth item. It is a plain tuple because t
 makes it, and a named one is slower to make.
 """
 
+
+class LoggedRollouts(NamedTuple):
+    """Stands in an entry in place of the statistics. Its types need NumPy, so they are not named.
+
+    Attributes:
+        rollouts: The `Rollouts`.
+        text: Whether its reporter may send text and token ids.
+        decoder: That reporter's `PieceDecoder`, or None.
+    """
+
+    rollouts: Any
+    text: bool
+    decoder: Any
+
+
 _StepAndSlice = tuple[int, tuple[tuple[str, str], ...]]
 
 _MAX_STATS_PER_RECORD = 2_000
@@ -42,7 +57,7 @@ def to_records(entries: Iterable[Entry], warnings: WarnOnce) -> Iterator[wire.Re
             step = whole_number("the step", raw_step)
             if stats is not END_OF_STEP:
                 readings = _readings(stats, warnings)
-                group = step, _labels(labels, warnings)
+                group = step, slice_labels(labels, warnings)
                 groups.setdefault(group, []).append(readings)
                 times[group] = when
                 continue
@@ -110,7 +125,9 @@ def _readings(stats: Any, warnings: WarnOnce) -> Readings:
         named = _convert_each(readings.stats, "metric", warnings, lambda name, summary: summary)
         return msgspec.structs.replace(readings, stats=named)
     if not isinstance(stats, dict):
-        raise ValueError("stats must be a Stats, or a dict from metric names to values.")
+        raise ValueError(
+            "stats must be a Stats, a Rollouts, or a dict from metric names to values."
+        )
     # Most values are finite floats under names that have passed before, and need no more checks.
     summaries = {
         name: Summary(1, value, 0.0, value, value)
@@ -150,7 +167,7 @@ def _summary(name: str, value: Any) -> Summary:
     return wire.to_summary(value if isinstance(value, str) else float(value))
 
 
-def _labels(labels: Any, warnings: WarnOnce) -> tuple[tuple[str, str], ...]:
+def slice_labels(labels: Any, warnings: WarnOnce) -> tuple[tuple[str, str], ...]:
     if isinstance(labels, dict):
         texts = _convert_each(labels, "slice label", warnings, _label)
         return tuple(sorted((name, text) for name, text in texts.items() if text))

@@ -8,18 +8,22 @@ import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from rlvitals import wire
 from rlvitals.reporting import files, identity, sharing
 from rlvitals.reporting.pipeline import Pipeline
-from rlvitals.reporting.records import END_OF_STEP
+from rlvitals.reporting.records import END_OF_STEP, LoggedRollouts
 from rlvitals.reporting.timeline import Marker
 from rlvitals.reporting.values import snapshot, snapshot_stats
 from rlvitals.stats import Stats
 from rlvitals.warn_once import WarnOnce
+
+if TYPE_CHECKING:
+    from rlvitals.rollouts import Rollouts
+    from rlvitals.rollouts.pieces import PieceDecoder
 
 _ENTRY_BYTES = 256
 """Roughly what a call costs in the queue, apart from its statistics."""
@@ -42,6 +46,9 @@ class Reporter:
         enabled: False makes every call do nothing, for a rank that repeats another's data.
         token: The sidecar's push token.
         spool_dir: Where records wait until the sidecar has them.
+        text: Send the prompts, text and token ids of sampled `Rollouts`. Off by default.
+        decode: With `text`, a tokenizer, or a function from a list of token ids to a list of their
+            texts. It is used on the reporter's thread, so a tokenizer is copied first.
     """
 
     def __init__(
@@ -56,6 +63,8 @@ class Reporter:
         enabled: bool = True,
         token: str | None = None,
         spool_dir: str | os.PathLike[str] | None = None,
+        text: bool | None = None,
+        decode: Any = None,
     ) -> None:
         self._warnings = WarnOnce(run)
         self._pid = os.getpid()
@@ -63,6 +72,10 @@ class Reporter:
         self._enabled = enabled and identity.enabled_by_environment()
         if not self._enabled:
             return
+        if text is not None and not isinstance(text, bool):  # The string "false" would opt in.
+            raise TypeError(f"text is {text!r:.60}. Give True or False.")
+        self._text = identity.switch("TEXT", default=False) if text is None else text
+        self._decoder = _piece_decoder(decode) if self._text and decode is not None else None
         root = Path(spool_dir or identity.setting("SPOOL_DIR") or files.default_root())
         destination = sharing.Destination(
             url or identity.setting("URL"),
@@ -77,7 +90,7 @@ class Reporter:
     def log(
         self,
         step: int,
-        stats: Stats | Mapping[str, Any],
+        stats: Stats | Rollouts | Mapping[str, Any],
         slice: Mapping[str, Any] | None = None,
     ) -> None:
         """Add statistics to a step. Calls for the same step are pooled.
@@ -85,14 +98,25 @@ class Reporter:
         Args:
             step: The trainer's own counter.
             stats: A `Stats`, or a dict of numbers, summaries or statistics in the push format.
+                Of a `Rollouts`, a bounded sample is sent.
             slice: Labels for all of these observations, such as `{"env": "math"}`.
         """
         member = self._member
         pipeline = (member and member.accepting) or self._admit()
-        if member and pipeline:
+        if not (member and pipeline):
+            return
+        if type(stats) is dict or not _is_rollouts(stats):
             copy, size = snapshot_stats(stats)
             entry = snapshot(step), copy, snapshot(slice), time.time(), member.history
             pipeline.put(entry, _ENTRY_BYTES + size)
+            return
+        logged = LoggedRollouts(stats, self._text, self._decoder)
+        try:
+            pipeline.put_rollouts(
+                (snapshot(step), logged, snapshot(slice), time.time(), member.history)
+            )
+        except Exception as error:  # The first starts threads, which can fail.
+            self._warnings.warn("bad rollouts", f"dropped rollouts: {error!r}")
 
     def end_step(self, step: int) -> None:
         """Say that this rank has finished `step`, and all earlier ones."""
@@ -121,6 +145,8 @@ class Reporter:
 
     def flush(self, timeout: float | None = 10.0) -> bool:
         """Wait up to `timeout` seconds for the sidecar to store all that was logged so far.
+
+        Rollouts get up to 3 s of that, and never change the result.
 
         Returns:
             False if records are still waiting or don't count, or if some were refused or dropped
@@ -151,7 +177,7 @@ class Reporter:
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickling a trainer, as for a spawned worker, gives a reporter that sends nothing."""
-        return self.__dict__ | {"_member": None}
+        return self.__dict__ | {"_member": None, "_decoder": None}
 
     def _note_checkpoint(self, step: int, path: str | os.PathLike[str], *, deleted: bool) -> None:
         member = self._member
@@ -184,3 +210,14 @@ class Reporter:
                 "copy", "ignored a call in a forked child or after pickling. Make a Reporter there."
             )
         return None
+
+
+def _is_rollouts(value: object) -> bool:
+    """A reporter loads NumPy only for a caller who has made a `Rollouts`, or asked for text."""
+    return isinstance(value, getattr(sys.modules.get("rlvitals.rollouts"), "Rollouts", ()))
+
+
+def _piece_decoder(decode: Any) -> PieceDecoder:
+    from rlvitals.rollouts.pieces import PieceDecoder
+
+    return PieceDecoder(decode)

@@ -135,7 +135,9 @@ class Timeline:
         """Whether old steps are being logged again, which may turn out to be a rollback."""
         return bool(self._kept)
 
-    def translate(self, entries: list[Entry]) -> Iterator[wire.Record | wire.Checkpoint | Identity]:
+    def translate(
+        self, entries: Iterable[Entry]
+    ) -> Iterator[wire.Record | wire.Checkpoint | Identity]:
         """The records of `entries`. Those after an `Identity` belong to that new sender."""
         for (history, marker), calls in groupby(entries, _source):
             if marker in (Marker.NEW_SENDER, Marker.NEW_TRAINING):

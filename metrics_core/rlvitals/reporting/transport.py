@@ -33,6 +33,7 @@ class Failed(NamedTuple):
     kind: str
     problem: str
     retry_after: float = 0.0
+    is_unknown_route: bool = False
 
 
 class _ErrorReply(msgspec.Struct):
@@ -59,9 +60,13 @@ class Transport:
         import_module("encodings.idna")
         import_module("calendar")
 
-    def push(self, body: bytes) -> wire.Reply | Refused | Failed:
+    def another(self) -> "Transport":
+        """A second connection to the same sidecar."""
+        return Transport(self.url, self._token)
+
+    def push(self, body: bytes, route: str = "/v1/push") -> wire.Reply | Refused | Failed:
         try:
-            response = self.request("POST", "/v1/push", body, TIMEOUT)
+            response = self.request("POST", route, body, TIMEOUT)
             data = response.read(_MAX_REPLY_BYTES)
             if len(data) == _MAX_REPLY_BYTES:  # The rest is unread, so don't reuse the connection.
                 response.close()
@@ -148,7 +153,8 @@ class Transport:
             cause = f": {self._quote(refusal.error)}" if refusal else "."
             problem = f"{answer}{cause} See the sidecar's log."
             return Failed("server error", problem, retry_after_seconds(response))
-        return Failed("not a sidecar", f"{answer}, and not as a sidecar would. Check RLVITALS_URL.")
+        problem = f"{answer}, and not as a sidecar would. Check RLVITALS_URL."
+        return Failed("not a sidecar", problem, is_unknown_route=status in (404, 405))
 
     def _quote(self, untrusted: object) -> str:
         """Shorten an error or a reply to one safe line of a log, with the token hidden."""

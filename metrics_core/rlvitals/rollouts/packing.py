@@ -13,7 +13,7 @@ from msgspec import Meta
 from rlvitals import wire
 from rlvitals.rollouts.response import Response
 
-ROUTE = "/v1/rollouts"
+ROUTE = wire.ROLLOUTS_ROUTE
 MAX_RESPONSES = 256
 MAX_RESPONSE_TOKENS = 2**17
 MAX_PROMPT_LENGTH = 2**15
@@ -68,6 +68,7 @@ class RolloutUpload(msgspec.Struct, omit_defaults=True, kw_only=True):
     default_attempt: bool | None = None
     rollbacks: wire.Natural = 0
     time: wire.UnixTime | None = None
+    sent_at: wire.UnixTime | None = None
     logged: wire.Natural | None = None
 
 

@@ -48,7 +48,7 @@ def _loops(
     hashes = tokens.take(places, mode="clip").astype(np.uint64)
     for length, multiplier in _MULTIPLIERS.items():
         hashes = (hashes[:, :-length] * np.uint64(multiplier)) + hashes[:, length:]
-    # With its place in the low bits, one sort puts each n-gram's first occurrence before its others.
+    # With its place in the low bits, one sort puts each n-gram's first occurrence first.
     hashes *= np.uint64(MOST_NGRAMS)
     hashes |= np.arange(width, dtype=np.uint64)
     hashes.sort(axis=1)

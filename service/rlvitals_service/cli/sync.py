@@ -12,7 +12,7 @@ import typer
 
 from rlvitals import wire
 from rlvitals.http import Backoff
-from rlvitals.reporting import files, folders
+from rlvitals.reporting import files, folders, rollout_spool
 from rlvitals.reporting.delivery import PushFields, SenderDelivery
 from rlvitals.reporting.transport import Failed, Refused, Transport
 from rlvitals.text import plain
@@ -31,6 +31,7 @@ class SyncedRun(msgspec.Struct):
         superseded: New records that don't count, because their steps are another launch's.
         running: How many of its reporters may still be running.
         vanished: How many offline reporters are gone without having closed, as when killed.
+        rollouts: Sampled responses that were new to the sidecar.
     """
 
     run: str
@@ -39,6 +40,11 @@ class SyncedRun(msgspec.Struct):
     superseded: int = 0
     running: int = 0
     vanished: int = 0
+    rollouts: int = 0
+
+
+class _UploadedRun(msgspec.Struct):
+    run: str
 
 
 class _Problems(WarnOnce):
@@ -82,6 +88,7 @@ def sync(
             "and run this as the user who ran the job."
         ) from None
     session.deliver([folder for path in paths if (folder := folders.read_folder(path, problems))])
+    session.deliver_rollouts(rollout_spool.find(root))
     if as_json:
         print_json({"runs": msgspec.to_builtins(list(session.runs.values()))})
     else:
@@ -93,6 +100,8 @@ def sync(
 
 def _describe(run: SyncedRun) -> str:
     text = f"{run.run}: {run.accepted:,} new records, and {run.duplicates:,} sent before."
+    if run.rollouts:
+        text += f" {run.rollouts:,} new rollouts."
     if run.superseded:
         text += f" {run.superseded:,} don't count, because their steps belong to another launch."
     if run.vanished:
@@ -169,14 +178,42 @@ class _Sync:
             except OSError as error:
                 self._problems.warn("unreadable", f"skipped part of the spool: {error}.")
 
-    def _push(self, fields: PushFields) -> wire.Reply | Refused:
-        body, backoff = msgspec.json.encode(fields), Backoff(0.1, 10)
-        tries = 1
-        while isinstance(outcome := self._transport.push(body), Failed):
-            if tries == _TRIES:
-                raise SetupError(f"{outcome.problem} What was not sent stays in the spool.")
+    def deliver_rollouts(self, paths: list[Path]) -> None:
+        """Call it after `deliver`, so that rollouts hold up no record."""
+        for path in paths:
+            try:
+                body = rollout_spool.read(path)
+                run = msgspec.json.decode(body or b"", type=_UploadedRun).run
+            except FileNotFoundError:  # Its reporter has sent it meanwhile.
+                continue
+            except (OSError, msgspec.DecodeError):
+                self._problems.warn("unreadable", f"can't read the rollouts in {path}. Delete it.")
+                continue
+            outcome = self._retry(body or b"", wire.ROLLOUTS_ROUTE)
+            if isinstance(outcome, Failed):
+                problem = outcome.problem
+                if outcome.is_unknown_route:
+                    problem = "The sidecar takes no rollouts. Upgrade it."
+                self._problems.warn("rollouts", f"{problem} The rollouts stay in the spool.")
+                return
+            if isinstance(outcome, Refused):
+                self._problems.warn("rollouts", f"the sidecar refused rollouts: {outcome.problem}")
+            else:
+                self.runs.setdefault(run, SyncedRun(run)).rollouts += outcome.accepted
+            rollout_spool.delete(path)
+
+    def _retry(self, body: bytes, route: str) -> wire.Reply | Refused | Failed:
+        backoff = Backoff(0.1, 10)
+        for _ in range(_TRIES - 1):
+            if not isinstance(outcome := self._transport.push(body, route), Failed):
+                return outcome
             time.sleep(max(backoff.next_delay(), outcome.retry_after))
-            tries += 1
+        return self._transport.push(body, route)
+
+    def _push(self, fields: PushFields) -> wire.Reply | Refused:
+        outcome = self._retry(msgspec.json.encode(fields), "/v1/push")
+        if isinstance(outcome, Failed):
+            raise SetupError(f"{outcome.problem} What was not sent stays in the spool.")
         if isinstance(outcome, wire.Reply):
             run = self.runs[fields["run"]]
             run.accepted += outcome.accepted
