@@ -100,7 +100,8 @@ class RolloutSpool:
 
     def _names(self) -> list[str]:
         try:
-            return sorted(filter(_FILE_NAME.fullmatch, os.listdir(self._folder)))
+            names = os.listdir(self._folder)  # noqa: PTH208 (making thousands of paths is slow)
+            return sorted(filter(_FILE_NAME.fullmatch, names))
         except OSError:
             return []
 

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from rlvitals import Rollouts
 from rlvitals.reporting import rollout_pipeline, rollout_spool, rollout_uploader
 from rlvitals.rollouts import packing
-from rlvitals_service.cli.app import app
+from rlvitals_service.cli import app
 from tests.core.reporting.stub import accept, trainer
 from tests.support.patience import ROLLOUTS, stretch
 
