@@ -243,8 +243,9 @@ class HostBatch(_CountedTokens):
         prompt = self._prompts[row]
         if isinstance(prompt, int):
             return [prompt]
-        is_ids = isinstance(prompt, list | tuple) and prompt and not _is_chat(prompt)
-        return list(prompt) if is_ids and not isinstance(prompt[0], str) else None
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], int | np.integer):
+            return list(map(int, prompt))
+        return None
 
     def response(self, row: int) -> Response:
         """One of `rows`, without its group's number. It keeps none of the batch alive."""

@@ -53,8 +53,8 @@ def stat(stub, name):
     return [record["stats"][name] for record in records if name in record.get("stats", {})]
 
 
-def batch(sequences=8, tokens=48, **options):
-    logp = np.full((sequences, tokens), -1.0)
+def batch(sequences=8, length=48, **options):
+    logp = np.full((sequences, length), -1.0)
     return Rollouts(logp, logp - 0.5, np.ones_like(logp), **options)
 
 
@@ -138,7 +138,7 @@ def test_rollouts_after_a_rollback_belong_to_the_new_sender(new_reporter, stub):
             reporter.log(step, {"a": 1.0})
             reporter.log(step, batch(1))
             reporter.end_step(step)
-    assert [(each.step, each.rollbacks) for each in uploads(stub)][-2:] == [(3, 0), (3, 1)]
+    assert [each.rollbacks for each in uploads(stub) if each.step == 3] == [0, 1]
 
 
 @pytest.mark.parametrize("trouble", ["old sidecar", "refused", "busy", "hung", "flood", "disk"])
