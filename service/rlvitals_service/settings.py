@@ -79,6 +79,7 @@ class Settings(BaseSettings):
     step_timeout: Seconds = 120.0
     stale_after: Seconds = 900.0
     keep_rank_steps: Annotated[int, Field(ge=1, le=MAX_INTEGER)] = 2000
+    rollout_budget_mb: Annotated[float, Field(ge=0, le=1e9)] = 256.0
     token: Token | None = None
     push_token: Token | None = None
     read_token: Token | None = None

@@ -5,6 +5,8 @@ from contextlib import suppress
 from functools import partial
 
 from rlvitals_service import worker
+from rlvitals_service.alerts import storage
+from rlvitals_service.alerts.model import SEVERITIES
 from rlvitals_service.alerts.replies import alerts_of_senders
 from rlvitals_service.alerts.runner import Alerter
 from rlvitals_service.clock import ListeningClock
@@ -13,7 +15,8 @@ from rlvitals_service.exporters.wandb.exporter import WandbExporter
 from rlvitals_service.notify import outbox, receivers
 from rlvitals_service.settings import Settings
 from rlvitals_service.store import blocks, compaction, lease, timeouts
-from rlvitals_service.store.database import Database
+from rlvitals_service.store.attachments.saving import RolloutSaver
+from rlvitals_service.store.database import Database, Transaction
 from rlvitals_service.store.space import DiskSpace
 from rlvitals_service.store.writer import Writer
 from rlvitals_service.worker import Status, Throttle, Worker
@@ -31,6 +34,8 @@ class Sidecar:
         url = settings.database_url and settings.database_url.get_secret_value()
         self.database = Database(settings.data_dir, url or None)
         self.writer = Writer(self.database, settings.alerts.watched_metrics(), alerts_of_senders)
+        budget = round(settings.rollout_budget_mb * 1e6)
+        self.rollouts = RolloutSaver(self.database, budget, _alert_steps)
         self.space = DiskSpace(self.database)
         with self.database.read() as tx:
             self.watch = ListeningClock(tx.counter(_LISTENED_UNTIL) or None)
@@ -127,3 +132,9 @@ class Sidecar:
         timeout = self.settings.step_timeout
         now = self.watch.listened_for(timeout)
         return now is not None and timeouts.expire(self.database, now, timeout)
+
+
+def _alert_steps(tx: Transaction, run: str) -> list[int]:
+    """Where a run's alerts fired and began: the most severe first, and among those the newest."""
+    alerts = sorted(storage.load(tx, run), key=lambda a: (SEVERITIES.index(a.severity), a.id))
+    return [step for alert in reversed(alerts) for step in (alert.step, alert.first_step)]

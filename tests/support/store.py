@@ -5,11 +5,13 @@ import json
 import msgspec
 
 from rlvitals.wire import MAX_INTEGER
-from rlvitals_service.intake import parse
+from rlvitals_service.intake import parse, uploads
 from rlvitals_service.store import blocks, log, points, streams, timeouts, totals
+from rlvitals_service.store.attachments.saving import RolloutSaver
 from rlvitals_service.store.database import Database
 from rlvitals_service.store.ingest import ingest
 from rlvitals_service.store.series import Window
+from tests.support.responses import upload_body
 
 
 class Store:
@@ -32,6 +34,12 @@ class Store:
 
     def step(self, step, stats, last=True, **fields):
         return self.push({"step": step, "last": last, "stats": stats}, **fields)
+
+    def upload(self, step, responses, run="r", budget=10**9, alert_steps=(), **fields):
+        saver = RolloutSaver(self.database, budget, lambda _tx, _run: alert_steps)
+        return saver.save(
+            uploads.parse_upload(upload_body(run, step, responses, **fields)), self.now
+        )
 
     def wait(self, seconds, timeout=120):
         self.now += seconds

@@ -12,14 +12,14 @@ from urllib.parse import urlsplit
 from pydantic import SecretStr
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rlvitals_service.api import push
+from rlvitals_service.api import push, upload
 from rlvitals_service.api.replies import RequestError, refusal
 from rlvitals_service.settings import Settings
 
 Right = Literal["push", "read", "admin"]
 Headers = dict[bytes, bytes]
 
-_MAX_OTHER_BODY_BYTES = 2**20  # A push has its own limits.
+_MAX_OTHER_BODY_BYTES = 2**20  # Pushes and rollouts have their own limits.
 _PRIVATE_ENDINGS = (".localhost", ".local", ".internal", ".svc")
 
 
@@ -106,7 +106,7 @@ class AccessControl:
 def _needed_right(method: str, path: str) -> Right | None:
     if path == "/healthz":
         return None
-    if path.rstrip("/") == push.PATH:
+    if path.rstrip("/") == push.PATH or upload.is_upload(method, path):
         return "push"
     return "read" if method in ("GET", "HEAD") or path == "/v1/backtest" else "admin"
 

@@ -6,7 +6,19 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 from rlvitals_service import web
-from rlvitals_service.api import access, alerts, events, health, manage, push, read, replies, whatif
+from rlvitals_service.api import (
+    access,
+    alerts,
+    events,
+    health,
+    manage,
+    push,
+    read,
+    replies,
+    rollouts,
+    upload,
+    whatif,
+)
 from rlvitals_service.api.priority import Priority
 from rlvitals_service.sidecar import Sidecar
 
@@ -17,11 +29,12 @@ def create_app(sidecar: Sidecar, is_stopping: Callable[[], bool]) -> ASGIApp:
     app.state.sidecar = sidecar
     app.state.is_stopping = is_stopping
     app.state.registry = health.registry(sidecar)
-    replies.install(app, {push.PATH: {"post": push.OPERATION}})
-    for module in (read, alerts, whatif, events, manage, health):
+    replies.install(
+        app, {push.PATH: {"post": push.OPERATION}, upload.PATH: {"post": upload.OPERATION}}
+    )
+    for module in (read, rollouts, alerts, whatif, events, manage, health):
         app.include_router(module.router)
     web.install(app)
     # A request passes through these from the outside in.
-    return access.AccessControl(
-        push.PushEndpoint(Priority(app, sidecar), sidecar), sidecar.settings
-    )
+    inner = upload.UploadEndpoint(Priority(app, sidecar), sidecar)
+    return access.AccessControl(push.PushEndpoint(inner, sidecar), sidecar.settings)

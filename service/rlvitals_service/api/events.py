@@ -12,10 +12,12 @@ from rlvitals_service.alerts import storage
 from rlvitals_service.api.context import Current, OptionalName
 from rlvitals_service.errors import UnavailableError
 from rlvitals_service.store import log
+from rlvitals_service.store.attachments import reading
 from rlvitals_service.store.database import Database
 
 _POLL_SECONDS = 0.2
 _KEEP_ALIVE_SECONDS = 15.0
+_ARRIVALS_PER_POLL = 1000
 
 router = APIRouter()
 
@@ -28,13 +30,19 @@ class _EventPoller:
         self._run = run
         with database.read() as tx:
             self._position, self._alerts_version = log.head(tx), storage.version(tx)
+            self._sample = reading.head(tx)
 
     def new_events(self) -> bytes:
         with self._database.read() as tx:
             spans = log.spans_after(tx, self._position)
             self._position = max(self._position, log.head(tx))
             before, self._alerts_version = self._alerts_version, storage.version(tx)
-        events = [_event("steps", span) for span in spans if self._run in (None, span.run)]
+            arrivals = reading.arrivals(tx, self._sample, _ARRIVALS_PER_POLL)
+        self._sample = arrivals[-1].id if arrivals else self._sample
+        steps = dict.fromkeys((each.run, each.role, each.step) for each in arrivals)
+        named = [("steps", span) for span in spans]
+        named += [("rollouts", log.Span(run, role, step, step)) for run, role, step in steps]
+        events = [_event(name, span) for name, span in named if self._run in (None, span.run)]
         return b"".join(events) + (_event("alerts", {}) if before != self._alerts_version else b"")
 
 
@@ -48,7 +56,10 @@ def _event(name: str, data: object) -> bytes:
     responses={200: {"content": {"text/event-stream": {}}}},
 )
 def events(sidecar: Current, request: Request, run: OptionalName = None) -> StreamingResponse:
-    """`steps` names a role and the lowest and highest step that changed. `alerts` has no data."""
+    """`steps` names a role and the lowest and highest step that changed.
+
+    `rollouts` does the same for a step that gained rollouts. `alerts` has no data.
+    """
     poller = _EventPoller(sidecar.database, run)
 
     async def stream() -> AsyncIterator[bytes]:

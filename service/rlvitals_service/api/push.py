@@ -6,6 +6,7 @@ from typing import Any
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rlvitals import wire
+from rlvitals_service.api.bodies import BodyReader
 from rlvitals_service.api.replies import RequestError, json_content, refusal, reply, returns
 from rlvitals_service.errors import UnavailableError
 from rlvitals_service.intake import parse
@@ -13,7 +14,6 @@ from rlvitals_service.sidecar import Sidecar
 
 _SMALL_BYTES = 128 * 1024  # Parsing a larger body would hold up the event loop.
 _MAX_HELD_BYTES = 48 * 2**20  # Of all bodies in memory. Beyond it, large ones are refused.
-_STALL_SECONDS = 60.0
 _MAX_HEARTBEAT_SECONDS = 10.0
 
 PATH = "/v1/push"
@@ -39,7 +39,7 @@ class PushEndpoint:
         self._app = app
         self._sidecar = sidecar
         self._large_push_lock = asyncio.Lock()
-        self._held_bytes = 0
+        self._bodies = BodyReader("pushes", parse.too_large, _MAX_HELD_BYTES, _SMALL_BYTES)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"].rstrip("/") != PATH:
@@ -47,34 +47,10 @@ class PushEndpoint:
         try:
             if scope["method"] != "POST":
                 raise RequestError(405, "method", "send a push with POST.")
-            answer = reply(await self._receive_and_store(receive))
+            answer = reply(await self._bodies.receive_and(self._store, scope, receive))
         except (RequestError, wire.PushError, UnavailableError) as error:
             answer = refusal(error)
         return await answer(scope, receive, send)
-
-    async def _receive_and_store(self, receive: Receive) -> wire.Reply:
-        """Receive a body and store it. It counts against the cap until it has been stored."""
-        chunks, size = [], 0
-        try:
-            more = True
-            while more:
-                message = await (asyncio.wait_for(receive(), _STALL_SECONDS) if size else receive())
-                if message["type"] == "http.disconnect":
-                    raise RequestError(400, "body", "the connection closed. Send it again.")
-                chunks.append(chunk := message.get("body", b""))
-                more = message.get("more_body", False)
-                size += len(chunk)
-                self._held_bytes += len(chunk)
-                if size > wire.MAX_BODY_BYTES:
-                    raise parse.too_large()
-                if size > _SMALL_BYTES and self._held_bytes > _MAX_HELD_BYTES:
-                    raise UnavailableError("Too many large pushes are arriving at once.")
-            chunks = [b"".join(chunks)]  # Frees the pieces, so the body is held only once.
-            return await self._store(chunks[0])
-        except asyncio.TimeoutError:  # A dead sender must not keep its share of the allowance.
-            raise UnavailableError("The body stopped arriving part-way.") from None
-        finally:
-            self._held_bytes -= size
 
     async def _store(self, body: bytes) -> wire.Reply:
         writer, settings = self._sidecar.writer, self._sidecar.settings

@@ -96,7 +96,10 @@ def install(app: FastAPI, other_paths: dict[str, Any]) -> None:
 
     def openapi() -> dict[str, Any]:
         document = generate()
-        document["paths"] = other_paths | document["paths"]
+        paths = document["paths"]
+        document["paths"] = {
+            p: other_paths.get(p, {}) | paths.get(p, {}) for p in other_paths | paths
+        }
         _, schemas = msgspec.json.schema_components(_openapi_types, ref_template=_REFERENCE)
         document.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
         return document

@@ -123,7 +123,7 @@ def delete(
     url: Url = None,
     token: Token = None,
 ) -> None:
-    """Delete a run and its alerts for good."""
+    """Delete a run, with its alerts and rollouts, for good."""
     client = Client(url, token)
     [found] = client.get("/v1/runs", run=run)["runs"]
     if not yes:

@@ -33,6 +33,9 @@ def serve(
     keep_rank_steps: Annotated[
         int | None, _option("The latest steps that keep each rank's values.", "2000")
     ] = None,
+    rollout_budget_mb: Annotated[
+        float | None, _option("The megabytes of rollouts to keep for each run.", "256")
+    ] = None,
     token: Annotated[str | None, _option("A token for everything. Prefer RLVITALS_TOKEN.")] = None,
     push_token: Annotated[str | None, _option("A token that can only push.")] = None,
     read_token: Annotated[str | None, _option("A token that can only read.")] = None,

@@ -116,7 +116,7 @@ def _decode_json(body: bytes) -> wire.Push:
         raise _too_deep() from None
     except ValueError as error:
         raise MalformedPushError(f"it is not JSON ({error}). Send {_EXAMPLE}.") from None
-    _check_text(value, "", 0)
+    check_text(value, "")
     try:
         return msgspec.convert(value, wire.Push)
     except msgspec.ValidationError as error:
@@ -132,7 +132,7 @@ def _too_deep() -> MalformedPushError:
     return MalformedPushError(f"it nests deeper than {_MAX_DEPTH} levels. Send {_EXAMPLE}.")
 
 
-def _check_text(value: Any, path: str, depth: int) -> None:
+def check_text(value: Any, path: str, depth: int = 0) -> None:
     """Refuse text that a database can't store, anywhere inside a JSON value."""
     if depth > _MAX_DEPTH:
         raise _too_deep()
@@ -140,19 +140,25 @@ def _check_text(value: Any, path: str, depth: int) -> None:
         raise wire.PushError(path or "body", "it holds a NUL or half a surrogate pair. Remove it.")
     if isinstance(value, dict):
         for key, item in value.items():
-            _check_text(key, path, depth)
-            _check_text(item, f"{path}.{key}" if path else key, depth + 1)
+            check_text(key, path, depth)
+            check_text(item, f"{path}.{key}" if path else key, depth + 1)
     elif isinstance(value, list):
         for index, item in enumerate(value):
-            _check_text(item, f"{path}[{index}]", depth + 1)
+            check_text(item, f"{path}[{index}]", depth + 1)
 
 
-def _explain(error: msgspec.ValidationError, push: Any) -> wire.PushError:
-    """Reword msgspec's error, adding the cure for the innermost field that has one."""
+def locate(error: msgspec.ValidationError) -> tuple[str, str]:
+    """The path to the field that msgspec refused, and what is wrong with it."""
     problem, _, location = str(error).partition(" - at ")
     path = location.rpartition("$")[2].strip("`.")
     if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
         path, problem = f"{path}.{missing[1]}".lstrip("."), "it is missing"
+    return path, problem[0].lower() + problem[1:]
+
+
+def _explain(error: msgspec.ValidationError, push: Any) -> wire.PushError:
+    """Reword msgspec's error, adding the cure for the innermost field that has one."""
+    path, problem = locate(error)
     cures = [_CURES[word] for word in re.findall(r"\w+", path) if word in _CURES]
     # msgspec writes `[...]` for a key, so find the metric that it means.
     if inside := re.match(r"records\[(\d+)\]\.stats\[\.\.\.\]", path):
@@ -163,4 +169,4 @@ def _explain(error: msgspec.ValidationError, push: Any) -> wire.PushError:
                 path = path.replace("[...]", f".{name[: wire.MAX_NAME_LENGTH]}", 1)
                 break
     cure = cures[-1] if cures else f"Send {_EXAMPLE}."
-    return wire.PushError(path or "body", f"{problem[0].lower()}{problem[1:]}. {cure}")
+    return wire.PushError(path or "body", f"{problem}. {cure}")

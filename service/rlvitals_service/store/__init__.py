@@ -26,5 +26,7 @@ Background workers do the rest, each in short transactions:
     compaction  merges an old step's records into one, to save disk
     deleting    removes the rows of a deleted run, and `space` gives their disk space back
 
+Rollouts take a path of their own, in `attachments`.
+
 Readers use `runs`, `series`, `points` and `detail`, or follow the `log`.
 """

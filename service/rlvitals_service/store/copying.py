@@ -11,6 +11,7 @@ from rlvitals_service.store.database import Database, Transaction
 from rlvitals_service.store.lease import LEASE_COUNTER
 
 _PAGE_ROWS = 500
+_PAGE_RESPONSES = 32  # One can be half a megabyte.
 
 
 def copy(source: Database, target: Database) -> None:
@@ -38,7 +39,8 @@ def _pages(tx: Transaction, table: sa.Table) -> Iterator[list[dict[str, Any]]]:
     key, names = list(table.primary_key), table.c.keys()
     flag_columns = [column.name for column in table.c if isinstance(column.type, sa.Boolean)]
     # SQLite returns a flag as 0 or 1, which PostgreSQL would refuse, so flags are converted below.
-    first_page = sa.select(table).order_by(*key).limit(_PAGE_ROWS)
+    size = _PAGE_RESPONSES if table is schema.responses else _PAGE_ROWS
+    first_page = sa.select(table).order_by(*key).limit(size)
     next_page = first_page.where(
         sa.tuple_(*key) > sa.tuple_(*(sa.bindparam(each.name) for each in key))
     )

@@ -178,12 +178,15 @@ class Database:
             yield tx
 
     @contextmanager
-    def write(self) -> Iterator[Transaction]:
+    def write(self, optional: bool = False) -> Iterator[Transaction]:
         """The one write transaction of the whole database. It is durable when the block ends.
 
         Every push waits while it is open, so keep it short and do no network I/O inside.
+
+        Args:
+            optional: If it finds the disk full, don't set `full`: pushes may still fit.
         """
-        with self._write_lock, self._transaction(self._begin_write()) as tx:
+        with self._write_lock, self._transaction(self._begin_write(), optional) as tx:
             yield tx
 
     def shrink(self) -> bool:
@@ -221,9 +224,9 @@ class Database:
         return ["BEGIN", f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK_ID})"]
 
     @contextmanager
-    def _transaction(self, begin: list[str]) -> Iterator[Transaction]:
+    def _transaction(self, begin: list[str], optional: bool = False) -> Iterator[Transaction]:
         """Commit if the block succeeds."""
-        with self._connection() as connection:
+        with self._connection(optional) as connection:
             for sql in begin:
                 connection.execute(sql)
             tx = Transaction(connection, self._compile)
@@ -231,7 +234,7 @@ class Database:
             tx.commit()
 
     @contextmanager
-    def _connection(self) -> Iterator[Any]:
+    def _connection(self, optional: bool = False) -> Iterator[Any]:
         """The driver's connection. Errors that are not bugs become `UnavailableError`."""
         driver = self.engine.dialect.loaded_dbapi
         try:
@@ -251,7 +254,7 @@ class Database:
         except Exception as error:
             if fault := faults.diagnose(error, self.is_sqlite):
                 if isinstance(fault, DiskFullError):
-                    self.full = str(fault)
+                    self.full = self.full if optional else str(fault)
                 elif self.damage is None:
                     self.damage = str(fault)
                     logger.error("%s", fault)

@@ -14,6 +14,7 @@ from rlvitals_service.store.database import Database, Transaction, matching
 from rlvitals_service.store.log import Follower
 
 ROWS_PER_TURN = 2000
+_ROW_WEIGHTS = {schema.samples: 10, schema.responses: 10}  # Their rows are large.
 _DELETED_SENDERS = Follower("deleted")  # Holds when each sender of a deleted run had started.
 _STARTED = "started"
 
@@ -32,7 +33,7 @@ def _delete_some(table: sa.Table) -> sa.Delete:
     return sa.delete(table).where(sa.tuple_(*table.primary_key).in_(some))
 
 
-_DELETE_SOME_BY_STREAM = [_delete_some(table) for table in _tables if "stream" in table.c]
+_DELETE_SOME_BY_STREAM = {table: _delete_some(table) for table in _tables if "stream" in table.c}
 
 
 def delete(tx: Transaction, run: str) -> None:
@@ -73,6 +74,10 @@ def purge(database: Database, rows: int = ROWS_PER_TURN) -> bool:
         if (stream := tx.value(_NEXT_QUEUED)) is None:
             return False
     with database.write() as tx:
-        if not sum(tx.run(each, stream=stream, rows=rows) for each in _DELETE_SOME_BY_STREAM):
+        removed = sum(
+            tx.run(statement, stream=stream, rows=max(1, rows // _ROW_WEIGHTS.get(table, 1)))
+            for table, statement in _DELETE_SOME_BY_STREAM.items()
+        )
+        if not removed:
             tx.run(_DEQUEUE_STREAM, id=stream)
     return True

@@ -162,6 +162,32 @@ blocks = sa.Table(
     sa.Index("blocks_by_end", "stream", "last_step"),
 )
 
+# The index of rollouts: a row for each upload. See `attachments.saving`.
+samples = sa.Table(
+    "samples",
+    metadata,
+    _key("id", _Id),
+    _required("stream"),
+    _required("step"),
+    _required("attempt"),
+    _required("sender"),
+    _required("size"),
+    _required("digest", sa.LargeBinary),
+    _required("headers", sa.LargeBinary),
+    sa.Index("samples_by_step", "stream", "step", "attempt", "sender", "size"),
+)
+
+# The tokens of each response in a sample. `position` is its place in the sample's `headers`.
+responses = sa.Table(
+    "responses",
+    metadata,
+    _required("stream"),
+    _required("sample"),
+    _required("position"),
+    _required("data", sa.LargeBinary),
+    sa.PrimaryKeyConstraint("stream", "sample", "position"),
+)
+
 # What alerts, exporters and the store itself remember about a run.
 follower_state = sa.Table(
     "follower_state",

@@ -26,6 +26,8 @@ from tests.support.sidecar import Sidecar
 PUSH = {"run": "r", "records": [{"step": 1, "stats": {"a": 1}}]}
 ROUTES = [
     ("POST", "/v1/push", {"push", "admin"}),
+    ("POST", "/v1/rollouts", {"push", "admin"}),
+    ("GET", "/v1/rollouts?run=r", {"read", "admin"}),
     ("GET", "/", {"read", "admin"}),
     ("GET", "/v1/runs", {"read", "admin"}),
     ("GET", "/v1/events", {"read", "admin"}),
