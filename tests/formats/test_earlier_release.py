@@ -10,6 +10,7 @@ from tests.formats.compare import as_far_as
 from tests.formats.make import record
 from tests.support.needs import PATIENCE, ROOT, eventually, free_port, program
 from tests.support.prometheus import samples
+from tests.support.responses import response, upload_body
 
 RELEASE = "c3d261f"
 PACKAGES = ["metrics_core", "service"]
@@ -125,3 +126,6 @@ def test_the_old_sidecar_s_database_carries_on_in_mid_step(request, old, new_sid
         assert (reply["accepted"], reply["duplicates"]) == (1, 1)
         shown = [(p["state"], p["sum"]) for p in after.points(run, "rejection_fraction", to=301)]
         assert shown == [("complete", 4)] * 297 + [("complete", 180)] * 5
+        upload = upload_body(run, 301, [response(id="new")], world_size=2, **who)
+        assert after.request("POST", "/v1/rollouts", body=upload).status == 200
+        assert [each["id"] for each in after.get("/v1/rollouts", run=run)["rollouts"]] == ["new"]

@@ -8,6 +8,7 @@ from collections.abc import Collection
 import sqlalchemy as sa
 from sqlalchemy import bindparam
 
+from rlvitals import wire
 from rlvitals_service.intake.check import CheckedPush
 from rlvitals_service.store import schema, streams
 from rlvitals_service.store.database import Database, Transaction, matching
@@ -57,6 +58,11 @@ def stays_deleted(tx: Transaction, run: str, role: str, pushes: Collection[Check
     starts = _deleted_starts(tx, run)
     were_deleted = all((checked.push.started or 0.0) in starts for checked in pushes)
     return were_deleted and streams.find(tx, run, role) is None
+
+
+def was_deleted(tx: Transaction, push: wire.Push) -> bool:
+    """Whether the push is from a process that had sent to a deleted run of its name."""
+    return (push.started or 0.0) in _deleted_starts(tx, push.run)
 
 
 def _deleted_starts(tx: Transaction, run: str) -> set[float]:

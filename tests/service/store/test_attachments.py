@@ -100,6 +100,12 @@ def test_a_smaller_relaunch_hides_the_ranks_that_it_no_longer_has(store):
     assert ids(store) == ["new1", "rank0-0", "rank1-0"]
 
 
+def test_a_launch_that_died_before_any_statistic_is_superseded_too(store):
+    store.upload(1, [response(id="old")], started=1)
+    train(store, [0], "new", started=2)
+    assert ids(store) == ["new0"]
+
+
 def test_a_run_stays_within_its_budget_and_each_role_keeps_its_latest(store):
     budget = 150_000
     for step in range(80):
@@ -144,6 +150,7 @@ def test_deleting_removes_rollouts_and_a_late_upload_does_not_revive_the_run(sto
         pass
     assert [rows(store, t) for t in (schema.streams, schema.samples, schema.responses)] == [0] * 3
     train(store, [0], "b", started=2)
+    store.upload(4, [response()], started=1)
     assert ids(store) == ["b0"]
 
 

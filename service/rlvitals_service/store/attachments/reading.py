@@ -149,10 +149,25 @@ def responses(tx: Transaction, window: Window, max_tokens: int = MAX_TOKENS) -> 
 
 def all_samples(tx: Transaction, window: Window) -> Iterator[StoredSample]:
     """Every sample in the window's steps, the latest step first, whether or not it counts."""
-    sender_of = cache(partial(streams.sender, tx, window.stream))
-    rows = tx.rows(_INDEX, stream=window.stream, first=window.first, last=window.last)
+    sender_of = cache(partial(_sender, tx, window.stream))
+    rows = tx.scan(_INDEX, stream=window.stream, first=window.first, last=window.last)
     for sample_id, step, attempt, number, size in rows:
         yield StoredSample(sample_id, window.stream, step, sender_of(attempt, number), size)
+
+
+def _sender(tx: Transaction, stream: int, attempt: int, number: int) -> Sender:
+    """`launches.place` passes over a sender without records, but it may have left rollouts."""
+    sender = streams.sender(tx, stream, attempt, number)
+    if not sender.has_records:
+        resumes = [
+            later.resume_step
+            for later in streams.senders(tx, stream, attempt)
+            if later.order > sender.order
+            and (later.rank == sender.rank or later.world_size != sender.world_size)
+            and later.resume_step is not None
+        ]
+        sender.superseded_from = min(resumes, default=None)
+    return sender
 
 
 def _counted_by_step(tx: Transaction, window: Window) -> Iterator[list[StoredSample]]:

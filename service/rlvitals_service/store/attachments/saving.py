@@ -15,7 +15,7 @@ from rlvitals import wire
 from rlvitals_service.errors import DiskFullError
 from rlvitals_service.intake.uploads import CheckedUpload
 from rlvitals_service.steps import EVAL_ROLE, Sender, oldest_live_attempt
-from rlvitals_service.store import schema, streams
+from rlvitals_service.store import deleting, schema, streams
 from rlvitals_service.store.attachments import reading, retention
 from rlvitals_service.store.attachments.reading import StoredSample
 from rlvitals_service.store.database import Database, Transaction, matching
@@ -111,12 +111,13 @@ def _store(tx: Transaction, upload: CheckedUpload, now: float) -> wire.Reply:
         return wire.Reply(0, len(upload.responses))
     push = upload.sender.push
     if (known := _find_sender(tx, push)) is None:
+        if deleting.was_deleted(tx, push):
+            return wire.Reply(0, 0)
         # It has pushed nothing yet, so introduce it as a push without records would.
         (outcome,) = ingest(tx, [upload.sender], now)
         if isinstance(outcome, wire.PushError):
             raise outcome
-        if (known := _find_sender(tx, push)) is None:
-            return wire.Reply(0, 0)  # Its run was deleted, and stays so.
+        return _store(tx, upload, now)
     stream, sender = known
     sample = tx.new_id()
     tx.run(
