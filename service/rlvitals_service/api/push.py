@@ -1,13 +1,12 @@
 """The route that senders push to."""
 
 import asyncio
-from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rlvitals import wire
 from rlvitals_service.api.bodies import BodyReader
-from rlvitals_service.api.replies import RequestError, json_content, refusal, reply, returns
+from rlvitals_service.api.replies import RequestError, refusal, reply, storing
 from rlvitals_service.errors import UnavailableError
 from rlvitals_service.intake import parse
 from rlvitals_service.sidecar import Sidecar
@@ -17,15 +16,9 @@ _MAX_HELD_BYTES = 48 * 2**20  # Of all bodies in memory. Beyond it, large ones a
 _MAX_HEARTBEAT_SECONDS = 10.0
 
 PATH = "/v1/push"
-OPERATION: dict[str, Any] = {
-    "summary": "Push",
-    "description": "Store records, whole or not at all. 200 means that they are durable.",
-    "operationId": "push",
-    "requestBody": json_content(wire.Push) | {"required": True},
-    "responses": {
-        str(code): {"description": "Stored."} | body for code, body in returns(wire.Reply).items()
-    },
-}
+OPERATION = storing(
+    "push", "Store records, whole or not at all. 200 means that they are durable.", wire.Push
+)
 
 
 class PushEndpoint:

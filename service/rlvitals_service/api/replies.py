@@ -70,6 +70,18 @@ def returns(kind: Any) -> dict[int | str, dict[str, Any]]:
     }
 
 
+def storing(name: str, description: str, body: Any) -> dict[str, Any]:
+    """The OpenAPI operation of a route that senders post to, which FastAPI does not serve."""
+    responses = returns(wire.Reply).items()
+    return {
+        "summary": name.replace("_", " ").title(),
+        "description": description,
+        "operationId": name,
+        "requestBody": json_content(body) | {"required": True},
+        "responses": {str(code): {"description": "Stored."} | each for code, each in responses},
+    }
+
+
 def install(app: FastAPI, other_paths: dict[str, Any]) -> None:
     """Answer every failure with a `Problem`, and add the msgspec types to the OpenAPI document."""
 

@@ -3,14 +3,13 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rlvitals import wire
 from rlvitals.rollouts import packing
 from rlvitals_service.api.bodies import BodyReader
-from rlvitals_service.api.replies import RequestError, json_content, refusal, reply, returns
+from rlvitals_service.api.replies import RequestError, refusal, reply, storing
 from rlvitals_service.errors import UnavailableError
 from rlvitals_service.intake import uploads
 from rlvitals_service.sidecar import Sidecar
@@ -20,15 +19,11 @@ _MAX_HELD_BYTES = 2 * wire.MAX_BODY_BYTES
 _MAX_WAITING = 64
 
 PATH = packing.ROUTE
-OPERATION: dict[str, Any] = {
-    "summary": "Upload Rollouts",
-    "description": "Store some of one step's responses. A repeat of an upload is dropped.",
-    "operationId": "upload_rollouts",
-    "requestBody": json_content(packing.RolloutUpload) | {"required": True},
-    "responses": {
-        str(code): {"description": "Stored."} | body for code, body in returns(wire.Reply).items()
-    },
-}
+OPERATION = storing(
+    "upload_rollouts",
+    "Store some of one step's responses. A repeat is dropped.",
+    packing.RolloutUpload,
+)
 
 
 def is_upload(method: str, path: str) -> bool:
