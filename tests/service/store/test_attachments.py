@@ -71,6 +71,7 @@ def test_rollouts_change_no_statistic_whether_they_come_first_or_last(store, fir
             store.upload(9, [response(id=str(rank))], **who)
     assert (store.column("mean"), store.log()) == ({1: 1.5}, [("closed", 1)])
     assert (ids(store), rows(store, schema.senders)) == (["0", "1"], 2)
+    assert [each.labels for each in read(store, reading.responses)] == [{"rank": r} for r in "01"]
     with store.database.read() as tx:
         earlier, later = reading.arrivals(tx, 0, 10)
         assert reading.arrivals(tx, earlier.id, 10) == [later]

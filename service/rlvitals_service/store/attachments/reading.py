@@ -5,6 +5,7 @@ step. So the answer doesn't depend on whether rollouts or statistics arrived fir
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby, islice
 from typing import NamedTuple
@@ -137,9 +138,10 @@ def first_tokens(
 
 
 def load(tx: Transaction, stored: StoredResponse) -> Response:
+    """The whole response. Its labels gain `rank`, so that a diagnosis can name one."""
     sample = stored.sample
     data = tx.value(_DATA, stream=sample.stream, sample=sample.id, position=stored.position)
-    return uploads.decode_response(data)
+    return replace(uploads.decode_response(data), labels=stored.slices)
 
 
 def responses(tx: Transaction, window: Window, max_tokens: int = MAX_TOKENS) -> list[Response]:
