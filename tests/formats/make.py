@@ -10,10 +10,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import rlvitals as rv
 from tests.support.needs import eventually, free_port
+from tests.support.responses import response, upload_body
 from tests.support.sidecar import Sidecar
 
 QUERIES = [
@@ -24,6 +26,7 @@ QUERIES = [
     "/v1/detail?run=old&role=driver",
     "/v1/alerts?run=old",
     "/v1/series?run=relaunched&metric=rejection_fraction",
+    "/v1/rollouts?run=relaunched",
 ]
 
 
@@ -38,6 +41,7 @@ def log_a_batch(run, url, **options):
     stats = rv.correct(x, 0 * x, torch.ones(2, 2), rule).stats
     with rv.Reporter(run, url, role="driver", **options) as reporter:
         reporter.log(1, stats.label({"task": ["a", "b"]}, ids=[7, 8]))
+        reporter.log(1, rv.Rollouts(x, 0 * x, torch.ones(2, 2), rewards=[0, 1]))
         reporter.end_step(1)
 
 
@@ -48,10 +52,24 @@ def relaunch_and_lose_a_record(sidecar):
             records = [record(step, 2) | {"seq": step - steps[0]} for step in steps]
             who = {"rank": rank, "world_size": size, "started": started}
             sidecar.push("relaunched", *records, gapless=True, **who)
+            for step in (3, 5, 11) if size == 2 else (5,):
+                body = upload_body("relaunched", step, [whole_response(), response(2)], **who)
+                assert sidecar.request("POST", "/v1/rollouts", body=body).status == 200
+
+
+def whole_response():
+    """It has every field that a response can have."""
+    flags, numbers = np.array([True, False, True]), np.float32([0.5, 1, 2])
+    arrays = dict.fromkeys(("mask", "kept", "repeated", "in_prompt"), flags)
+    arrays |= {"entropy": numbers, "lag": numbers, "tokens": np.array([5, 6, 5])}
+    text = {"pieces": ["a", " é", "a"], "prompt": "Say it."}
+    about = {"rewards": {"format": 1.0}, "group": 2, "id": "q7", "labels": {"env": "math"}}
+    about |= {"reasons": ("random", "group"), "index": 4, "loops": True, "omitted_tokens": 9}
+    return response(3, shift=0.25, **arrays, **text, **about)
 
 
 def main(target, scratch):
-    """It holds blocks, compacted steps, a rollback, a firing alert and a queued notification."""
+    """It holds blocks, compacted steps, a rollback, rollouts, an alert and its notification."""
     nowhere = f"http://127.0.0.1:{free_port()}"
     sidecar = Sidecar(scratch, "--keep-rank-steps", 20, "--webhook-url", nowhere).start()
     for attempt, steps in ((1, range(300)), (2, range(297, 300))):

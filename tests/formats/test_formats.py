@@ -13,6 +13,7 @@ from tests.formats.make import record
 from tests.support.alertmanager import Inbox
 from tests.support.needs import eventually
 from tests.support.prometheus import samples
+from tests.support.responses import response, upload_body
 
 SAMPLES = sorted(path.parent for path in Path(__file__).parent.glob("*/answers.json"))
 
@@ -27,6 +28,8 @@ def test_an_old_database_and_spool_carry_on(new_sidecar, tmp_path, sample):
         sidecar.start()
         for query, answer in json.loads((sample / "answers.json").read_text()).items():
             assert as_far_as(sidecar.get(query), answer) == answer, query
+        upload = upload_body("old", 299, [response()], world_size=2, attempt=2, started=2)
+        assert sidecar.request("POST", "/v1/rollouts", body=upload).json()["accepted"] == 1
         counters = samples(sidecar.get("/metrics"), run="old", role="trainer")
         assert counters["rlvitals_rejection_fraction_count_total"] == 303 * 2 * 100
 
@@ -40,3 +43,7 @@ def test_an_old_database_and_spool_carry_on(new_sidecar, tmp_path, sample):
     with rv.Reporter("spooled", sidecar.url, spool_dir=spool) as reporter:
         assert reporter.flush(30)
     assert sidecar.points("spooled", "rejection_fraction", role="driver")[0]["mean"] == 0.5
+    if sample.name >= "0003":
+        assert sidecar.command("sync", spool).returncode == 0
+        page = sidecar.get("/v1/rollouts", run="spooled")["rollouts"]
+        assert sorted(each["reward"] for each in page) == [0, 1]

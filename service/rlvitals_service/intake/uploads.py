@@ -148,6 +148,6 @@ def _empty_push(upload: RolloutUpload) -> wire.Push:
         started=upload.started,
         default_attempt=upload.default_attempt,
         rollbacks=upload.rollbacks,
-        sent_at=getattr(upload, "sent_at", None),
+        sent_at=upload.sent_at,
         next_seq=0,  # With this, only a push that has `sent_at` is taken for a heartbeat.
     )
