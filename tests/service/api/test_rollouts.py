@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import urllib3
 
 from tests.support.needs import PATIENCE
 from tests.support.responses import response, upload_body
@@ -125,3 +126,38 @@ def test_a_flood_of_rollouts_costs_no_statistic(sidecar, run):
     assert {200} <= set(statuses) <= {200, 503}
     assert sidecar.get("/v1/rollouts", run=run, limit=0)["total"] == 8 * statuses.count(200)
     assert [point["mean"] for point in sidecar.points(run, "a")] == list(range(20))
+
+
+def test_the_diagnosis_is_of_the_current_launch_unless_steps_are_named(sidecar, run):
+    sidecar.step(run, 0, {"a": 1})
+    empty = sidecar.get("/v1/diagnosis", run=run)
+    assert (empty["cause"], empty["findings"], "rv.Rollouts" in empty["hint"]) == (None, [], True)
+
+    healthy = [response(200, seed=seed) for seed in range(16)]
+    shifted = [response(200, seed=seed) for seed in range(16)]
+    noise = np.random.default_rng(0).normal(0, 0.005, (16, 200))
+    for good, bad, error in zip(healthy, shifted, noise, strict=True):
+        good.logp = good.logp + error
+        bad.logp = np.roll(good.logp, 1)
+    for started, steps, sample in ((1, range(1, 6), shifted), (2, [3], healthy)):
+        for step in steps:
+            upload(sidecar, run, step, sample, role="driver", started=started)
+            sidecar.step(run, step, {"a": 1}, role="driver", started=started)
+
+    def diagnosed(**query):
+        found = sidecar.get("/v1/diagnosis", run=run, **query)
+        assert found["cause"] == found["findings"][0]["cause"]
+        return [found[name] for name in ("cause", "role", "first_step", "last_step", "responses")]
+
+    assert diagnosed() == ["none", "driver", 3, 3, 16]
+    assert diagnosed(to=2) == ["shift", "driver", 1, 2, 32]
+    assert "driver" in sidecar.get("/v1/diagnosis", run=run, role="trainer")["hint"]
+
+
+def test_the_event_stream_tells_of_an_upload(sidecar, run):
+    with urllib3.PoolManager(timeout=PATIENCE) as http:
+        events = http.request("GET", f"{sidecar.url}/v1/events?run={run}", preload_content=False)
+        upload(sidecar, run, 4, [response()])
+        event = next(chunk for chunk in events.read_chunked() if b"event: rollouts" in chunk)
+        events.close()
+    assert b'"role":"trainer","first":4,"last":4' in event
