@@ -174,6 +174,7 @@ class FiringAlert(msgspec.Struct, kw_only=True):
     checkpoint_step: int | None
     muted: bool
     liveness: bool
+    cause: str | None = None
 
 
 class Reply(msgspec.Struct, omit_defaults=True):

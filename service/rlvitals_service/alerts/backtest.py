@@ -1,16 +1,16 @@
 """Running the rules over a stored run, without storing anything or notifying anyone."""
 
+import math
 from itertools import count
 
 import msgspec
 
+from rlvitals_service.alerts import feed
 from rlvitals_service.alerts.config import AlertConfig
 from rlvitals_service.alerts.model import Alert
 from rlvitals_service.alerts.pipeline import AlertPipeline, RunState
 from rlvitals_service.store import log, streams
 from rlvitals_service.store.database import Transaction
-
-_CHANGES_PER_READ = 500
 
 
 class Backtest(msgspec.Struct):
@@ -26,15 +26,16 @@ class Backtest(msgspec.Struct):
 
 
 def replay(tx: Transaction, run: str, config: AlertConfig) -> Backtest:
-    ids = [stream.id for stream in streams.of_run(tx, run)]
     pipeline = AlertPipeline(RunState(), config.rules_for(run))
-    position = steps = 0
-    while changes := log.read_streams(tx, ids, position, _CHANGES_PER_READ):
-        for change in changes:
-            pipeline.process(tx, change)
-            steps += change.kind is log.Kind.CLOSED
-        position = changes[-1].id
+    steps, now = 0, min((stream.heard_at for stream in streams.of_run(tx, run)), default=0.0)
+    for entry in feed.of_run(tx, run):
+        if isinstance(entry, log.Change):
+            pipeline.process(tx, entry)
+            steps, now = steps + (entry.kind is log.Kind.CLOSED), entry.at
+        else:  # The time of a sample's arrival is not kept.
+            pipeline.take_rollouts(tx, entry, now)
     lifecycle = pipeline.lifecycle
+    lifecycle.settle(math.inf)  # A notification may still be waiting for rollouts.
     lifecycle.assign_ids(count(1).__next__)
     incidents = len({each.incident for each in lifecycle.notifications})
     for alert in lifecycle.raised:  # A backtest is asked how bad the run got, not how it ended.

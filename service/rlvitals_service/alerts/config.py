@@ -5,7 +5,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from rlvitals import catalog
 from rlvitals_service.alerts.detectors.detector import Detector
@@ -14,6 +14,7 @@ from rlvitals_service.alerts.detectors.track import BASELINE_STEPS
 from rlvitals_service.alerts.model import Severity
 from rlvitals_service.alerts.rules import BUILT_IN, liveness, watched_metric
 from rlvitals_service.alerts.rules.base import Rule
+from rlvitals_service.alerts.rules.diagnosed import FAULTS, MismatchRule
 from rlvitals_service.alerts.rules.series import SeriesRule
 from rlvitals_service.alerts.rules.signals import Signal, watch
 from rlvitals_service.config_section import Section, suggest
@@ -39,6 +40,15 @@ class RuleConfig(Section):
     sigmas: Annotated[float, Field(gt=0)] | None = None
     min_change: Annotated[float, Field(ge=0)] | None = None
     min_ratio: Annotated[float, Field(ge=1)] | None = None
+    expect: list[str] = Field(default=[])
+
+    @field_validator("expect")
+    @classmethod
+    def _check_causes(cls, causes: list[str]) -> list[str]:
+        for cause in causes:
+            if cause not in FAULTS:
+                raise ValueError(f"there is no cause {cause}. {suggest(cause, list(FAULTS))}")
+        return causes
 
     @property
     def limit(self) -> float | None:
@@ -130,6 +140,9 @@ def _adjust_built_in(rule: Rule, config: RuleConfig) -> Rule:
         limited = replace(first, limit=limit, limit_steps=config.for_steps or first.limit_steps)
         signals = (Signal(s.metric, limited) if s.detector is first else s for s in rule.signals)
         rule = replace(rule, signals=tuple(signals))
+    if isinstance(rule, MismatchRule):
+        allowed.append("expect")
+        rule = replace(rule, expect=tuple(config.expect))
     if wrong := sorted(config.model_fields_set - set(allowed)):
         raise ValueError(
             f"the built-in rule {rule.name} takes no {wrong[0]}. Use {', '.join(allowed)}, "
@@ -144,6 +157,8 @@ def _own_rule(name: str, config: RuleConfig) -> Rule:
             f"there is no built-in rule {name}. {suggest(name, list(BUILT_IN))} "
             "A rule of your own needs a metric."
         )
+    if config.expect:
+        raise ValueError(f"the rule {name} takes no expect. Only the built-in rule mismatch does.")
     detectors = [
         Detector("linear", falling, windows=(), limit=limit, limit_steps=config.for_steps or 1)
         for falling, limit in ((False, config.above), (True, config.below))

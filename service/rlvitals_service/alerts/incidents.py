@@ -19,6 +19,7 @@ class Incident(msgspec.Struct):
         worsened_step: Where one of them last changed enough for people to be told again.
         notifications: How many it has given.
         is_history: It comes from an imported file, so nobody was told.
+        heard_causes: The kinds of cause that its notifications have named.
     """
 
     alerts: list[Alert]
@@ -27,6 +28,7 @@ class Incident(msgspec.Struct):
     worsened_step: int | None = None
     notifications: int = 0
     is_history: bool = False
+    heard_causes: list[str] = []
 
     def __post_init__(self) -> None:
         # An earlier version stored every alert of a rule that flapped.

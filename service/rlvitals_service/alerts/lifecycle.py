@@ -1,13 +1,14 @@
 """Raising, changing and resolving a run's alerts, and grouping them into incidents. No I/O.
 
 An incident gives one notification when it begins and one when it ends. In between, it gives one
-when it turns critical, or when an alert gets ten times worse or names another suspect.
+when it turns critical, or when an alert gets ten times worse or names another suspect or cause.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
+from rlvitals_service.alerts.blocks import kind_of
 from rlvitals_service.alerts.incidents import Incident, Incidents, is_liveness, is_relapse
 from rlvitals_service.alerts.model import SEVERITIES, Alert, AlertState, Notification, Reason
 from rlvitals_service.alerts.rules.base import AlertUpdate, Explanation
@@ -247,10 +248,13 @@ class Lifecycle:
         """Notify of an open incident, if it is new or has news."""
         watch = self.incidents.watch
         audible = [a for a in firing if not (_is_silenced(a, now) or watch(a).is_quiet)]
-        if incident.is_history or not audible:
+        is_due = any(a.severity != "info" and watch(a).held_until <= now for a in audible)
+        if incident.is_history or not is_due:
             return
+        causes = {kind_of(a.cause) for a in audible if a.cause and a.severity != "info"}
         critical = any(alert.severity == "critical" for alert in audible)
         reason = next(filter(None, (watch(alert).news for alert in audible)), None)
+        reason = reason or ("cause" if causes - {*incident.heard_causes} else None)
         if critical and not incident.notified_critical:
             reason = "critical"
         if incident.notified and reason is None:
@@ -259,6 +263,7 @@ class Lifecycle:
         self._notify(incident, "firing", ordered, audible, now, reason)
         incident.notified = True
         incident.notified_critical |= critical
+        incident.heard_causes = sorted({*incident.heard_causes, *causes})
         for alert in audible:
             watch(alert).hear(alert)
             watch(alert).news = None

@@ -18,10 +18,18 @@ Resolution = Literal[
     "stopped",
     "superseded",
 ]
-Reason = Literal["critical", "worse", "suspect", "spread"]  # Why people are told again.
+Reason = Literal["critical", "worse", "suspect", "spread", "cause"]  # Why people are told again.
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 # An alert this soon after an incident's latest is a symptom of it. A later one is a new incident.
 RELATED_STEPS = 25
+
+
+class NamedCause(msgspec.Struct, frozen=True):
+    """One finding of a diagnosis of rollouts."""
+
+    cause: str
+    evidence: str
+    fix: str
 
 
 class FirstReport(msgspec.Struct, frozen=True):
@@ -35,13 +43,14 @@ class FirstReport(msgspec.Struct, frozen=True):
 class Alert(msgspec.Struct, kw_only=True):
     """One rule firing on one role of a run.
 
-    Its `message`, `suspects` and `severity` follow the latest steps that show the trouble. Once it
-    has ended, `severity` is the highest that it reached.
+    Its `message`, `suspects`, `cause` and `severity` follow the latest steps that show the trouble.
+    Once it has ended, `severity` is the highest that it reached.
 
     Attributes:
         step: Where it fired. `value` and `baseline` are from then.
         first_step: Where the change that it saw began.
         suspects: Where the change is, such as `{"rank": "3"}`. The likeliest is first.
+        cause: The cause of a mismatch, such as `temperature`, if the rollouts show one.
         worst: The sequences with the worst k3 at `step`.
         incident: The id of the first of the alerts that are notified together.
         escalated: It began as a warning, and became critical.
@@ -86,6 +95,7 @@ class Alert(msgspec.Struct, kw_only=True):
     last_good_step: int | None = None
     checkpoint: str | None = None
     checkpoint_step: int | None = None
+    cause: str | None = None
 
     @property
     def severities(self) -> set[Severity]:

@@ -9,17 +9,21 @@ import msgspec
 
 from rlvitals_service.alerts import last_good, relaunch
 from rlvitals_service.alerts.evidence import Evidence
+from rlvitals_service.alerts.feed import Entry
 from rlvitals_service.alerts.incidents import Incidents, is_liveness
 from rlvitals_service.alerts.lifecycle import Lifecycle
 from rlvitals_service.alerts.liveness import Heartbeats
-from rlvitals_service.alerts.model import Alert, FirstReport
+from rlvitals_service.alerts.model import Alert
+from rlvitals_service.alerts.naming import CauseNamer
 from rlvitals_service.alerts.role_endings import why_over
 from rlvitals_service.alerts.rules import liveness
-from rlvitals_service.alerts.rules.base import AlertUpdate, Explanation, Rule, StepRule
+from rlvitals_service.alerts.rules.base import AlertUpdate, Rule, StepRule, new_alert
+from rlvitals_service.alerts.rules.diagnosed import MISMATCH
 from rlvitals_service.alerts.snapshot import SnapshotReader
 from rlvitals_service.alerts.state import PooledStep, RoleState
 from rlvitals_service.steps import EVAL_ROLE, State
 from rlvitals_service.store import endings, log, runs, streams
+from rlvitals_service.store.attachments.reading import Arrival
 from rlvitals_service.store.database import Transaction
 from rlvitals_service.store.log import Change, Kind
 
@@ -43,6 +47,7 @@ class AlertPipeline:
         self.lifecycle = Lifecycle(state.incidents, rules)
         self._rules = rules
         self._step_rules = [rule for rule in rules.values() if isinstance(rule, StepRule)]
+        self._namer = CauseNamer(state.roles, self.lifecycle, rules)
 
     def process(self, tx: Transaction, change: Change) -> None:
         """Take in the next entry of the run's log."""
@@ -52,6 +57,11 @@ class AlertPipeline:
         elif change.kind is not Kind.UNCOUNTED:
             self._judge(tx, change, role)
         self.lifecycle.settle(change.at)
+
+    def take_rollouts(self, tx: Transaction, arrival: Arrival, now: float) -> None:
+        """Take in the next sample of the run's rollouts."""
+        _guarded(arrival, self._namer.take, tx, arrival, now)
+        self.lifecycle.settle(now)
 
     def check_liveness(
         self, tx: Transaction, stream: streams.Stream, now: float, timeout: float, listened: bool
@@ -89,7 +99,7 @@ class AlertPipeline:
         for name, explanation in found.items():
             if self._applies(name, stream.role):
                 where = (stream.run, stream.role, senders[0].attempt, pace.step)
-                alert = _new_alert(self._rules[name], explanation, *where, now)
+                alert = new_alert(self._rules[name], explanation, *where, now)
                 if name not in firing:
                     self.lifecycle.raise_alert(alert, explanation)
                     self._mark_last_good(tx, stream.role, [name], log.head(tx))
@@ -106,6 +116,7 @@ class AlertPipeline:
     def _judge(self, tx: Transaction, change: Change, role: RoleState) -> None:
         step = PooledStep(change.role, change.step, change.summaries(), change.kind is Kind.AMENDED)
         if not step.is_amendment:
+            self._namer.release(change.role)
             self._end_earlier_launches(tx, change)
         firing = self.state.incidents.firing(change.role)
         if not step.is_amendment:
@@ -150,7 +161,7 @@ class AlertPipeline:
             )
             if explanation := _guarded(change, rule.explain, breach, evidence):
                 where = (change.run, change.role, change.attempt, change.step)
-                latest = _new_alert(rule, explanation, *where, change.at)
+                latest = new_alert(rule, explanation, *where, change.at)
                 explained.append((rule, breach, explanation, latest))
                 if rule.name not in firing and not explanation.is_harmless:
                     causes = [*causes, latest]
@@ -169,6 +180,9 @@ class AlertPipeline:
                 self.state.incidents.watch(latest).latest_start = relaunch.latest_start(tx, change)
         for name, update in updates.items():
             self.lifecycle.update(firing[name], update, change.at, change.step)
+        for rule, *_ in explained:
+            if alert := self.state.incidents.firing(change.role).get(rule.name):
+                _guarded(change, self._namer.explain, tx, alert, change.at)
         if explained:
             self._mark_last_good(tx, change.role, [rule.name for rule, *_ in explained], change.id)
 
@@ -225,6 +239,9 @@ class AlertPipeline:
             elif change.role != EVAL_ROLE:  # A repeated evaluation takes the old one's place.
                 track.forget(change.step)
         for alert in self.state.incidents.firing(change.role).values():
+            is_unstepped = self.state.incidents.watch(alert).latest_start is None
+            if alert.rule == MISMATCH.name and alert.attempt == change.attempt and is_unstepped:
+                continue  # It comes from the new launch's rollouts, which overtook its statistics.
             if alert.step == change.step or (is_rollback and alert.step > change.step):
                 self.lifecycle.update(alert, AlertUpdate("rollback"), change.at, change.step)
             elif is_rollback:  # The run has gone back into the trouble, so the alert goes on.
@@ -238,32 +255,10 @@ class AlertPipeline:
         return rule in self._rules and self._rules[rule].role in (None, role)
 
 
-def _guarded(change: Change, stage: Callable[..., T], *arguments: Any) -> T | None:
+def _guarded(change: Entry, stage: Callable[..., T], *arguments: Any) -> T | None:
     """Absurd numbers in one step must stop neither the other rules nor the other runs."""
     try:
         return stage(*arguments)
     except (ArithmeticError, ValueError):
         logger.exception("Skipped a rule for step %d of %r.", change.step, change.run)
         return None
-
-
-def _new_alert(
-    rule: Rule, explanation: Explanation, run: str, role: str, attempt: int, step: int, now: float
-) -> Alert:
-    alert = Alert(
-        run=run,
-        role=role,
-        attempt=attempt,
-        rule=rule.name,
-        metric=explanation.metric,
-        severity="critical" if explanation.is_critical else rule.severity,
-        step=step,
-        first_step=explanation.first_step,
-        value=explanation.value,
-        baseline=explanation.baseline,
-        message=f"{explanation.summary.strip()} {rule.user_advice or explanation.advice}".strip(),
-        suspects=list(explanation.suspects),
-        fired_at=now,
-    )
-    alert.initial = FirstReport(alert.severity, alert.message, alert.suspects)
-    return alert

@@ -14,6 +14,7 @@ from rlvitals import wire
 from rlvitals_service.alerts import last_good, storage
 from rlvitals_service.alerts.incidents import is_liveness
 from rlvitals_service.alerts.model import SEVERITIES, Alert
+from rlvitals_service.alerts.rules.diagnosed import MISMATCH
 from rlvitals_service.steps import Sender, oldest_live_attempt
 from rlvitals_service.store import log, records, schema, streams
 from rlvitals_service.store.checkpoints import SavedCheckpoint
@@ -77,6 +78,15 @@ def _measured_at(tx: Transaction, alert: Alert) -> float | None:
         senders = streams.senders(tx, stream.id, alert.attempt)
         return max((s.heard_at for s in senders if s.began <= alert.fired_at), default=None)
     step = alert.step if alert.latest_step is None else alert.latest_step
+    measured_at = _step_measured_at(tx, stream, alert, step)
+    if measured_at is None and alert.rule == MISMATCH.name:  # Rollouts can precede their step.
+        return _step_measured_at(tx, stream, alert, alert.step)
+    return measured_at
+
+
+def _step_measured_at(
+    tx: Transaction, stream: streams.Stream, alert: Alert, step: int
+) -> float | None:
     where = {"stream": stream.id, "step": step, "judged": log.Follower("alerts").position(tx)}
     for attempt, reporters, time, logged_at in tx.rows(_COUNTED_STEP, **where):
         if attempt == alert.attempt or step > alert.step:
@@ -104,4 +114,5 @@ def _to_wire(alert: Alert, saved: SavedCheckpoint | None, now: float) -> wire.Fi
         checkpoint_step=saved.step if saved else None,
         muted=alert.is_muted(now),
         liveness=is_liveness(alert),
+        cause=alert.cause,
     )

@@ -14,7 +14,7 @@ from functools import lru_cache
 import msgspec
 
 from rlvitals.text import plain
-from rlvitals_service.alerts import storage
+from rlvitals_service.alerts import feed, storage
 from rlvitals_service.alerts.config import AlertConfig
 from rlvitals_service.alerts.lifecycle import Lifecycle
 from rlvitals_service.alerts.model import Alert, Notification
@@ -104,15 +104,18 @@ class Alerter:
         drafts: dict[str, _Draft] = {}
         with self._database.read() as tx:
             # `end` stays at the head if all that is left belongs to deleted runs.
-            start, end = _follower.position(tx), log.head(tx)
+            start, end = _follower.position(tx), feed.head(tx)
             if end <= start:
                 return False
             deadline = time.monotonic() + _TURN_SECONDS
-            for change in log.read(tx, start, _CHANGES_PER_TURN):
+            for change in feed.read(tx, start, _CHANGES_PER_TURN):
                 if change.run not in drafts:
                     drafts[change.run] = self._draft(tx, change.run)
                 drafts[change.run].stream_ids.add(change.stream)
-                drafts[change.run].pipeline.process(tx, change)
+                if isinstance(change, log.Change):
+                    drafts[change.run].pipeline.process(tx, change)
+                else:
+                    drafts[change.run].pipeline.take_rollouts(tx, change, time.time())
                 drafts[change.run].withhold_history(tx, change.id)
                 end = change.id
                 if time.monotonic() > deadline:
@@ -147,7 +150,7 @@ class Alerter:
         """
         deadline = time.monotonic() + seconds
         with self._database.read() as tx:
-            position, head = _follower.position(tx), log.head(tx)
+            position, head = _follower.position(tx), feed.head(tx)
         # A failing worker is not waited for: what is stored can still be read from a full disk.
         while position < head and self.worker.error is None and time.monotonic() < deadline:
             self.worker.wake()

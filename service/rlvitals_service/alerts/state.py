@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import msgspec
 
 from rlvitals.summary import Summary
+from rlvitals_service.alerts.blocks import DiagnosisHistory
 from rlvitals_service.alerts.detectors.detector import Finding
 from rlvitals_service.alerts.detectors.track import Track
 from rlvitals_service.alerts.liveness import Pace
@@ -32,6 +33,7 @@ class RoleState(msgspec.Struct):
         clean_steps: How many have closed since the latest with a non-finite value.
         lost_steps: For a loss or gradient norm that was once finite, how many steps in a row have
             had no finite value of it.
+        diagnosis: None until it has sent rollouts.
     """
 
     tracks: dict[str, Track] = {}
@@ -39,3 +41,4 @@ class RoleState(msgspec.Struct):
     pace: Pace = msgspec.field(default_factory=Pace)
     clean_steps: int = 0
     lost_steps: dict[str, int] = {}
+    diagnosis: DiagnosisHistory | None = None

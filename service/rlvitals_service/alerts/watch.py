@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from rlvitals_service.alerts.model import Alert, Reason
+from rlvitals_service.alerts.blocks import kind_of
+from rlvitals_service.alerts.model import Alert, NamedCause, Reason
 from rlvitals_service.alerts.rules.base import Explanation
 
 _WORSE = 10.0  # This many times the magnitude that people last heard of is news.
@@ -42,6 +43,11 @@ class Watch(msgspec.Struct):
         is_quiet: It is a harmless condition that came back, so it notifies nobody.
         ended: The alert itself, if it was harmless and has recovered.
         cut_short: The rule's latest alert that ended with its launch, and not by recovering.
+        summary: With `advice`, what its rule last said. A cause from the rollouts goes between.
+        doubted_cause: The last diagnosis did not find `named_cause`.
+        worsened_step: Where it last got much worse. Earlier steps say nothing of its cause.
+        cause_tries: How often rollouts that came late were diagnosed, since it was last judged.
+        held_until: Until then, it waits for its step's rollouts before it notifies.
     """
 
     attempt: int
@@ -63,6 +69,13 @@ class Watch(msgspec.Struct):
     is_quiet: bool = False
     ended: Alert | None = None
     cut_short: CutShort | None = None
+    summary: str = ""
+    advice: str = ""
+    named_cause: NamedCause | None = None
+    doubted_cause: bool = False
+    worsened_step: int = 0
+    cause_tries: int = 0
+    held_until: float = 0.0
 
     def see(self, magnitude: float | None) -> None:
         """Count a step that shows the trouble."""
@@ -109,8 +122,18 @@ class Watch(msgspec.Struct):
     def adopt(self, latest: Explanation) -> None:
         """The alert now says this."""
         self.cause, self.is_harmless = cause_of(latest), latest.is_harmless
+        self.summary, self.advice = latest.summary, latest.advice
         self.stated_magnitude, self.candidates = self.magnitude, []
         self.reviewed_at = self.changed_at = self.steps
+
+    def see_causes(self, found: Sequence[NamedCause]) -> None:
+        """Take in a diagnosis. A cause is kept until two in a row have not found it."""
+        kind = kind_of(self.named_cause.cause) if self.named_cause else None
+        same = next((each for each in found if kind_of(each.cause) == kind), None)
+        if kind and not same and not self.doubted_cause:
+            self.doubted_cause = True
+        else:
+            self.named_cause, self.doubted_cause = same or next(iter(found), None), False
 
     def hear(self, alert: Alert) -> None:
         """Measure later changes from the alert as it stands."""

@@ -16,6 +16,7 @@ REASONS = {
     "worse": "It has got much worse since the last notification.",
     "suspect": "It has a new suspect.",
     "spread": "It has spread to another metric.",
+    "cause": "Its rollouts show a cause that was not named before.",
 }
 
 

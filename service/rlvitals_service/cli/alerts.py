@@ -129,6 +129,8 @@ def describe_alerts(alerts: list[dict[str, Any]]) -> list[Text]:
             notes = [f"resolved at step {alert['resolved_step']}"]
         if alert.get("leads") and sizes[alert["incident"]] > 1:
             notes.append("likeliest cause")
+        if alert.get("cause"):
+            notes.append(f"diagnosed as {alert['cause']}")
         if alert.get("recurrences"):
             notes.append(f"fired {alert['recurrences'] + 1:,} times")
         if alert["acknowledged"]:

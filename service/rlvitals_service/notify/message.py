@@ -5,6 +5,7 @@ A line break in a name becomes a space, so that it can't pass for a line of the 
 
 from rlvitals.text import plain
 from rlvitals_service.alerts.model import Alert, Notification
+from rlvitals_service.alerts.rules import SAMPLER_RULES
 from rlvitals_service.alerts.wording import ENDINGS, REASONS, way_back
 
 _MAX_CHARACTERS = 3000
@@ -19,7 +20,16 @@ def headline(notification: Notification) -> str:
     ):
         word = "Ended"
     lead = notification.alerts[0]
-    return plain(f"{word}: {lead.rule} on {lead.run} ({lead.role})")
+    title = f"{word}: {lead.rule} on {lead.run} ({lead.role})"
+    return plain(f"{title}, cause: {cause}" if (cause := cause_of(notification)) else title)
+
+
+def cause_of(notification: Notification) -> str | None:
+    """The cause of the incident's mismatch, unless something else leads the incident."""
+    lead = notification.alerts[0]
+    if lead.rule not in SAMPLER_RULES:
+        return None
+    return next((a.cause for a in notification.alerts if a.cause and a.severity != "info"), None)
 
 
 def details(notification: Notification) -> str:

@@ -11,6 +11,7 @@ import msgspec
 from pydantic import Field
 
 from rlvitals_service.alerts.model import Notification
+from rlvitals_service.alerts.rules import ROLLOUT_RULES
 from rlvitals_service.config_section import Section
 
 T = TypeVar("T")
@@ -128,4 +129,6 @@ class Receiver(ABC):
     def link(self, notification: Notification) -> str:
         """The address of the run's page, opened at the incident's leading alert."""
         run = quote(notification.run, safe="")
-        return f"{self._public_url}/?run={run}&alert={notification.alerts[0].id}"
+        lead = notification.alerts[0]
+        view = "&rollouts=1" if lead.rule in ROLLOUT_RULES else ""
+        return f"{self._public_url}/?run={run}&alert={lead.id}{view}"

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from rlvitals_service.alerts.rules import (
     collapse,
+    diagnosed,
     evaluation,
     liveness,
     mismatch,
@@ -31,12 +32,14 @@ _RULES: tuple[Rule, ...] = (
     mismatch.ZERO_WEIGHT,
     mismatch.K3,
     mismatch.ABS_LOG_RATIO,
+    diagnosed.MISMATCH,
     update.APPROXKL,
     update.CLIPFRAC,
     mismatch.EFFECTIVE_SAMPLE_SIZE,
     stability.GRAD_NORM,
     stability.REF_K3,
     collapse.COLLAPSE,
+    policy.REPETITION,
     policy.ENTROPY,
     policy.RESPONSE_LENGTH,
     policy.REWARD,
@@ -47,6 +50,12 @@ _RULES: tuple[Rule, ...] = (
     evaluation.EVALUATION,
 )
 BUILT_IN = {rule.name: rule for rule in _RULES}
+SAMPLER_RULES = {diagnosed.MISMATCH.name} | {
+    rule.name for rule in _RULES if isinstance(rule, SeriesRule) and rule.is_diagnosed
+}
+"""The rules whose alerts can have a `cause`."""
+ROLLOUT_RULES = {diagnosed.MISMATCH.name, policy.REPETITION.name}
+"""The rules whose evidence is in the rollouts, and not on a chart."""
 
 
 def watched_metric(name: str) -> WatchedMetric:

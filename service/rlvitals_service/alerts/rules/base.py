@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from rlvitals_service.alerts.evidence import Evidence
-from rlvitals_service.alerts.model import Alert, Resolution, Severity
+from rlvitals_service.alerts.model import Alert, FirstReport, NamedCause, Resolution, Severity
 from rlvitals_service.alerts.state import PooledStep, RoleState
 
 BreachT = TypeVar("BreachT")
@@ -32,6 +32,7 @@ class Explanation:
     suspects: Sequence[dict[str, str]] = ()
     is_critical: bool = False
     is_harmless: bool = False
+    cause: NamedCause | None = None
 
 
 @dataclass(frozen=True)
@@ -94,3 +95,34 @@ class StepRule(Rule, ABC, Generic[BreachT]):
     def magnitude(self, breach: BreachT) -> float | None:
         """How bad a breach is, as a positive number. Ten times as much is told again."""
         return None
+
+
+def new_alert(
+    rule: Rule, explanation: Explanation, run: str, role: str, attempt: int, step: int, now: float
+) -> Alert:
+    alert = Alert(
+        run=run,
+        role=role,
+        attempt=attempt,
+        rule=rule.name,
+        metric=explanation.metric,
+        severity="critical" if explanation.is_critical else rule.severity,
+        step=step,
+        first_step=explanation.first_step,
+        value=explanation.value,
+        baseline=explanation.baseline,
+        message=word_message(
+            explanation.summary, explanation.cause, rule.user_advice or explanation.advice
+        ),
+        cause=explanation.cause.cause if explanation.cause else None,
+        suspects=list(explanation.suspects),
+        fired_at=now,
+    )
+    alert.initial = FirstReport(alert.severity, alert.message, alert.suspects)
+    return alert
+
+
+def word_message(summary: str, named: NamedCause | None, advice: str) -> str:
+    """Without advice, the message ends with the cause's own fix."""
+    found = f"Cause: {named.cause}. {named.evidence} {advice or named.fix}" if named else advice
+    return f"{summary.strip()} {found}".strip()

@@ -56,6 +56,7 @@ MASK_RATE_RULE = SeriesRule(
     ),
     critical_from=0.5,
     advice=advise_on_correction,
+    is_diagnosed=True,
 )
 ZERO_WEIGHT = SeriesRule(
     name="zero_weight",
@@ -66,6 +67,7 @@ ZERO_WEIGHT = SeriesRule(
     ),
     critical_from=0.5,
     advice=advise_on_correction,
+    is_diagnosed=True,
 )
 K3 = SeriesRule(
     name="k3",
@@ -78,6 +80,7 @@ K3 = SeriesRule(
         ),
     ),
     advice=advise_on_mismatch,
+    is_diagnosed=True,
 )
 ABS_LOG_RATIO = SeriesRule(
     name="abs_log_ratio",
@@ -87,6 +90,7 @@ ABS_LOG_RATIO = SeriesRule(
         replace(KL_RISES, min_change=0.03, creep_factor=3, climb_factor=2),
     ),
     advice=advise_on_mismatch,
+    is_diagnosed=True,
 )
 EFFECTIVE_SAMPLE_SIZE = SeriesRule(
     name="effective_sample_size",
@@ -96,4 +100,7 @@ EFFECTIVE_SAMPLE_SIZE = SeriesRule(
         Detector("share", falling=True, min_change=0.15, limit=0.3),
     ),
     advice=advise_on_correction,
+    is_diagnosed=True,
 )
+GAP_RULES = (K3.name, ABS_LOG_RATIO.name)
+"""These measure the gap itself, and the others what a correction makes of it."""

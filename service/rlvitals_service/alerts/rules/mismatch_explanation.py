@@ -110,6 +110,15 @@ def advise_on_correction(location: Location, evidence: Evidence) -> str:
     return f"k3 is only {factor:.1f} times its usual level: {check} {_CHECK_SAMPLERS}"
 
 
+def is_generic(advice: str) -> bool:
+    """Whether advice only lists what to check, because nothing pointed anywhere."""
+    return advice.endswith(_CHECK_SAMPLERS)
+
+
+def is_steady(k3: float, usual: float) -> bool:
+    return k3 < min(_STEADY * usual, _HIGH_K3)
+
+
 def _blame_updates(evidence: Evidence) -> str | None:
     """Large updates leave any sampler further behind, but a starved batch also makes them large."""
     if advice := update.raised_learning_rate(evidence):

@@ -123,3 +123,16 @@ TRUNCATION = SeriesRule(
         "Read some responses for repetition, and check the stop tokens and length limit."
     ),
 )
+REPETITION = SeriesRule(
+    name="repetition",
+    title="Responses that loop",
+    signals=watch(
+        # A prompt that leads one response into a loop tends to lead others there too.
+        WatchedMetric("repetition_fraction", in_clusters_of(4)),
+        Detector("share", min_change=0.05, min_ratio=2, limit=0.3, creep_factor=4, climb_factor=4),
+    ),
+    advice=unless_updates_grew(
+        "The policy repeats itself: read the rollouts that loop, and check whether the reward "
+        "pays for length, and the sampling temperature."
+    ),
+)

@@ -40,12 +40,14 @@ class SeriesRule(StepRule[SeriesBreach]):
             if that first one has moved too. Their positions are stored, so only append.
         advice: What to do: a fixed text, or a function that chooses by the evidence.
         critical_from: The value from which it is critical, whatever `severity` says.
+        is_diagnosed: Its alerts get their `cause` from the rollouts.
     """
 
     title: str
     signals: tuple[Signal, ...]
     advice: Advice = ""
     critical_from: float | None = None
+    is_diagnosed: bool = False
 
     @cached_property
     def signals_by_key(self) -> dict[str, Signal]:

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from rlvitals_service.alerts.model import Notification
 from rlvitals_service.notify.endpoint import Endpoint, HttpReceiverConfig
-from rlvitals_service.notify.message import details, headline
+from rlvitals_service.notify.message import cause_of, details, headline
 from rlvitals_service.notify.receiver import IncidentStore, Receiver, ReceiverContext
 
 _RESEND_RESOLVED_SECONDS = 300.0  # How long an incident is still repeated after its end.
@@ -103,6 +103,7 @@ class AlertmanagerReceiver(Receiver):
             labels["sequence"] = str(first.sequence)
         notes = {"summary": headline(first), "description": details(first), "step": lead.step}
         notes |= {"value": lead.value, "baseline": lead.baseline, "link": self.link(first)}
+        notes["cause"] = cause_of(first)
         alert = {
             "labels": labels | {"service": "rlvitals"},
             "annotations": {name: str(note) for name, note in notes.items() if note is not None},

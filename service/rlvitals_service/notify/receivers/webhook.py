@@ -7,7 +7,7 @@ import msgspec
 
 from rlvitals_service.alerts.model import Notification
 from rlvitals_service.notify.endpoint import Endpoint, HttpReceiverConfig
-from rlvitals_service.notify.message import details, headline
+from rlvitals_service.notify.message import cause_of, details, headline
 from rlvitals_service.notify.receiver import Receiver, ReceiverContext
 
 
@@ -31,6 +31,7 @@ class WebhookReceiver(Receiver):
             "id": hashlib.sha256(msgspec.json.encode(identity)).hexdigest()[:32],
             "title": headline(notification),
             "text": details(notification),
+            "cause": cause_of(notification),
             "link": self.link(notification),
         }
         self._endpoint.post(summary | msgspec.structs.asdict(notification))
