@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from rlvitals.catalog import HEADLINE
-from rlvitals_service.demo.scenario import FAULT_STEPS, STEPS
+from rlvitals_service.demo.scenario import FAULT_STEPS, FAULTS, STEPS, FaultName
 from tests.support.needs import PATIENCE, eventually, free_port
 from tests.support.sidecar import Sidecar
 
@@ -143,7 +143,12 @@ def check_the_alert_fires_and_resolves(finished):
     for report in first_and_last([alert]):
         assert report["suspects"] == [{"rank": "1"}]
         assert "Check that its sampler gets new weights." in report["message"]
-    assert all(as_fired(each) in finished.output for each in alerts), finished.output
+    assert {each["cause"] for each in alerts if each["rule"] in ("mask_rate", "k3")} == {"weights"}
+    (rollout,) = finished.sidecar.get("/v1/rollouts", run=finished.run, limit=1)["rollouts"]
+    assert rollout["prompt"].startswith("Write ")
+    assert len(rollout["pieces"]) == rollout["length"]
+    for each in alerts:
+        assert as_fired(each).partition(". ")[0] in finished.output
     assert min(each["step"] for each in alerts) == alert["step"]
     told = ["The fault begins", "Alert (", "The fault ends", "Resolved: "]
     assert all(words in finished.output for words in told), finished.output
@@ -191,8 +196,10 @@ def alerts_of(fault, folder, sidecar, until):
         alerts.sort(key=lambda alert: alert["id"])
         process.terminate()
         process.wait(PATIENCE)
-    assert FAULT_STEPS.start <= alerts[0]["step"] < FAULT_STEPS.start + 3, output()
-    assert as_fired(alerts[0]) in output()
+    start = FAULTS[FaultName(fault)].steps.start
+    assert start <= alerts[0]["step"] < start + 3, output()
+    # Whether the cause was known at once depends on when the rollouts arrived.
+    assert as_fired(alerts[0]).partition(". ")[0] in output()
     return alerts
 
 
@@ -201,7 +208,7 @@ def test_a_wrong_temperature_is_everywhere_and_blamed_on_the_samplers(tmp_path, 
     lead = alerts[0]
     assert (lead["rule"], lead["suspects"]) == ("mask_rate", [])
     assert "The rise is everywhere" in lead["message"]
-    assert "samplers use the trainer's temperature" in lead["message"]
+    assert lead["cause"] == "temperature"
     # With few tokens left the updates are noisy, but not by the learning rate's fault.
     assert not [each for each in alerts if "lower the learning rate" in as_fired(each)]
 

@@ -13,7 +13,7 @@ from rlvitals_service.errors import SetupError
 
 def demo(
     fault: Annotated[
-        FaultName, typer.Option(help="What goes wrong halfway through.")
+        FaultName, typer.Option(help="What goes wrong, halfway through or from the launch.")
     ] = FaultName.STALE_SAMPLER,
     # Not from RLVITALS_URL, or a trainer's shell would send the demo's alerts to real receivers.
     url: Annotated[

@@ -5,9 +5,11 @@ import copy
 import torch
 from torch import Tensor, nn
 
+from rlvitals_service.demo.scenario import Conditions
 from rlvitals_service.demo.task import EOS, MAX_TOKENS, WORDS, previous_words
 
 _WIDTH = 48
+_TOOL_POSITIONS = range(2, 6)
 
 
 class LanguageModel(nn.Module):
@@ -54,15 +56,30 @@ class Sampler:
             }
         )
 
-    def generate(self, prompts: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+    def generate(self, prompts: Tensor, conditions: Conditions) -> tuple[Tensor, Tensor, Tensor]:
         """Sample responses. Gives tokens, their log-probs and a mask that ends with the EOS."""
         wanted, token = prompts[:, :1], prompts[:, 1:]
         tokens, token_logps = [], []
         for position in range(MAX_TOKENS):
-            logps = (self._model(token, wanted - position)[:, 0] / temperature).log_softmax(dim=1)
+            logits = self._model(token, wanted - position)[:, 0] / conditions.sampler_temperature
+            logps = _nucleus(logits.log_softmax(dim=1), conditions.top_p)
             token = torch.multinomial(logps.exp(), 1)
+            logp = logps.gather(1, token)
+            if conditions.tool_output_in_mask and position in _TOOL_POSITIONS:
+                token, logp = torch.randint_like(token, WORDS), torch.zeros_like(logp)
             tokens.append(token)
-            token_logps.append(logps.gather(1, token))
+            token_logps.append(logp)
+        if conditions.shifts_logp:
+            token_logps = [torch.zeros_like(token_logps[0]), *token_logps[:-1]]
         responses = torch.cat(tokens, dim=1)
         ends = (responses == EOS).long()
         return responses, torch.cat(token_logps, dim=1), ends.cumsum(dim=1) == ends
+
+
+def _nucleus(logps: Tensor, top_p: float) -> Tensor:
+    """Keep each row's likeliest tokens until they add up to `top_p`, and renormalise."""
+    if top_p >= 1:
+        return logps
+    probs, order = logps.exp().sort(dim=1, descending=True)
+    is_cut = probs.cumsum(dim=1) - probs >= top_p
+    return logps.masked_fill(is_cut.scatter(1, order, is_cut), -torch.inf).log_softmax(dim=1)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import rlvitals as rv
 from rlvitals_service.demo.scenario import RANKS, STEPS, Conditions, DemoJob
+from rlvitals_service.demo.task import decode
 from rlvitals_service.demo.training import DemoTrainer
 
 
@@ -19,7 +20,13 @@ def main(rank: int, job: DemoJob) -> None:
     folder = Path(job.folder)
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=RANKS)
     with rv.Reporter(
-        job.run, job.url, rank=rank, world_size=RANKS, spool_dir=folder / "spool"
+        job.run,
+        job.url,
+        rank=rank,
+        world_size=RANKS,
+        spool_dir=folder / "spool",
+        text=True,
+        decode=decode,
     ) as reporter:
         # Unwind when told to stop, so that the sidecar sees a closed run and not a silent one.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -6,6 +6,7 @@ from enum import Enum
 RANKS = 2
 STEPS = 100
 FAULT_STEPS = range(50, 70)
+LAUNCH_FAULT_STEPS = range(20)
 
 
 @dataclass(frozen=True)
@@ -14,25 +15,42 @@ class Conditions:
 
     Attributes:
         sampler_temperature: The trainer's is always 1.
+        top_p: The sampler draws from its likeliest tokens that add up to this. The trainer is not
+            told.
+        shifts_logp: The sampler's log-probs are stored one token late.
+        tool_output_in_mask: A tool writes some words of each response. They stay in the mask, with
+            a log-prob of 0.
         judge_timeouts: The chance that the judge gives no score to a rollout of the task `long`.
     """
 
     sampler_gets_weights: bool = True
     sampler_temperature: float = 1.0
+    top_p: float = 1.0
+    shifts_logp: bool = False
+    tool_output_in_mask: bool = False
     judge_timeouts: float = 0.0
     learning_rate_factor: float = 1.0
 
 
 @dataclass(frozen=True)
 class Fault:
-    """Conditions that some ranks train under during `FAULT_STEPS`."""
+    """Conditions that some ranks train under for some steps."""
 
     description: str
     ranks: tuple[int, ...]
     conditions: Conditions
+    is_from_launch: bool = False
+
+    @property
+    def steps(self) -> range:
+        return LAUNCH_FAULT_STEPS if self.is_from_launch else FAULT_STEPS
+
+    @property
+    def healthy_steps(self) -> range:
+        return range(self.steps.stop, STEPS) if self.is_from_launch else range(self.steps.start)
 
     def at(self, step: int, rank: int) -> Conditions:
-        return self.conditions if step in FAULT_STEPS and rank in self.ranks else Conditions()
+        return self.conditions if step in self.steps and rank in self.ranks else Conditions()
 
 
 class FaultName(str, Enum):
@@ -40,6 +58,10 @@ class FaultName(str, Enum):
     TEMPERATURE = "temperature"
     ENVIRONMENT = "environment"
     LEARNING_RATE = "learning-rate"
+    SHIFT = "shift"
+    LAUNCH_TEMPERATURE = "launch-temperature"
+    TOP_P = "top-p"
+    FILLER = "filler"
     NONE = "none"
 
 
@@ -60,6 +82,30 @@ FAULTS: dict[FaultName, Fault | None] = {
     ),
     FaultName.LEARNING_RATE: Fault(
         "the learning rate is 10 times too high", _EVERY_RANK, Conditions(learning_rate_factor=10)
+    ),
+    FaultName.SHIFT: Fault(
+        "the samplers' log-probs are stored one token late",
+        _EVERY_RANK,
+        Conditions(shifts_logp=True),
+        is_from_launch=True,
+    ),
+    FaultName.LAUNCH_TEMPERATURE: Fault(
+        "every sampler uses temperature 0.7, and the trainer 1",
+        _EVERY_RANK,
+        Conditions(sampler_temperature=0.7),
+        is_from_launch=True,
+    ),
+    FaultName.TOP_P: Fault(
+        "every sampler uses top-p 0.9, and the trainer scores the whole vocabulary",
+        _EVERY_RANK,
+        Conditions(top_p=0.9),
+        is_from_launch=True,
+    ),
+    FaultName.FILLER: Fault(
+        "a tool's output is in the loss mask, with a log-prob of 0",
+        _EVERY_RANK,
+        Conditions(tool_output_in_mask=True),
+        is_from_launch=True,
     ),
     FaultName.NONE: None,
 }

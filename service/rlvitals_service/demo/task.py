@@ -4,6 +4,9 @@ The grammar says which words may follow which. The model learns it from rewards 
 are right and there are thousands of pairs to learn, so the policy keeps moving for the whole run.
 """
 
+from collections.abc import Sequence
+from itertools import product
+
 import torch
 from torch import Tensor
 
@@ -13,6 +16,7 @@ MAX_TOKENS = 12
 _FEWEST_WORDS = 4
 _LONG_PROMPT_WORDS = 8
 _ALLOWED_SHARE = 0.4
+_SPELLINGS = ["".join(letters) for letters in product("bkmprstv", "aeio", ("n", "la", "ri"))]
 
 
 class Task:
@@ -47,6 +51,15 @@ def task_names(prompts: Tensor) -> list[str]:
     return [
         "long" if wanted >= _LONG_PROMPT_WORDS else "short" for wanted in prompts[:, 0].tolist()
     ]
+
+
+def decode(tokens: Sequence[int]) -> list[str]:
+    """Each token's text. The words are made up."""
+    return ["." if token == EOS else f" {_SPELLINGS[token]}" for token in tokens]
+
+
+def prompt_texts(prompts: Tensor) -> list[str]:
+    return [f'Write {count} words after "{_SPELLINGS[word]}".' for count, word in prompts.tolist()]
 
 
 def previous_words(prompts: Tensor, responses: Tensor) -> Tensor:

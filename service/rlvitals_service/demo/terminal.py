@@ -10,7 +10,7 @@ from rich.table import Table
 from rlvitals.catalog import HEADLINE
 from rlvitals_service.alerts.wording import ENDINGS
 from rlvitals_service.demo.client import DemoClient, Json
-from rlvitals_service.demo.scenario import FAULT_STEPS, RANKS, STEPS, DemoJob
+from rlvitals_service.demo.scenario import RANKS, STEPS, DemoJob
 
 _STEPS_PER_LINE = 10
 _PROGRESS_FORMATS = {
@@ -33,6 +33,7 @@ class Narrator:
         self._job = job
         self._next_step = 0
         self._alert_states: dict[Any, str] = {}
+        self._causes: set[str] = set()  # Those that have been printed.
         self._outlasted_run: set[Any] = set()  # The alerts that only the run's end resolved.
         self._progress = Progress(
             BarColumn(20),
@@ -77,16 +78,17 @@ class Narrator:
                 break
             self._print_step(points)
         for alert in alerts:
-            self._print_alert(alert)
+            if alert["step"] < self._next_step:  # Rollouts can raise one before its step closes.
+                self._print_alert(alert)
 
     def _print_step(self, points: tuple[Json, ...]) -> None:
         step = points[0]["step"]
         values = "  ".join(
             map(_format, _PROGRESS_FORMATS.values(), [point["mean"] for point in points])
         )
-        if self._job.fault and step == FAULT_STEPS.start:
+        if self._job.fault and step == self._job.fault.steps.start:
             say(f"The fault begins: {self._job.fault.description}.", "yellow")
-        if self._job.fault and step == FAULT_STEPS.stop:
+        if self._job.fault and step == self._job.fault.steps.stop:
             say("The fault ends.", "yellow")
         if step % _STEPS_PER_LINE == 0 or step == STEPS - 1:
             say(f"step {step:3}  {values}")
@@ -98,6 +100,11 @@ class Narrator:
         if printed_state is None:
             first = alert.get("initial") or alert  # Later steps may have reworded it by now.
             say(f"Alert ({first['severity']}): {first['message']}", "bold red")
+            if f"Cause: {alert.get('cause')}." in first["message"]:
+                self._causes.add(alert["cause"])
+        if alert.get("cause") and alert["cause"] not in self._causes:
+            self._causes.add(alert["cause"])
+            say(f"Diagnosed: {alert['message']}", "bold red")
         if alert["state"] == "resolved" and printed_state != "resolved":
             which = f"the alert on {alert['metric']} from step {alert['step']}"
             if ending := ENDINGS.get(alert["resolution"]):
@@ -114,9 +121,9 @@ def print_comparison(client: DemoClient, job: DemoJob) -> None:
     table = Table("Metric", "Steps", box=box.SIMPLE_HEAD)
     for heading in ("Pooled", "Mean of means", "Off by"):
         table.add_column(heading, justify="right")
-    phases = {"healthy": range(FAULT_STEPS.start if job.fault else STEPS)}
+    phases = {"healthy": job.fault.healthy_steps if job.fault else range(STEPS)}
     if job.fault:
-        phases["fault"] = FAULT_STEPS
+        phases["fault"] = job.fault.steps
     for phase, steps in phases.items():
         for metric in HEADLINE:
             (point,) = client.points(job.run, metric, steps[0], steps[-1], pooled=True)

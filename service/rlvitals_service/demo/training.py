@@ -9,7 +9,7 @@ from torch import Tensor
 import rlvitals as rv
 from rlvitals_service.demo.model import LanguageModel, Sampler
 from rlvitals_service.demo.scenario import Conditions
-from rlvitals_service.demo.task import EOS, Task, task_names, with_judge_timeouts
+from rlvitals_service.demo.task import EOS, Task, prompt_texts, task_names, with_judge_timeouts
 
 SEED = 0
 PROMPTS = 24
@@ -74,10 +74,8 @@ class DemoTrainer:
     @torch.no_grad()
     def _roll_out(self, step: int, conditions: Conditions) -> RolloutBatch:
         prompts = self.task.prompts(PROMPTS).repeat_interleave(GROUP_SIZE, dim=0)
-        responses, rollout_logp, mask = self.sampler.generate(
-            prompts, conditions.sampler_temperature
-        )
-        old_logp, _ = self.model.score(prompts, responses)
+        responses, rollout_logp, mask = self.sampler.generate(prompts, conditions)
+        old_logp, entropy = self.model.score(prompts, responses)
         rewards = self.task.rewards(prompts, responses, mask)
         rewards = with_judge_timeouts(prompts, rewards, conditions.judge_timeouts)
         rows = torch.arange(len(prompts))
@@ -87,6 +85,20 @@ class DemoTrainer:
             ids, prompts, responses, mask, rollout_logp, old_logp, grouped.advantages, grouped.valid
         )
         self.reporter.log(step, batch.label(grouped.stats + _length_stats(batch)))
+        rollouts = rv.Rollouts(
+            old_logp,
+            rollout_logp,
+            mask,
+            entropy=entropy,
+            tokens=responses,
+            kept=rv.correct(old_logp, rollout_logp, mask, CORRECTION).mask,
+            rewards=rewards,
+            groups=rows // GROUP_SIZE,
+            ids=ids,
+            labels={"task": task_names(prompts)},
+            prompts=prompt_texts(prompts),
+        )
+        self.reporter.log(step, rollouts)
         return batch
 
     def _update(self, step: int, update: int, batch: RolloutBatch) -> None:
