@@ -1,7 +1,6 @@
 """Diagnosing stored rollouts: for the rule `mismatch`, and for the cause of other rules' alerts."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from itertools import groupby, islice
 
 from rlvitals.rollouts import Response
@@ -13,6 +12,7 @@ from rlvitals_service.alerts.rules.diagnosed import MISMATCH, MismatchRule, Samp
 from rlvitals_service.alerts.rules.mismatch_explanation import is_steady
 from rlvitals_service.alerts.rules.series import SeriesRule
 from rlvitals_service.alerts.state import RoleState
+from rlvitals_service.alerts.watch import Watch
 from rlvitals_service.steps import EVAL_ROLE, Sender
 from rlvitals_service.store import streams
 from rlvitals_service.store.attachments import reading
@@ -86,7 +86,7 @@ class Diagnoser:
     def has_rollouts(self) -> bool:
         return any(role.diagnosis for name, role in self._roles.items() if name != EVAL_ROLE)
 
-    def causes_of(self, tx: Transaction, alert: Alert, since: int) -> list[NamedCause] | None:
+    def causes_of(self, tx: Transaction, alert: Alert, watch: Watch) -> list[NamedCause] | None:
         """What the rollouts of an alert's latest steps show. None if they can't tell."""
         # One job's metrics and rollouts may be in different roles, but an evaluation's are its own.
         is_eval = alert.role == EVAL_ROLE
@@ -95,7 +95,8 @@ class Diagnoser:
             return None
         source = min(sources, key=lambda each: each.role != alert.role)
         last = alert.step if alert.latest_step is None else alert.latest_step
-        first = max(alert.first_step, last - _STEPS_SEARCHED, since if since <= last else 0)
+        worsened = watch.worsened_step if watch.worsened_step <= last else 0  # Or it was undone.
+        first = max(alert.first_step, worsened, last - _STEPS_SEARCHED)
         listed = _in_suspects(_random(tx, Window(source.id, first, last)), alert.suspects)
         by_step = islice(groupby(listed, lambda each: each.sample.step), _ALERT_STEPS)
         if not (responses := _load(tx, [each for _, step in by_step for each in step])):
@@ -105,6 +106,8 @@ class Diagnoser:
         verdict = self.rule.diagnose(responses, has_grown)
         if not verdict.is_conclusive:
             return None
+        if watch.is_harmless:  # A few tokens account for it, so the models do not differ more.
+            return _unambiguous(verdict.causes)
         if alert.rule in mismatch.GAP_RULES or not self._k3_is_steady(alert.first_step):
             return verdict.causes
         # A gap that was always there does not explain why a correction now costs more.
@@ -148,6 +151,4 @@ def _in_suspects(
 
 
 def _load(tx: Transaction, found: Iterable[reading.StoredResponse]) -> list[Response]:
-    """Each is labelled with its rank too, so that a diagnosis can confine a fault to one."""
-    taken = reading.first_tokens(found, _MAX_TOKENS)
-    return [replace(reading.load(tx, each), labels=each.slices) for each in taken]
+    return [reading.load(tx, each) for each in reading.first_tokens(found, _MAX_TOKENS)]

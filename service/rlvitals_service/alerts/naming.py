@@ -79,9 +79,7 @@ class CauseNamer:
 
     def _name(self, tx: Transaction, alert: Alert) -> None:
         watch, rule = self._incidents.watch(alert), self._rules[alert.rule]
-        found = (
-            [] if watch.is_harmless else self._diagnoser.causes_of(tx, alert, watch.worsened_step)
-        )
+        found = self._diagnoser.causes_of(tx, alert, watch)
         before = alert.cause
         if found is not None:
             watch.see_causes(found)
