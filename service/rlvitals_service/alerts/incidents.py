@@ -6,6 +6,7 @@ import msgspec
 
 from rlvitals_service.alerts.model import RELATED_STEPS, Alert
 from rlvitals_service.alerts.rules import liveness
+from rlvitals_service.alerts.rules.diagnosed import MISMATCH
 from rlvitals_service.alerts.watch import Watch, main_suspects
 
 _RELATED_SECONDS = 300.0  # For liveness alerts, during which no step closes.
@@ -46,7 +47,7 @@ class Incident(msgspec.Struct):
 
     def is_related(self, alert: Alert) -> bool:
         latest = self.alerts[-1]
-        if is_liveness(alert) != is_liveness(latest):
+        if is_liveness(alert) != is_liveness(latest) or is_aside(alert) or is_aside(latest):
             return False
         if is_liveness(alert):
             return alert.fired_at - latest.fired_at <= _RELATED_SECONDS
@@ -110,9 +111,16 @@ def is_liveness(alert: Alert) -> bool:
     return alert.rule in liveness.NAMES
 
 
+def is_aside(alert: Alert) -> bool:
+    """Whether it only notes what may be a model's normal state. It joins no incident."""
+    return alert.rule == MISMATCH.name and alert.severity == "info"
+
+
 def is_relapse(alert: Alert, earlier: Alert) -> bool:
     """Whether an alert only takes up again where an earlier one of its rule recovered."""
     if earlier.resolved_step is None or earlier.resolved_at is None:
+        return False
+    if is_aside(alert) != is_aside(earlier):
         return False
     if (earlier.metric, earlier.attempt) != (alert.metric, alert.attempt):
         return False

@@ -106,6 +106,16 @@ class Lifecycle:
             watch.adopt(said)
         self._note_news(alert, latest.step, turned_harmful=was_harmless and not watch.is_harmless)
 
+    def promote(self, alert: Alert, latest: Alert) -> None:
+        """An alert that stood aside now matters. It joins the incident that `latest` would."""
+        alone, alert.severity = self.incidents.of(alert), latest.severity
+        related = (each for each in reversed(self.incidents.open) if each.is_related(latest))
+        joined = next((each for each in related if each.alert_like(alert) is None), None)
+        if joined and alone and len(alone.alerts) == 1:
+            self.incidents.open.remove(alone)
+            alert.incident = joined.id
+            joined.alerts.append(alert)
+
     def reword(self, alert: Alert, better: Alert) -> None:
         """Give a firing liveness alert a better explanation. It is not notified again."""
         if (alert.message, alert.suspects) != (better.message, better.suspects):

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from rlvitals_service.alerts import causes, last_good
-from rlvitals_service.alerts.blocks import AMBIGUOUS_CAUSES, CALM_BLOCKS, DiagnosisHistory, kind_of
+from rlvitals_service.alerts.blocks import AMBIGUOUS_CAUSES, CALM_BLOCKS, DiagnosisHistory
+from rlvitals_service.alerts.incidents import is_aside
 from rlvitals_service.alerts.lifecycle import Lifecycle
 from rlvitals_service.alerts.model import Alert, FirstReport
 from rlvitals_service.alerts.rules.base import AlertUpdate, Rule, new_alert, word_message
@@ -83,6 +84,10 @@ class CauseNamer:
         before = alert.cause
         if found is not None:
             watch.see_causes(found)
+        elif alert.baseline is None and watch.named_cause is None:
+            # It was bad from the start, so the launch's earlier steps speak for this one.
+            known = self._incidents.firing(alert.role).get(self._diagnoser.rule.name)
+            watch.named_cause = self._incidents.watch(known).named_cause if known else None
         named = watch.named_cause
         if named or before:
             # One batch says less of why the weights differ than a suspect or a learning rate does.
@@ -125,19 +130,19 @@ class CauseNamer:
         if said.is_harmless:
             latest.severity = "info"
             latest.initial = FirstReport("info", latest.message, [])
+            if alert and not is_aside(alert):  # The fault has gone, and what is left may be normal.
+                self._lifecycle.update(alert, AlertUpdate("recovered"), now, latest.step)
+                self._lifecycle.settle(now)
+                alert, latest.first_step = None, min(steps)
+        is_news = alert is None or alert.severity != latest.severity
         if alert is None:
             self._lifecycle.raise_alert(latest, said)
             alert = self._incidents.firing(arrival.role)[rule.name]
-            has_changed = True
         else:
-            has_changed = alert.severity != latest.severity
+            if is_news:
+                self._lifecycle.promote(alert, latest)
             self._lifecycle.revise(alert, latest, said, at_once=True)
-        alert.cause = named.cause
-        if not (said.is_harmless and "warning" in alert.severities):
-            alert.severity = latest.severity
-        if has_changed and (incident := self._incidents.of(alert)):
-            # Another incident, such as that of a later rise in k3, may already name this cause.
-            elsewhere = [a for a in others if a.incident != alert.incident and a.severity != "info"]
-            if kind_of(alert.cause) in {kind_of(each.cause) for each in elsewhere}:
-                self._incidents.watch(alert).is_quiet = True
+            self._incidents.watch(alert).news = None  # Its incident knows which causes are news.
+        alert.cause, self._incidents.watch(alert).named_cause = named.cause, named
+        if is_news and (incident := self._incidents.of(alert)):
             last_good.mark(tx, self._lifecycle, incident, arrival.id)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import rlvitals as rv
-from rlvitals_service.demo.scenario import RANKS, STEPS, Conditions, DemoJob
+from rlvitals_service.demo.scenario import RANKS, Conditions, DemoJob
 from rlvitals_service.demo.task import decode
 from rlvitals_service.demo.training import DemoTrainer
 
@@ -31,7 +31,7 @@ def main(rank: int, job: DemoJob) -> None:
         # Unwind when told to stop, so that the sidecar sees a closed run and not a silent one.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         trainer = DemoTrainer(reporter)
-        for step in range(STEPS):
+        for step in range(job.steps):
             due = time.monotonic() + job.step_seconds
             trainer.train(step, job.fault.at(step, rank) if job.fault else Conditions())
             time.sleep(max(0.0, due - time.monotonic()))

@@ -6,7 +6,7 @@ from enum import Enum
 RANKS = 2
 STEPS = 100
 FAULT_STEPS = range(50, 70)
-LAUNCH_FAULT_STEPS = range(20)
+LAUNCH_FAULT_STEPS = range(20)  # The whole of such a run, since only a relaunch would mend it.
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,6 @@ class Fault:
     @property
     def steps(self) -> range:
         return LAUNCH_FAULT_STEPS if self.is_from_launch else FAULT_STEPS
-
-    @property
-    def healthy_steps(self) -> range:
-        return range(self.steps.stop, STEPS) if self.is_from_launch else range(self.steps.start)
 
     def at(self, step: int, rank: int) -> Conditions:
         return self.conditions if step in self.steps and rank in self.ranks else Conditions()
@@ -125,3 +121,7 @@ class DemoJob:
     folder: str
     fault: Fault | None
     step_seconds: float
+
+    @property
+    def steps(self) -> int:
+        return LAUNCH_FAULT_STEPS.stop if self.fault and self.fault.is_from_launch else STEPS

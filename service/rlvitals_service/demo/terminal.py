@@ -10,7 +10,7 @@ from rich.table import Table
 from rlvitals.catalog import HEADLINE
 from rlvitals_service.alerts.wording import ENDINGS
 from rlvitals_service.demo.client import DemoClient, Json
-from rlvitals_service.demo.scenario import RANKS, STEPS, DemoJob
+from rlvitals_service.demo.scenario import RANKS, DemoJob
 
 _STEPS_PER_LINE = 10
 _PROGRESS_FORMATS = {
@@ -43,7 +43,7 @@ class Narrator:
             transient=True,
             disable=not _console.is_terminal,
         )
-        self._task = self._progress.add_task("starting the ranks", total=STEPS)
+        self._task = self._progress.add_task("starting the ranks", total=job.steps)
 
     def __enter__(self) -> "Narrator":
         say(f"Training a tiny language model on {RANKS} ranks, as the run {self._job.run}.")
@@ -70,7 +70,7 @@ class Narrator:
         # Alerts are read first and printed last, so that none appears before its step.
         alerts = self._client.alerts(self._job.run)
         series = [
-            self._client.points(self._job.run, metric, self._next_step, STEPS)
+            self._client.points(self._job.run, metric, self._next_step, self._job.steps)
             for metric in _PROGRESS_FORMATS
         ]
         for points in zip(*series, strict=False):
@@ -90,7 +90,7 @@ class Narrator:
             say(f"The fault begins: {self._job.fault.description}.", "yellow")
         if self._job.fault and step == self._job.fault.steps.stop:
             say("The fault ends.", "yellow")
-        if step % _STEPS_PER_LINE == 0 or step == STEPS - 1:
+        if step % _STEPS_PER_LINE == 0 or step == self._job.steps - 1:
             say(f"step {step:3}  {values}")
         self._next_step = step + 1
         self._progress.update(self._task, completed=self._next_step, description=values)
@@ -99,7 +99,8 @@ class Narrator:
         printed_state = self._alert_states.get(alert["id"])
         if printed_state is None:
             first = alert.get("initial") or alert  # Later steps may have reworded it by now.
-            say(f"Alert ({first['severity']}): {first['message']}", "bold red")
+            style = "yellow" if first["severity"] == "info" else "bold red"
+            say(f"Alert ({first['severity']}): {first['message']}", style)
             if f"Cause: {alert.get('cause')}." in first["message"]:
                 self._causes.add(alert["cause"])
         if alert.get("cause") and alert["cause"] not in self._causes:
@@ -121,11 +122,11 @@ def print_comparison(client: DemoClient, job: DemoJob) -> None:
     table = Table("Metric", "Steps", box=box.SIMPLE_HEAD)
     for heading in ("Pooled", "Mean of means", "Off by"):
         table.add_column(heading, justify="right")
-    phases = {"healthy": job.fault.healthy_steps if job.fault else range(STEPS)}
+    phases = {"healthy": range(job.fault.steps.start if job.fault else job.steps)}
     if job.fault:
         phases["fault"] = job.fault.steps
     for phase, steps in phases.items():
-        for metric in HEADLINE:
+        for metric in HEADLINE if steps else ():
             (point,) = client.points(job.run, metric, steps[0], steps[-1], pooled=True)
             exact, naive = point["mean"], point["mean_of_means"]
             table.add_row(

@@ -138,6 +138,9 @@ def test_weights_that_differ_are_only_info_until_k3_rises(run):
     run.train(6, noise=1.5)
     assert (run.of("mismatch")[0].severity, run.of("k3")[0].cause) == ("warning", "weights")
     assert len(run.notifications) == 1
+    run.train(12, noise=0.4)
+    assert [each.state for each in run.notifications] == ["firing", "resolved"]
+    assert [alert.severity for alert in run.alerts() if alert.state == "firing"] == ["info"]
 
 
 def test_a_standing_gap_is_not_blamed_for_a_changed_threshold(store):
