@@ -259,6 +259,6 @@ def _guarded(change: Entry, stage: Callable[..., T], *arguments: Any) -> T | Non
     """Absurd numbers in one step must stop neither the other rules nor the other runs."""
     try:
         return stage(*arguments)
-    except (ArithmeticError, ValueError):
+    except (ArithmeticError, IndexError, ValueError):
         logger.exception("Skipped a rule for step %d of %r.", change.step, change.run)
         return None

@@ -24,7 +24,7 @@ class Explanation:
     """
 
     metric: str
-    value: float
+    value: float | None
     baseline: float | None
     first_step: int
     summary: str

@@ -20,6 +20,7 @@ class SampleVerdict(NamedTuple):
     Attributes:
         causes: Those that the user does not expect, the likeliest first.
         is_conclusive: False if there were too few tokens, or nothing fitted.
+        has_sampler: They have the sampler's log-probs. Without those, `k3` is 0.
     """
 
     causes: list[NamedCause]
@@ -27,6 +28,7 @@ class SampleVerdict(NamedTuple):
     is_healthy: bool
     responses: int
     k3: float
+    has_sampler: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +54,9 @@ class MismatchRule(Rule):
         sized = [(k3, int(each.mask.sum())) for each in responses if (k3 := each.k3) is not None]
         mean = sum(k3 * size for k3, size in sized) / (sum(size for _, size in sized) or 1)
         is_conclusive = bool(causes) or found.cause != "unknown"
-        return SampleVerdict(causes, is_conclusive, found.cause == "none", len(responses), mean)
+        return SampleVerdict(
+            causes, is_conclusive, found.cause == "none", len(responses), mean, bool(sized)
+        )
 
     def explain(
         self,
@@ -80,7 +84,7 @@ class MismatchRule(Rule):
             sentences.append(f"Also possible: {', '.join(confirmed)}.")
         return Explanation(
             metric="k3",
-            value=verdict.k3,
+            value=verdict.k3 if verdict.has_sampler else None,
             baseline=None,
             first_step=history.streaks[kind].first_step,
             summary=" ".join(sentences),
