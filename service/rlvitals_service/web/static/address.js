@@ -23,6 +23,11 @@ export function view() {
     search: query.get("search") ?? "",
     criterion: query.get("criterion"),
     threshold: Number(query.get("threshold")) || null,
+    rollouts: query.has("rollouts"),
+    slices: query.getAll("slice"),
+    reason: query.get("reason"),
+    order: query.get("order"),
+    group: query.get("group"),
   };
 }
 

@@ -1,7 +1,9 @@
 // The sidecar's HTTP API. URLs are relative, so that the page works behind a proxy's path prefix.
 
 export function url(route, query = {}) {
-  const given = Object.entries(query).filter(([, value]) => value != null);
+  const given = Object.entries(query)
+    .flatMap(([name, values]) => [values].flat().map((value) => [name, value]))
+    .filter(([, value]) => value != null);
   return `v1/${route}?${new URLSearchParams(given)}`;
 }
 

@@ -20,6 +20,7 @@ export function percent(share) {
 export const formatOf = (metric) => (describe(metric)?.fraction ? percent : number);
 export const titleOf = (metric) => (metric === "rejection_fraction" ? "Mask rate" : metric);
 export const plural = (count, noun) => `${integer(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const spaced = (name) => name.replaceAll("_", " ");
 export const suspectName = (suspect) => Object.entries(suspect).flat().join(" ");
 
 export function steps(first, last) {

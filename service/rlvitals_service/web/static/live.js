@@ -12,7 +12,9 @@ export function listen({ onSteps, onAlerts, onConnection }) {
     // A browser has six connections to a host for all its tabs, so a hidden tab gives up its own.
     if (document.hidden) return;
     source = new EventSource("v1/events");
-    source.addEventListener("steps", (event) => onSteps(JSON.parse(event.data)));
+    for (const kind of ["steps", "rollouts"]) {
+      source.addEventListener(kind, (event) => onSteps(JSON.parse(event.data)));
+    }
     source.addEventListener("alerts", onAlerts);
     source.onopen = () => onConnection(true);
     source.onerror = () => {

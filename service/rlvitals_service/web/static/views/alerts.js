@@ -4,7 +4,7 @@ import { freshLink, view } from "../address.js";
 import { request } from "../api.js";
 import { act, data, loadAlerts } from "../data.js";
 import { fill, h } from "../dom.js";
-import { ago, integer, plural, suspectName } from "../format.js";
+import { ago, integer, plural, spaced, suspectName } from "../format.js";
 import { pill, standing } from "../health.js";
 
 const MAX_OPEN = 3;
@@ -18,6 +18,14 @@ function action(alert, label, method, route, query) {
     loadAlerts();
   }
   return h("button", { onclick, "data-key": label }, label);
+}
+
+/** A link to one of the alert's two views, unless that is open. A cause is shown by the rollouts. */
+function viewLink(alert, label, rollouts) {
+  if (alert.id === view().alert && rollouts === view().rollouts) return null;
+  const href = freshLink({ run: alert.run, alert: alert.id, rollouts });
+  const leads = alert.id !== view().alert && rollouts === !!alert.cause;
+  return h(leads ? "a.button.primary" : "a.button", { href, "data-key": label }, label);
 }
 
 function ending({ state, resolution, resolved_step: step }) {
@@ -58,7 +66,7 @@ function item(alert) {
     .map((each) => h("span.badge.suspect", `Suspect: ${suspectName(each)}`));
   const unlisted = alert.suspects.length - suspects.length;
   if (unlisted) suspects.push(h("span.badge.suspect", `and ${integer(unlisted)} more`));
-  const href = freshLink({ run: alert.run, alert: alert.id });
+  const cause = alert.cause && h("span.badge.cause", `Cause: ${spaced(alert.cause)}`);
   return h(
     "li.alert",
     { "data-key": alert.id, "aria-current": isOpen && "true" },
@@ -67,11 +75,12 @@ function item(alert) {
       "div",
       h("p", alert.message),
       notes(alert),
-      h("small", suspects, facts.filter(Boolean).join(" · ")),
+      h("small", cause, suspects, facts.filter(Boolean).join(" · ")),
     ),
     h(
       "div.actions",
-      !isOpen && h("a.button.primary", { href }, "Evidence"),
+      viewLink(alert, "Evidence", false),
+      viewLink(alert, "Rollouts", true),
       isFiring && !alert.acknowledged && action(alert, "Acknowledge", "POST", "acknowledge"),
       isMuted
         ? action(alert, "Unmute", "POST", "mute", { seconds: 0 })

@@ -36,10 +36,11 @@ function toggle(name, label, title) {
   };
 }
 
-function stepBox(name) {
-  const onchange = (event) => change({ [name]: event.target.value }, true);
+/** A box for the parameter `from` or `to`. `others()` gives what else to change along with it. */
+export function stepBox(name, read = (now) => now[name], others = () => ({})) {
+  const onchange = (event) => change({ ...others(), [name]: event.target.value }, true);
   const attributes = { type: "number", min: 0, placeholder: name, "aria-label": `${name} step` };
-  return boundToView(h("input", { ...attributes, onchange }), "value", (now) => now[name] ?? "");
+  return boundToView(h("input", { ...attributes, onchange }), "value", (now) => read(now) ?? "");
 }
 
 /** A menu whose options may change. `show` takes pairs of a value and its text. */

@@ -1,4 +1,4 @@
-// A run's page: the verdict and the alerts, then its metrics or one metric's evidence.
+// A run's page: the verdict and the alerts, then its metrics, evidence or rollouts.
 
 import { change, freshLink, link, view } from "../address.js";
 import { get } from "../api.js";
@@ -6,6 +6,7 @@ import { act, data, HEADLINE, roleWith } from "../data.js";
 import { arrange, fill, getOrCreate, h } from "../dom.js";
 import { ago, integer } from "../format.js";
 import { ranks, stateOf, verdict } from "../health.js";
+import { rolloutsView } from "../rollouts/view.js";
 import { lineColor } from "../theme.js";
 import { alertList } from "./alerts.js";
 import { menu, toolbar } from "./controls.js";
@@ -52,12 +53,32 @@ function comparison() {
   return picker.element;
 }
 
+const TABS = { Metrics: metricsView, Evidence: evidenceView, Rollouts: rolloutsView };
+
+function openTab({ rollouts, alert, metric }) {
+  if (rollouts) return "Rollouts";
+  return alert != null || metric != null ? "Evidence" : "Metrics";
+}
+
+/** Where each tab leads. A zoom carries over, but the rollouts' steps are too few for a chart. */
+function tabLinks(run) {
+  const { runs, alert, role, from, to, rollouts } = view();
+  const metric = HEADLINE.find((name) => roleWith(run, name)) ?? run.roles[0].metrics[0];
+  const shared = { run: runs, ...(!rollouts && { from, to }) };
+  const evidenceOnly = { alert: null, metric: null, role: null, criterion: null, threshold: null };
+  return {
+    Metrics: rollouts ? freshLink(shared) : link(evidenceOnly),
+    Evidence: metric && freshLink({ ...shared, ...(alert == null ? { metric } : { alert }) }),
+    Rollouts: freshLink({ ...shared, alert, role, rollouts: true }),
+  };
+}
+
 export function runView() {
-  const isEvidence = view().alert != null || view().metric != null;
-  const content = isEvidence ? evidenceView() : metricsView();
+  const open = openTab(view());
+  const content = TABS[open]();
   const [banners, head, tabs] = [new Map(), h("div.verdicts"), h("nav.tabs")];
-  const [alerts, tools] = [alertList(), toolbar(content.control)];
-  const bar = h("div.bar", tabs, !isEvidence && comparison());
+  const [alerts, tools] = [alertList(), content.toolbar ?? toolbar(content.control)];
+  const bar = h("div.bar", tabs, open === "Metrics" && comparison());
   const element = h(
     "div",
     { hidden: true },
@@ -70,22 +91,10 @@ export function runView() {
   let chartContext;
 
   function renderTabs([run]) {
-    const { runs, from, to } = view();
-    const metric = HEADLINE.find((name) => roleWith(run, name)) ?? run.roles[0].metrics[0];
-    const tab = (text, href, is) => h("a", { href, "aria-current": is && "page" }, text);
-    const metrics = link({
-      alert: null,
-      metric: null,
-      role: null,
-      criterion: null,
-      threshold: null,
-    });
-    const evidence = isEvidence ? link({}) : freshLink({ run: runs, metric, from, to });
-    fill(
-      tabs,
-      tab("Metrics", metrics, !isEvidence),
-      metric && tab("Evidence", evidence, isEvidence),
-    );
+    const links = Object.entries({ ...tabLinks(run), [open]: link({}) });
+    const tab = ([name, href]) =>
+      href && h("a", { href, "aria-current": name === open && "page" }, name);
+    fill(tabs, links.map(tab));
   }
 
   function render() {

@@ -7,7 +7,7 @@ const STEPS_REVIEWED = 5;
 const [STEPS_BEFORE_ALERT, STEPS_AFTER_ALERT, RECENT_STEPS] = [40, 60, 200];
 
 /** The steps behind an alert's suspects: those up to its firing, unless it has named others since. */
-function stepsShown({ initial, suspects, first_step: first, step, latest_step: latest }) {
+export function stepsShown({ initial, suspects, first_step: first, step, latest_step: latest }) {
   const hasMoved = initial && JSON.stringify(initial.suspects) !== JSON.stringify(suspects);
   return hasMoved && latest != null
     ? { from: Math.max(first, latest - STEPS_REVIEWED + 1), to: latest }

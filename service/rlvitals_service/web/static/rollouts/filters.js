@@ -1,0 +1,86 @@
+// The toolbar that chooses rollouts by role, step, slice and reason, and orders them.
+
+import { change, view } from "../address.js";
+import { h } from "../dom.js";
+import { integer, spaced } from "../format.js";
+import { menu, stepBox } from "../views/controls.js";
+import { EVERY_SLICE, sliceName } from "./selection.js";
+import { visible } from "./text.js";
+
+const ORDERS = [
+  ["k3", "Highest k3 first"],
+  ["reward_high", "Highest reward first"],
+  ["reward_low", "Lowest reward first"],
+  ["step", "Latest step first"],
+];
+
+export const chosenOrder = () => (ORDERS.find(([name]) => name === view().order) ?? ORDERS[0])[0];
+
+/** Any change of a filter leaves the group that is shown, and Back undoes it. */
+const filter = (changes) => change({ ...changes, group: null }, true);
+
+export function filters() {
+  let [scope, neighbours] = [{}, {}];
+  const role = menu("Role", (role) => filter({ role, slice: null, from: null, to: null }));
+  const slice = menu("Slice", (value) => {
+    const slices = JSON.parse(value);
+    filter({ slice: slices.length || view().alert == null ? slices : EVERY_SLICE });
+  });
+  const reason = menu("Reason", (reason) => filter({ reason }));
+  const order = menu("Order", (order) => filter({ order }));
+  // The other bound may be the alert's, which is not in the address yet.
+  const bounds = () => ({ from: scope.from, to: scope.to, group: null });
+  const [from, to] = ["from", "to"].map((name) => stepBox(name, () => scope[name], bounds));
+  const jumps = Object.entries({ Previous: "‹", Next: "›", Latest: "Latest" }).map(
+    ([name, text]) => {
+      const onclick = () => filter({ from: neighbours[name], to: neighbours[name] });
+      return [name, h("button", { onclick, "aria-label": `${name} step` }, text)];
+    },
+  );
+  const [previous, ...later] = jumps.map(([, button]) => button);
+  const element = h(
+    "div.toolbar",
+    { hidden: true },
+    [role, slice, reason, order].map((each) => each.element),
+    h("span.stepper", previous, from.element, "–", to.element, later),
+  );
+
+  function show({ stored, scope: shown }) {
+    scope = shown;
+    element.hidden = !stored.roles.length;
+    const roles = [...new Set([scope.role, ...stored.roles])];
+    role.element.hidden = roles.length < 2;
+    role.show(
+      roles.map((name) => [name, name]),
+      scope.role,
+    );
+
+    const single = Object.entries(stored.slices).flatMap(([label, values]) =>
+      values.map((value) => [`${label}=${value}`]),
+    );
+    const nameOf = (slices) => visible(slices.map(sliceName).join(", ")) || "All slices";
+    const options = new Map(
+      [[], ...single, scope.slice].map((s) => [JSON.stringify(s), nameOf(s)]),
+    );
+    slice.show([...options], JSON.stringify(scope.slice));
+
+    const reasons = [...new Set([...stored.reasons, view().reason].filter(Boolean))];
+    const named = reasons.map((name) => [name, `Reason: ${spaced(name)}`]);
+    reason.show([["", "Any reason"], ...named], view().reason ?? "");
+    order.show(ORDERS, chosenOrder());
+    [from, to].forEach((box) => box.render());
+
+    const latest = stored.steps.at(-1);
+    neighbours = {
+      Previous: stored.steps.findLast((step) => step < (scope.from ?? 0)),
+      Next: stored.steps.find((step) => step > (scope.to ?? Infinity)),
+      Latest: scope.from === latest && scope.to === latest ? null : latest,
+    };
+    for (const [name, button] of jumps) {
+      button.disabled = neighbours[name] == null;
+      button.title = button.disabled ? "" : `Step ${integer(neighbours[name])}`;
+    }
+  }
+
+  return { element, show, render() {} };
+}

@@ -1,0 +1,124 @@
+// The Rollouts view: the diagnosis, and then the responses behind it.
+
+import { change, link, view } from "../address.js";
+import { get } from "../api.js";
+import { arrange, fill, getOrCreate, h } from "../dom.js";
+import { integer, plural } from "../format.js";
+import { coalesced } from "../tasks.js";
+import { diagnosisCards } from "./diagnosis.js";
+import { chosenOrder, filters } from "./filters.js";
+import { howToEnrich, howToSend, howToWiden } from "./help.js";
+import { responseCard } from "./response.js";
+import { groupQuery, selection } from "./selection.js";
+import { legend } from "./shades.js";
+
+const PAGE = 16;
+
+function responseList(onMore) {
+  const [title, help, grid] = [h("div"), h("div.card.help"), h("div.responses")];
+  const head = h("div.listing", { hidden: true }, title, legend());
+  const more = h("button.more", { hidden: true, onclick: onMore }, "Show more");
+  let cards = new Map();
+
+  /** A response that is shown already keeps its card, with its scrolling and selection. */
+  function show(responses, total, isGroup) {
+    const previous = cards;
+    cards = new Map();
+    for (const response of responses) {
+      const { step, rank, attempt, index, k3, length } = response;
+      let key = JSON.stringify([step, rank, attempt, index, k3, length]);
+      while (cards.has(key)) key += "+"; // A program that posts its own need not number them.
+      cards.set(
+        key,
+        getOrCreate(previous, key, () => responseCard(response)),
+      );
+      cards.get(key).render(isGroup);
+    }
+    const count = `${responses.length < total ? `${integer(responses.length)} of ` : ""}${plural(total, "response")}`;
+    const leave = isGroup && h("a", { href: link({ group: null }) }, "Back to all");
+    fill(title, h("h2", count, isGroup && " kept of one prompt's group"), leave);
+    head.hidden = !responses.length;
+    more.hidden = responses.length >= total;
+    grid.classList.toggle("side-by-side", isGroup);
+    arrange(
+      grid,
+      [...cards.values()].map((card) => card.element),
+    );
+  }
+
+  return { element: h("div", head, help, grid, more), show, explain: (text) => fill(help, text) };
+}
+
+export function rolloutsView() {
+  const [toolbar, diagnosis, problem] = [filters(), diagnosisCards(), h("p.nothing")];
+  const list = responseList(() => {
+    listed.pagesWanted += 1;
+    refresh();
+  });
+  const content = h("div", diagnosis.element, list.element);
+  const element = h("div", problem, content);
+  // Replies can be large, so they are kept until the query or the number of stored rollouts changes.
+  let [diagnosed, listed] = [{}, {}];
+
+  function say(message) {
+    fill(problem, message);
+    problem.hidden = !message;
+  }
+
+  async function loadDiagnosis({ scope, stored }) {
+    const key = JSON.stringify([scope, stored.total]);
+    if (key !== diagnosed.key) diagnosed = { key, reply: await get("diagnosis", scope) };
+    return diagnosed.reply;
+  }
+
+  async function loadList({ scope, stored }, group) {
+    const query = { ...scope, ...(group ?? { reason: view().reason, order: chosenOrder() }) };
+    const key = JSON.stringify(query);
+    if (key !== listed.key) listed = { key, pagesWanted: 1 };
+    if (stored.total !== listed.stored) listed = { ...listed, stored: stored.total, pages: [] };
+    const { pages } = listed;
+    while (pages.length < listed.pagesWanted && pages.at(-1)?.next !== null) {
+      pages.push(await get("rollouts", { ...query, limit: PAGE, offset: pages.at(-1)?.next }));
+    }
+    return { responses: pages.flatMap((page) => page.rollouts), total: pages.at(-1).total };
+  }
+
+  async function load() {
+    const [address, group] = [location.search, groupQuery(view().group)];
+    // A change of the address asks for another load, so this one can be dropped.
+    const isOutdated = () => address !== location.search || !element.isConnected;
+    const found = await selection();
+    if (isOutdated()) return;
+    if (typeof found === "string") throw new Error(found);
+    const { scope, stored } = found;
+    if (scope.from == null && scope.to == null && stored.steps.length) {
+      // Stay on this step, so that new ones don't replace what is being read.
+      change({ from: stored.steps.at(-1), to: stored.steps.at(-1) });
+      return;
+    }
+    toolbar.show(found);
+    const [reply, { responses, total }] = await Promise.all([
+      loadDiagnosis(found),
+      loadList(found, group),
+    ]);
+    if (isOutdated()) return;
+    say(null);
+    content.hidden = false;
+    diagnosis.show(reply, scope.slice).catch((error) => say(error.message));
+    list.show(responses, total, !!group);
+    if (responses.length) list.explain(howToEnrich(responses));
+    else list.explain(stored.roles.length ? howToWiden(found) : howToSend());
+    shownAddress = address;
+  }
+
+  let shownAddress;
+  const refresh = coalesced(() =>
+    load().catch((error) => {
+      say(error.message);
+      content.hidden = shownAddress !== location.search; // It would belong to other filters.
+    }),
+  );
+
+  say("Loading…");
+  return { element, toolbar, render() {}, refresh };
+}
