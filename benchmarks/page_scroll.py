@@ -10,12 +10,12 @@ import argparse
 import tempfile
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from rlvitals.rollouts import Response
-from rlvitals.rollouts.packing import ROUTE, RolloutUpload, pack
+from rlvitals.rollouts.packing import ROUTE
 from tests.support.browser import chromium
+from tests.support.responses import upload_body
 from tests.support.sidecar import Sidecar
 
 VIEWPORT = {"width": 1400, "height": 900}
@@ -63,11 +63,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tokens", type=int, default=32_000)
     options = parser.parse_args()
-    upload = RolloutUpload(run="long", step=0, responses=[pack(long_response(options.tokens))])
+    upload = upload_body("long", 0, [long_response(options.tokens)])
     with tempfile.TemporaryDirectory() as folder:
         sidecar = Sidecar(Path(folder)).start()
         try:
-            sidecar.request("POST", ROUTE, body=msgspec.json.encode(upload))
+            sidecar.request("POST", ROUTE, body=upload)
             with chromium() as browser:
                 page = browser.new_page(viewport=VIEWPORT)
                 page.goto(f"{sidecar.url}/?run=long&rollouts=1")

@@ -1,15 +1,14 @@
-import msgspec
 import numpy as np
 from playwright.sync_api import expect
 
 from rlvitals.rollouts import Response
-from rlvitals.rollouts.packing import ROUTE, RolloutUpload, pack
+from rlvitals.rollouts.packing import ROUTE
 from tests.service.web.test_evidence import HTML, break_rank_2
+from tests.support.responses import upload_body
 
 
 def send(sidecar, run, step, responses, **sender):
-    upload = RolloutUpload(run=run, step=step, responses=[pack(r) for r in responses], **sender)
-    reply = sidecar.request("POST", ROUTE, body=msgspec.json.encode(upload))
+    reply = sidecar.request("POST", ROUTE, body=upload_body(run, step, responses, **sender))
     assert reply.status == 200, reply.data
 
 

@@ -17,7 +17,9 @@ export const firing = (run) => inOrder(alertsOf(run.run).filter(({ state }) => s
 function atFinish(run) {
   if (run.state !== "finished") return [];
   const wentOn = (alert) => alert.resolved_at < run.heard_at;
-  return inOrder(alertsOf(run.run).filter((each) => each.resolution === "finished" && !wentOn(each)));
+  return inOrder(
+    alertsOf(run.run).filter((each) => each.resolution === "finished" && !wentOn(each)),
+  );
 }
 
 /** How the run stands: each incident's likeliest cause, even if resolved, and then its symptoms. */
@@ -33,7 +35,8 @@ export function standing(run) {
 const hasFailed = (run) => run.state === "silent" && run.error != null;
 
 /** The state of a run or a role, and whether it has raised an exception. */
-export const stateOf = ({ state, error }) => (error == null ? state : `${state} after an exception`);
+export const stateOf = ({ state, error }) =>
+  error == null ? state : `${state} after an exception`;
 
 /** `{tone, word, reason}`: a class in the style sheet, the verdict, and a sentence on why. */
 export function verdict(run) {

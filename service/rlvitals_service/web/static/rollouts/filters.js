@@ -4,7 +4,7 @@ import { change, view } from "../address.js";
 import { h } from "../dom.js";
 import { integer, spaced } from "../format.js";
 import { menu, stepBox } from "../views/controls.js";
-import { EVERY_SLICE, sliceName } from "./selection.js";
+import { ANY_REASON, EVERY_SLICE, LOOPS, sliceName } from "./selection.js";
 import { visible } from "./text.js";
 
 const ORDERS = [
@@ -13,6 +13,11 @@ const ORDERS = [
   ["reward_low", "Lowest reward first"],
   ["step", "Latest step first"],
 ];
+
+const REASON_NAMES = new Map([
+  [ANY_REASON, "Any reason"],
+  [LOOPS, "Only those that loop"],
+]);
 
 export const chosenOrder = () => (ORDERS.find(([name]) => name === view().order) ?? ORDERS[0])[0];
 
@@ -42,10 +47,10 @@ export function filters() {
     "div.toolbar",
     { hidden: true },
     [role, slice, reason, order].map((each) => each.element),
-    h("span.stepper", previous, from.element, "–", to.element, later),
+    h("span.stepper", h("small", "Steps"), previous, from.element, "–", to.element, later),
   );
 
-  function show({ stored, scope: shown }) {
+  function show({ stored, reason: chosenReason, scope: shown }) {
     scope = shown;
     element.hidden = !stored.roles.length;
     const roles = [...new Set([scope.role, ...stored.roles])];
@@ -64,9 +69,11 @@ export function filters() {
     );
     slice.show([...options], JSON.stringify(scope.slice));
 
-    const reasons = [...new Set([...stored.reasons, view().reason].filter(Boolean))];
-    const named = reasons.map((name) => [name, `Reason: ${spaced(name)}`]);
-    reason.show([["", "Any reason"], ...named], view().reason ?? "");
+    const reasons = [...new Set([ANY_REASON, ...stored.reasons, LOOPS, chosenReason])];
+    reason.show(
+      reasons.map((name) => [name, REASON_NAMES.get(name) ?? `Reason: ${spaced(name)}`]),
+      chosenReason,
+    );
     order.show(ORDERS, chosenOrder());
     [from, to].forEach((box) => box.render());
 

@@ -3,7 +3,7 @@
 import { link, view } from "../address.js";
 import { h } from "../dom.js";
 import { integer } from "../format.js";
-import { EVERY_SLICE } from "./selection.js";
+import { ANY_REASON, EVERY_SLICE } from "./selection.js";
 
 const code = (text) => h("code", text);
 
@@ -31,7 +31,7 @@ export function howToWiden({ stored, scope }) {
     return h(
       "p",
       "No rollouts of these steps match.",
-      way({ slice, reason: null }, "Show them all."),
+      way({ slice, reason: ANY_REASON }, "Show them all."),
     );
   }
   const distance = (step) => Math.abs(step - (scope.to ?? scope.from));

@@ -37,9 +37,10 @@ export function responseCard(response) {
     k3 != null && figure("k3", number(k3)),
     reward != null && figure("reward", number(reward)),
     parts.length > 1 && parts.map(([name, value]) => figure(name, number(value))),
-    h("small", plural(tokens, "token"), rejected > 0 && `, ${integer(rejected)} rejected`),
   ];
   const origin = [
+    plural(tokens, "token"),
+    rejected > 0 && `${integer(rejected)} rejected`,
     `step ${integer(step)}`,
     `rank ${rank}`,
     ...Object.entries(labels)
@@ -53,8 +54,8 @@ export function responseCard(response) {
   const group = response.group != null && h("a", "Compare its group");
   const element = h(
     "section.card.response",
-    h("div.facts", figures, response.loops && h("span.badge.suspect", "loops"), badges, group),
-    h("div.facts", h("small", visible(origin.filter(Boolean).join(" · ")))),
+    h("div.facts", figures, response.loops && h("span.badge.suspect", "loops"), group),
+    h("div.facts", h("small", badges, visible(origin.filter(Boolean).join(" · ")))),
     promptOf(response),
     tokenBox(response),
     omitted > 0 &&

@@ -8,6 +8,12 @@ import { stepsShown } from "../views/subject.js";
 /** The value of `slice` that sets an alert's suspect aside. Any other is LABEL=VALUE. */
 export const EVERY_SLICE = "all";
 
+/** Two values of `reason` that the sidecar does not have: every response, and those that loop. */
+export const [ANY_REASON, LOOPS] = ["any", "loops"];
+
+export const reasonQuery = (reason) =>
+  reason === LOOPS ? { loops: true } : { reason: reason === ANY_REASON ? null : reason };
+
 export const sliceName = (slice) => slice.replace("=", " ");
 
 /** A group is numbered within its step and rank, so the address holds all three. */
@@ -39,7 +45,7 @@ function suspectSlices(alert, stored) {
 
 /**
  * A message if there is nothing to show. Otherwise `scope`, the query that the diagnosis and the
- * list share, and `stored`: the roles, steps, slices and reasons that there are to choose from.
+ * list share, the list's `reason`, and `stored`: the roles, steps, slices and reasons on offer.
  */
 export async function selection() {
   const now = view();
@@ -54,7 +60,7 @@ export async function selection() {
     attempt: attemptOf(alert, role),
     ...windowOf(now, alert),
   });
-  const look = (role) => get("rollouts", { ...queryFor(role), limit: 1, tokens: false });
+  const look = (role) => get("rollouts", { ...queryFor(role), limit: 0, tokens: false });
   const wanted = now.role ?? alert?.role;
   let stored = await look(wanted);
   // The trainer and the driver count the same steps, and either may be the one that sends rollouts.
@@ -63,5 +69,6 @@ export async function selection() {
 
   const chosen = now.slices.length ? now.slices : suspectSlices(alert, stored);
   const slice = chosen.filter((each) => each !== EVERY_SLICE);
-  return { stored, scope: { ...queryFor(stored.role ?? wanted), slice } };
+  const reason = now.reason ?? (alert?.metric === "repetition_fraction" ? LOOPS : ANY_REASON);
+  return { stored, reason, scope: { ...queryFor(stored.role ?? wanted), slice } };
 }

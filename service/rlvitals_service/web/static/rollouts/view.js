@@ -9,7 +9,7 @@ import { diagnosisCards } from "./diagnosis.js";
 import { chosenOrder, filters } from "./filters.js";
 import { howToEnrich, howToSend, howToWiden } from "./help.js";
 import { responseCard } from "./response.js";
-import { groupQuery, selection } from "./selection.js";
+import { groupQuery, reasonQuery, selection } from "./selection.js";
 import { legend } from "./shades.js";
 
 const PAGE = 16;
@@ -39,11 +39,13 @@ function responseList(onMore) {
     fill(title, h("h2", count, isGroup && " kept of one prompt's group"), leave);
     head.hidden = !responses.length;
     more.hidden = responses.length >= total;
+    const hasSwitched = previous.size > 0 && isGroup !== grid.classList.contains("side-by-side");
     grid.classList.toggle("side-by-side", isGroup);
     arrange(
       grid,
       [...cards.values()].map((card) => card.element),
     );
+    if (hasSwitched) head.scrollIntoView();
   }
 
   return { element: h("div", head, help, grid, more), show, explain: (text) => fill(help, text) };
@@ -65,14 +67,19 @@ export function rolloutsView() {
     problem.hidden = !message;
   }
 
+  /** If it fails, the responses are still worth showing. */
   async function loadDiagnosis({ scope, stored }) {
     const key = JSON.stringify([scope, stored.total]);
-    if (key !== diagnosed.key) diagnosed = { key, reply: await get("diagnosis", scope) };
-    return diagnosed.reply;
+    try {
+      if (key !== diagnosed.key) diagnosed = { key, reply: await get("diagnosis", scope) };
+      return diagnosed.reply;
+    } catch (error) {
+      return { findings: [], failure: `The diagnosis did not load. ${error.message}` };
+    }
   }
 
-  async function loadList({ scope, stored }, group) {
-    const query = { ...scope, ...(group ?? { reason: view().reason, order: chosenOrder() }) };
+  async function loadList({ scope, stored, reason }, group) {
+    const query = { ...scope, ...(group ?? { ...reasonQuery(reason), order: chosenOrder() }) };
     const key = JSON.stringify(query);
     if (key !== listed.key) listed = { key, pagesWanted: 1 };
     if (stored.total !== listed.stored) listed = { ...listed, stored: stored.total, pages: [] };
@@ -102,7 +109,7 @@ export function rolloutsView() {
       loadList(found, group),
     ]);
     if (isOutdated()) return;
-    say(null);
+    say(reply.failure);
     content.hidden = false;
     diagnosis.show(reply, scope.slice).catch((error) => say(error.message));
     list.show(responses, total, !!group);
