@@ -17,29 +17,19 @@ function promptOf({ prompt }) {
 }
 
 export function responseCard(response) {
-  const {
-    step,
-    rank,
-    id,
-    labels,
-    reasons,
-    reward,
-    rewards,
-    k3,
-    tokens,
-    mask,
-    omitted_tokens: omitted,
-  } = response;
+  const { step, rank, id, labels, reasons, reward, rewards, k3 } = response;
+  const { tokens, mask, omitted_tokens: omitted } = response;
   const figure = (name, value) => h("span", h("small", visible(name), " "), h("b", value));
   const rejected = mask.filter((_, index) => isRejected(response, index)).length;
-  const parts = Object.entries(rewards ?? {});
+  const parts = Object.entries(rewards).filter(([name]) => name !== "reward");
   const figures = [
     k3 != null && figure("k3", number(k3)),
     reward != null && figure("reward", number(reward)),
-    parts.length > 1 && parts.map(([name, value]) => figure(name, number(value))),
+    parts.map(([name, value]) => figure(name, number(value))),
   ];
   const origin = [
     plural(tokens, "token"),
+    mask.length > tokens && `${integer(mask.length - tokens)} more from the environment`,
     rejected > 0 && `${integer(rejected)} rejected`,
     `step ${integer(step)}`,
     `rank ${rank}`,
@@ -64,8 +54,9 @@ export function responseCard(response) {
 
   /** The link keeps the other parameters of the address, so it is written again when they change. */
   function render(isInGroup) {
-    if (group)
-      Object.assign(group, { href: link({ group: groupKey(response) }), hidden: isInGroup });
+    if (!group) return;
+    group.href = link({ group: groupKey(response) });
+    group.hidden = isInGroup;
   }
 
   return { element, render };

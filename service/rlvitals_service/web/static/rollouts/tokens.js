@@ -10,6 +10,7 @@ import { quoted, visible } from "./text.js";
 
 const [SHORTEST_BLOCK, LONGEST_BLOCK] = [200, 600];
 const OVERVIEW_CELLS = 150;
+const DECIMALS = 5; // Log-probs arrive with six, so the sixth of a difference is noise.
 const BLANK = "\u00a0\u00a0\u200b"; // A token without text: two spaces, where a line may end.
 
 /** Each block's first token and its end. A block ends a line, so it prefers to end at a newline. */
@@ -52,7 +53,12 @@ function describeToken(response, index) {
           "table",
           side("Trainer log-prob", logp[index]),
           sampled && side("Sampler log-prob", sampled[index]),
-          ratio != null && row("Log-ratio", number(ratio), `×${number(Math.exp(ratio))}`),
+          ratio != null &&
+            row(
+              "Log-ratio",
+              number(Number(ratio.toFixed(DECIMALS))),
+              `×${number(Math.exp(ratio))}`,
+            ),
           entropy && row("Entropy", number(entropy[index])),
           lag && row("Version lag", number(lag[index])),
         )

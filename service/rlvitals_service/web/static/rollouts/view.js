@@ -18,6 +18,8 @@ function responseList(onMore) {
   const [title, help, grid] = [h("div"), h("div.card.help"), h("div.responses")];
   const head = h("div.listing", { hidden: true }, title, legend());
   const more = h("button.more", { hidden: true, onclick: onMore }, "Show more");
+  // A sender need not number its responses, so only the whole content identifies one.
+  const keys = new WeakMap();
   let cards = new Map();
 
   /** A response that is shown already keeps its card, with its scrolling and selection. */
@@ -25,9 +27,8 @@ function responseList(onMore) {
     const previous = cards;
     cards = new Map();
     for (const response of responses) {
-      const { step, rank, attempt, index, k3, length } = response;
-      let key = JSON.stringify([step, rank, attempt, index, k3, length]);
-      while (cards.has(key)) key += "+"; // A program that posts its own need not number them.
+      let key = getOrCreate(keys, response, () => JSON.stringify(response));
+      while (cards.has(key)) key += "+"; // Two can be equal in every field.
       cards.set(
         key,
         getOrCreate(previous, key, () => responseCard(response)),
