@@ -1,0 +1,1 @@
+"""Batches that a pretrained model really sampled under each cause of a mismatch."""
