@@ -1,6 +1,6 @@
 """Loads the pretrained model in each version that a case needs, and scores as a trainer does."""
 
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -27,7 +27,25 @@ def load_model(name: str, checkpoint: Checkpoint):
     model.requires_grad_(False)
     if checkpoint.bits:
         _quantise(model, checkpoint.bits)
+    _accumulate_in_float32(model)
     return model
+
+
+def _accumulate_in_float32(model) -> None:
+    """Multiplies bfloat16 matrices in float32, and rounds the result to bfloat16.
+
+    That is the arithmetic of a bfloat16 product. PyTorch's own kernel for it is several times
+    slower on a CPU without bfloat16 instructions.
+    """
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear | Conv1D) and module.weight.dtype == torch.bfloat16:
+            matrix = (module.weight.T if isinstance(module, Conv1D) else module.weight).float()
+            bias = None if module.bias is None else module.bias.float()
+            module.forward = partial(_linear, matrix=matrix, bias=bias)
+
+
+def _linear(inputs, matrix, bias):
+    return torch.nn.functional.linear(inputs.float(), matrix, bias).to(inputs.dtype)
 
 
 def _train(model, tokenizer, learning_rate: float) -> None:
