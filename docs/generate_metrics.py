@@ -17,7 +17,7 @@ INTRODUCTION = f"""\
 - A NaN or infinite input goes into `nonfinite`, not `count`. The rejection rates count it anyway.
 - A log-ratio is clamped to ±{catalog.LOG_RATIO_LIMIT:g} before every use but the vetoes'.
 - Any other name is welcome too, and is pooled in the same way.
-- Evaluations go in the role `eval`. Their scores are `reward` and `reward/NAME`, and higher is better.
+- Evaluations go in the role `eval`. Their scores are `reward` and `reward/NAME`. Higher is better.
 
 Every metric is a `Summary`. Summaries merge with `+`, in any order.
 

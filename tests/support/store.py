@@ -17,6 +17,7 @@ from tests.support.responses import upload_body
 class Store:
     def __init__(self, folder, url=None):
         self.folder, self.url = folder, url
+        folder.mkdir(parents=True, exist_ok=True)  # PostgreSQL has no need of it, but exports do.
         self.database = Database(folder, url)
         self.now = 1000.0
 

@@ -81,7 +81,7 @@ def late_onset(gap: LogOddsGap) -> tuple[CauseFinding, Array] | None:
 
 
 def early_gap(gap: LogOddsGap, is_large: bool) -> CauseFinding | None:
-    """A gap that is largest on the first tokens. `is_large` says that it exceeds rounding overall."""
+    """A gap that is largest on the first tokens. `is_large`: it exceeds rounding overall."""
     opening = gap.tokens.position < _OPENING
     if min(opening.sum(), (~opening).sum()) < _LEAST_TOKENS:
         return None

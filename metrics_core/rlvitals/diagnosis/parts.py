@@ -58,7 +58,7 @@ def suspects(tokens: TokenTable, labels: Sequence[Mapping[str, str]]) -> Suspect
 
 
 def _split(totals: Array, counts: Array) -> tuple[Array, float, float]:
-    """Cut groups in two by their mean log gap: the higher ones, their ratio, the variance explained."""
+    """Cut groups in two by mean log gap: the higher ones, their ratio, the variance explained."""
     order = np.argsort(totals / counts.clip(1))
     below, low_total = counts[order].cumsum()[:-1], totals[order].cumsum()[:-1]
     above, high_total = counts.sum() - below, totals.sum() - low_total

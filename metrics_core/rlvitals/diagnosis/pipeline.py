@@ -94,10 +94,10 @@ def _findings(tokens: TokenTable, labels: Sequence[Mapping[str, str]]) -> list[C
 def _judge(tokens: TokenTable) -> list[CauseFinding]:
     found: dict[str, CauseFinding] = {}
     for check in _BOOKKEEPING:
-        if np.isfinite(tokens.x).any() or check is values.not_logprobs:
-            if repair := check(tokens):
-                found.setdefault(repair[0].cause, repair[0])
-                tokens = repair[1]
+        can_run = np.isfinite(tokens.x).any() or check is values.not_logprobs
+        if can_run and (repair := check(tokens)):
+            found.setdefault(repair[0].cause, repair[0])
+            tokens = repair[1]
     paired = tokens.where(np.isfinite(tokens.x))
     if len(paired):
         rest = _judge_by_lag(paired)

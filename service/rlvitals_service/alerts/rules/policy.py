@@ -131,7 +131,7 @@ REPETITION = SeriesRule(
         WatchedMetric("repetition_fraction", in_clusters_of(4)),
         Detector("share", min_change=0.05, min_ratio=2, limit=0.3, creep_factor=4, climb_factor=4),
     ),
-    advice=unless_updates_grew(
+    advice=unless_a_symptom(
         "The policy repeats itself: read the rollouts that loop, and check whether the reward "
         "pays for length, and the sampling temperature."
     ),
