@@ -1,6 +1,6 @@
 """Scores `rlvitals.diagnose` on a folder of batches that `benchmarks.mismatch.sample` made.
 
-    python -m benchmarks.mismatch.score batches/test
+python -m benchmarks.mismatch.score batches/test
 """
 
 import argparse

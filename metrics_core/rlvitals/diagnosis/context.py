@@ -80,14 +80,20 @@ def late_onset(gap: LogOddsGap) -> tuple[CauseFinding, Array] | None:
     return finding, ~late
 
 
+def fades_steeply(gap: LogOddsGap) -> bool:
+    """Whether an early gap points to the prompt more than to the weights."""
+    first, later, score = _contrast(gap, gap.tokens.position < _OPENING)
+    return score >= 3 and first >= 2 * later
+
+
 def early_gap(gap: LogOddsGap, is_large: bool) -> CauseFinding | None:
     """A gap that is largest on the first tokens. `is_large`: it exceeds rounding overall."""
     opening = gap.tokens.position < _OPENING
     if min(opening.sum(), (~opening).sum()) < _LEAST_TOKENS:
         return None
     first, later, score = _contrast(gap, opening)
-    if is_large:
-        stands_out = score >= 2 and first >= 1.3 * later
+    if is_large:  # Something is wrong, and even a slight fade leaves the prompt a suspect.
+        stands_out = score >= 1 and first >= 1.3 * later
     else:  # In long responses, the first tokens hardly move the total.
         stands_out = score >= 4 and first >= max(0.25, 2.5 * (later + gap.slack))
     if not stands_out:

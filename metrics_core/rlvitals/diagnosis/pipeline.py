@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from rlvitals.diagnosis import alignment, context, parts, plots, sampling, values, weights
+from rlvitals.diagnosis import alignment, context, parts, sampling, values, weights
 from rlvitals.diagnosis.results import CauseFinding, Diagnosis
 from rlvitals.diagnosis.tokens import LogOddsGap, TokenTable
 from rlvitals.rollouts import Response, Rollouts
@@ -71,13 +71,16 @@ def _findings(tokens: TokenTable, labels: Sequence[Mapping[str, str]]) -> list[C
     is_vague = whole[0].cause in (*_NO_FAULT, "weights", "prompt")
     if suspects.label is None and not is_vague and whole[0].cause != "temperature":
         return whole
-    inside, outside = (_judge(tokens.where(each)) for each in (suspects.chosen, ~suspects.chosen))
+    others = tokens.where(~suspects.chosen)
+    if not _can_compare(others):
+        return whole
+    inside, outside = _judge(tokens.where(suspects.chosen)), _judge(others)
     elsewhere = {each.cause for each in outside}
     confined = [each for each in inside if each.cause not in (*_NO_FAULT, *elsewhere)]
     if suspects.label is None and whole[0].cause in _NO_FAULT:
         # Responses that were picked for their large gap prove nothing by its size.
         confined = [each for each in confined if each.cause not in ("weights", "prompt")]
-    if not confined or "unknown" in elsewhere:
+    if not confined:
         return whole
     for finding in confined:
         finding.evidence = (
@@ -117,12 +120,12 @@ def _judge_by_lag(tokens: TokenTable) -> list[CauseFinding]:
     if is_stale.sum() < _LEAST_UNSURE_TOKENS:
         return _judge_gap(tokens)
     fresh = tokens.where(~is_stale)
-    found = _judge_gap(fresh) if len(fresh) else []
-    if not found or found[0].cause == "unknown":
+    if not _can_compare(fresh):
         return _judge_gap(tokens)
+    found = _judge_gap(fresh)
     if stale := weights.staleness(fresh, tokens.where(is_stale)):
-        return [*(each for each in found if each.cause != "none"), stale]
-    if found[0].cause == "none":  # A slight fault may show only with all the tokens.
+        return [*(each for each in found if each.cause not in _NO_FAULT), stale]
+    if found[0].cause in _NO_FAULT:  # A slight fault may show only with all the tokens.
         pooled = _judge_gap(tokens)
         return found if pooled[0].cause == "unknown" else pooled
     return found
@@ -173,22 +176,22 @@ def _judge_remainder(tokens: TokenTable, gap: LogOddsGap) -> list[CauseFinding]:
     early = context.early_gap(gap, is_large)
     if is_large:
         models = weights.different_models(tokens, gap, bulk)
-        return [early, models] if early else [models]
+        if not early:
+            return [models]
+        return [early, models] if context.fades_steeply(gap) else [models, early]
     if early:
         return [early]
     if is_repaired:
         return []
-    if unreported := sampling.unreported_sampling(tokens, sampler_agrees=bulk.is_small):
+    if unreported := sampling.unreported_sampling(tokens, sampler_agrees=True):
         return [unreported]
-    if bulk.is_small:
-        return [weights.rounding(gap, bulk)]
-    finding = _unknown(
-        f"k3 is {bulk.value:.2g} ± {bulk.error:.2g} without its largest tokens. That may be more "
-        "than rounding, but it rests on few responses, and no cause fits.",
-        "Pass more responses, or a list of several batches.",
-    )
-    finding.plot = plots.whole_gap("No cause fits", gap)
-    return [finding]
+    return [weights.rounding(gap, bulk) if bulk.is_small else weights.undecided(gap, bulk)]
+
+
+def _can_compare(tokens: TokenTable) -> bool:
+    """Whether there are enough tokens for the absence of a finding to mean something."""
+    unsure = np.isfinite(tokens.x) & (np.minimum(tokens.p, tokens.q) < -0.02)
+    return np.count_nonzero(unsure) >= _LEAST_UNSURE_TOKENS and tokens.sequences_with(unsure) >= 2
 
 
 def _unknown(evidence: str, fix: str) -> CauseFinding:

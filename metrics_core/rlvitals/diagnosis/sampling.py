@@ -110,8 +110,13 @@ def truncated_sampling(tokens: TokenTable) -> CauseFinding | None:
     missing = -float(excess.mean())
     lost = gained + missing
     # Where models differ a lot, the rare tokens that restore the mean of 1 may not have been drawn.
-    most_gained = lost * (0.7 if gained < 0.04 else 0.3)
-    if missing < max(0.002, SIGNIFICANT * tokens.standard_error(excess)) or gained > most_gained:
+    most_gained = lost * (0.6 if gained < 0.04 else 0.3)
+    # Top-k cuts much at a few positions, which inflates the standard error. Noise has two like
+    # sides, so the side that truncation leaves alone gives a second measure of it.
+    score = missing / tokens.standard_error(excess)
+    noise = np.sqrt(2 * np.square(np.maximum(excess, 0)).mean() / len(excess))
+    is_significant = score >= SIGNIFICANT or (score >= 3.5 and missing >= 2 * SIGNIFICANT * noise)
+    if missing < 0.002 or gained > most_gained or not is_significant:
         return None
     # Top-p keeps just over its mass wherever the distribution is wide, so x piles up at a floor.
     wide = tokens.x[tokens.q < -3]

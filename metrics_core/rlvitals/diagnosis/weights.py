@@ -1,4 +1,8 @@
-"""A gap without structure: rounding if it is small, and else a difference between the models."""
+"""A gap without structure: rounding if it is small, and a difference between the models if large.
+
+In between, one batch can't tell. bfloat16 keeps 8 significant bits, so the rounding of a logit grows
+with its size, which log-probs don't show. And slight quantisation is itself only rounding.
+"""
 
 from dataclasses import dataclass
 
@@ -8,8 +12,9 @@ from rlvitals.diagnosis import plots
 from rlvitals.diagnosis.results import CauseFinding
 from rlvitals.diagnosis.tokens import LogOddsGap, TokenTable
 
-_ROUNDING_K3 = 0.005  # bfloat16 on both sides reaches about 0.003.
-_ROUNDING_GAP = 0.2  # The same for the median gap in log-odds.
+_USUAL_ROUNDING_K3 = 0.005  # With bfloat16 on both sides, most models stay under 0.003.
+_COARSE_ROUNDING_K3 = 0.015  # Models with large logits come closer to this, prime-rl's limit.
+_COARSE_ROUNDING_GAP = 0.3  # The same for the median gap in log-odds.
 _SYNC_FIX = (
     "Check that every sampler gets each weight update, adapters included. Score a batch right "
     "after a sync: a gap that remains comes from quantisation (`rollout.quantization` in verl), "
@@ -25,12 +30,12 @@ class BulkK3:
 
     Attributes:
         error: Its standard error.
-        limit: The most that rounding explains.
+        magnification: How much a low temperature may have enlarged the k3 of rounding.
     """
 
     value: float
     error: float
-    limit: float
+    magnification: float
 
     @classmethod
     def of(cls, tokens: TokenTable) -> "BulkK3":
@@ -38,21 +43,26 @@ class BulkK3:
         k3 = np.minimum(tokens.k3, np.partition(tokens.k3, rank)[rank])
         # A low temperature magnifies the rounding of logits, and shows as confident tokens.
         doubt = -float(np.expm1(np.minimum(tokens.p, 0)).mean())
-        limit = _ROUNDING_K3 * float(np.clip(0.2 / max(doubt, 1e-6), 1, 2))
-        return cls(float(k3.mean()), tokens.standard_error(k3), limit)
+        magnification = float(np.clip(0.2 / max(doubt, 1e-6), 1, 2))
+        return cls(float(k3.mean()), tokens.standard_error(k3), magnification)
+
+    @property
+    def limit(self) -> float:
+        """The most that rounding explains."""
+        return _COARSE_ROUNDING_K3 * self.magnification
 
     @property
     def is_large(self) -> bool:
-        return self.value > 1.2 * self.limit and self.value - 2 * self.error > 0.8 * self.limit
+        return self.value > self.limit and self.value - 2 * self.error > 2 / 3 * self.limit
 
     @property
     def is_small(self) -> bool:
-        return self.value <= 1.2 * self.limit
+        return self.value <= _USUAL_ROUNDING_K3 * self.magnification
 
 
 def remains(gap: LogOddsGap) -> bool:
     """Whether more is left than rounding and the repairs so far explain."""
-    return gap.median > _ROUNDING_GAP + gap.slack
+    return gap.median > _COARSE_ROUNDING_GAP + gap.slack
 
 
 def different_models(tokens: TokenTable, gap: LogOddsGap, bulk: BulkK3) -> CauseFinding:
@@ -78,7 +88,7 @@ def staleness(fresh: TokenTable, stale: TokenTable) -> CauseFinding | None:
     """The part of the gap that only the tokens from older versions have."""
     engine, lagging = BulkK3.of(fresh), BulkK3.of(stale)
     excess = lagging.value - engine.value
-    if not lagging.is_large or excess < max(
+    if lagging.is_small or excess < max(
         engine.value / 2, 3 * np.hypot(engine.error, lagging.error)
     ):
         return None
@@ -95,6 +105,19 @@ def staleness(fresh: TokenTable, stale: TokenTable) -> CauseFinding | None:
             "k3",
             {"none": engine.value, "1 or more": lagging.value},
         ),
+    )
+
+
+def undecided(gap: LogOddsGap, bulk: BulkK3) -> CauseFinding:
+    return CauseFinding(
+        "unknown",
+        f"k3 is {bulk.value:.2g} ± {bulk.error:.2g} without its largest tokens, and the gap has no "
+        "structure. That is more than most models' rounding. But bfloat16 on a model with large "
+        "logits can explain it, and so can weights that differ slightly.",
+        "Score a batch right after a weight sync, or pass `lag`: a gap from stale weights is gone "
+        "at lag 0. If it remains, compute the output layer in float32 on both sides, which "
+        "shrinks a gap from rounding. More responses may also show a cause.",
+        plots.whole_gap("A moderate gap without structure", gap),
     )
 
 
