@@ -159,7 +159,9 @@ def _judge_gap(tokens: TokenTable) -> list[CauseFinding]:
         limit = "turn" if finding.cause == "prompt" else "position"
         early = getattr(tokens, limit) <= getattr(gap.tokens, limit)[before].max()
         earlier = _judge_gap(tokens.where(early))
-        return [finding, *(e for e in earlier if e.cause not in (*_NO_FAULT, finding.cause))]
+        # Responses with longer prompts reach a position sooner, which leaves some gap before it.
+        implied = ("weights", "position") if finding.cause == "position" else ("prompt",)
+        return [finding, *(e for e in earlier if e.cause not in (*_NO_FAULT, *implied))]
     if scaled := sampling.temperature(tokens, gap, is_truncated=truncated is not None):
         found.append(scaled[0])
         gap = scaled[1]

@@ -1,6 +1,6 @@
 """A gap without structure: rounding if it is small, and a difference between the models if large.
 
-In between, one batch can't tell. bfloat16 keeps 8 significant bits, so the rounding of a logit grows
+In between, one batch can't tell. bfloat16 keeps 8 significant bits, so a logit's rounding grows
 with its size, which log-probs don't show. And slight quantisation is itself only rounding.
 """
 
@@ -109,15 +109,21 @@ def staleness(fresh: TokenTable, stale: TokenTable) -> CauseFinding | None:
 
 
 def undecided(gap: LogOddsGap, bulk: BulkK3) -> CauseFinding:
+    size = f"k3 is {bulk.value:.2g} ± {bulk.error:.2g} without its largest tokens"
+    plot = plots.whole_gap("No cause fits", gap)
+    if bulk.value > bulk.limit:
+        evidence = f"{size}. That is more than rounding, but it rests on few responses."
+        fix = "Read the responses with the largest k3, and pass more responses or several batches."
+        return CauseFinding("unknown", evidence, fix, plot)
     return CauseFinding(
         "unknown",
-        f"k3 is {bulk.value:.2g} ± {bulk.error:.2g} without its largest tokens, and the gap has no "
-        "structure. That is more than most models' rounding. But bfloat16 on a model with large "
-        "logits can explain it, and so can weights that differ slightly.",
+        f"{size}, and the gap has no structure. That is more than most models' rounding. But "
+        "bfloat16 on a model with large logits can explain it, and so can weights that differ "
+        "slightly.",
         "Score a batch right after a weight sync, or pass `lag`: a gap from stale weights is gone "
         "at lag 0. If it remains, compute the output layer in float32 on both sides, which "
         "shrinks a gap from rounding. More responses may also show a cause.",
-        plots.whole_gap("A moderate gap without structure", gap),
+        plot,
     )
 
 
