@@ -6,11 +6,13 @@ import sys
 
 import pytest
 
+from rlvitals.reporting import rollout_spool
 from tests.formats.compare import as_far_as
 from tests.formats.make import record
 from tests.support.needs import PATIENCE, ROOT, eventually, free_port, program
 from tests.support.prometheus import samples
 from tests.support.responses import response, upload_body
+from tests.support.rollout_job import run_keeping_every_statistic
 
 RELEASE = "c3d261f"
 PACKAGES = ["metrics_core", "service"]
@@ -78,6 +80,10 @@ def test_this_reporter_works_with_the_old_sidecar(old, new_sidecar, run, tmp_pat
     run_resumed_job(run, sidecar.url, tmp_path / "spool")
     assert_resumed_job_is_whole(sidecar, run)
     eventually(lambda: state(sidecar, run) == "finished")
+
+    warnings = run_keeping_every_statistic(sidecar, "with-rollouts", tmp_path / "spool")
+    assert warnings.count("takes no rollouts") == len(warnings.splitlines()) == 1
+    assert not rollout_spool.find(tmp_path / "spool")
 
 
 def test_the_old_reporter_s_spool_is_synced_whole(old, sidecar, tmp_path):

@@ -12,10 +12,12 @@ from pathlib import Path
 
 import pytest
 
+from rlvitals.reporting import rollout_spool
 from rlvitals_service.errors import DamagedDatabaseError
 from rlvitals_service.store.database import SQLITE_FILE, Database
 from rlvitals_service.store.salvage import salvage
 from tests.support.needs import eventually
+from tests.support.rollout_job import STEPS, run_keeping_every_statistic
 from tests.support.store import Store
 
 PAGE = 8192
@@ -28,19 +30,24 @@ def bulky(step, metrics):
     return {"step": step, "last": True, "stats": stats | {"a": step}}
 
 
+def python_with_tmpfs(folder, size):
+    """An interpreter for whose process alone `folder` is a new file system of this size."""
+    folder.mkdir()
+    mount = f"mount -t tmpfs -o size={size} tmpfs {shlex.quote(str(folder))}"
+    if not shutil.which("unshare") or subprocess.call(["unshare", "-rm", "sh", "-c", mount]):
+        pytest.skip("needs to mount a tmpfs in a user namespace")
+    inside = shlex.quote(f'{mount} && exec "$@"')
+    python = folder.with_name(f"python-{folder.name}")
+    python.write_text(f'#!/bin/sh\nexec unshare -rm sh -c {inside} sh "{sys.executable}" "$@"\n')
+    python.chmod(0o700)
+    return str(python)
+
+
 @pytest.fixture
 def on_small_disk(new_sidecar, tmp_path):
     """A sidecar whose folder is a 24 MiB tmpfs that only it has mounted, and a path to that."""
     folder = tmp_path / "data"
-    folder.mkdir()
-    mount = f"mount -t tmpfs -o size=24m tmpfs {shlex.quote(str(folder))}"
-    if not shutil.which("unshare") or subprocess.call(["unshare", "-rm", "sh", "-c", mount]):
-        pytest.skip("needs to mount a tmpfs in a user namespace")
-    inside = shlex.quote(f'{mount} && exec "$@"')
-    python = tmp_path / "python"
-    python.write_text(f'#!/bin/sh\nexec unshare -rm sh -c {inside} sh "{sys.executable}" "$@"\n')
-    python.chmod(0o700)
-    sidecar = new_sidecar(python=str(python)).start()
+    sidecar = new_sidecar(python=python_with_tmpfs(folder, "24m")).start()
     return sidecar, Path(f"/proc/{sidecar.process.pid}/root{folder}")
 
 
@@ -84,6 +91,20 @@ def test_a_full_disk_is_reported_and_deleting_a_run_frees_it(on_small_disk):
     eventually(lambda: health() != "failing")
     assert push("next", refused).status == 200
     assert [point["mean"] for point in sidecar.points("kept", "a")] == [0, 1]
+
+
+def test_the_last_of_the_sidecar_s_disk_goes_to_statistics(on_small_disk, run, tmp_path):
+    sidecar, _ = on_small_disk
+    run_keeping_every_statistic(sidecar, run, tmp_path / "spool")
+    assert sidecar.get("/v1/rollouts", run=run, limit=0)["total"] == 0
+    assert len(rollout_spool.find(tmp_path / "spool")) == STEPS
+
+
+def test_the_last_of_the_trainer_s_disk_goes_to_statistics(sidecar, run, tmp_path):
+    python = python_with_tmpfs(tmp_path / "spool", "64k")
+    warnings = run_keeping_every_statistic(sidecar, run, tmp_path / "spool", python)
+    assert warnings.count("can't spool rollouts") == len(warnings.splitlines()) == 1
+    assert sidecar.get("/v1/rollouts", run=run, limit=0)["total"] == 4 * STEPS
 
 
 def two_runs(folder):

@@ -10,6 +10,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -24,11 +25,10 @@ from rlvitals.reporting.rollout_uploader import RolloutUploader
 from rlvitals.reporting.transport import Transport
 from rlvitals.reporting.values import whole_number
 from rlvitals.rollouts import packing
-from rlvitals.rollouts.batch import HostBatch, RepetitionMeasurement, nbytes
+from rlvitals.rollouts.batch import HostBatch, nbytes, repetition_stats
 from rlvitals.rollouts.pieces import valid_text
 from rlvitals.rollouts.response import Response
 from rlvitals.rollouts.sampling import Candidate, StepSample, Turns
-from rlvitals.stats import Stats
 from rlvitals.warn_once import WarnOnce
 
 MAX_QUEUE_BYTES = 256 * 2**20
@@ -98,10 +98,12 @@ class RolloutPipeline:
             if not isinstance(logged, LoggedRollouts):
                 yield entry
                 continue
-            repetition = RepetitionMeasurement(logged.rollouts)
+            repetition = None
+            with self._dropping_on_error():  # Later, an error would count as a lost statistic.
+                repetition = repetition_stats(logged.rollouts)
             try:
-                if repetition.is_possible:
-                    yield (step, Stats(repetition), labels, when, *rest)
+                if repetition is not None:
+                    yield (step, repetition, labels, when, *rest)
             finally:
                 self._tasks.put(partial(self._sample, entry, sender()))
 
@@ -127,11 +129,16 @@ class RolloutPipeline:
 
     def _run(self) -> None:
         while (task := self._tasks.get()) and not self._stopped:
-            try:
+            with self._dropping_on_error():
                 task()
-            except Exception as error:
-                self._warnings.warn("bad rollouts", f"dropped rollouts: {error}")
             del task  # It holds a batch, which would otherwise live until the next one comes.
+
+    @contextmanager
+    def _dropping_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._warnings.warn("bad rollouts", f"dropped rollouts: {error}")
 
     def _sample(self, entry: Entry, sender: Identity) -> None:
         raw_step, logged, labels, when, *_ = entry

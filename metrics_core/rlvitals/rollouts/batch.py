@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from rlvitals.rollouts.layout import BatchLayout
 from rlvitals.rollouts.packing import MAX_NAMED_VALUES
 from rlvitals.rollouts.repetition import ends_in_loop
 from rlvitals.rollouts.response import TOTAL_REWARD, Response, token_k3
-from rlvitals.stats import is_per_sequence
+from rlvitals.stats import Stats, is_per_sequence
 from rlvitals.summary import Summary
 
 
@@ -138,7 +139,8 @@ def _named(what: str, columns: Any, reserved: tuple[str, ...] = ()) -> Mapping[s
 
 def nbytes(rollouts: Rollouts) -> int:
     """The memory that `rollouts` keeps alive, roughly."""
-    return sum([each.nbytes for each in rollouts._per_token.values()])
+    arrays = sum([each.nbytes for each in rollouts._per_token.values()])
+    return arrays + sum([each.nbytes for each in rollouts._columns.values()])
 
 
 class _CountedTokens:
@@ -177,26 +179,31 @@ class _CountedTokens:
         return sums
 
 
-class RepetitionMeasurement:
-    """The `Measurement` of `repetition_fraction`, over every response of a batch."""
-
-    def __init__(self, rollouts: Rollouts) -> None:
-        self._rollouts = rollouts
-        self.nbytes = nbytes(rollouts)
-        self.is_possible = "tokens" in rollouts._per_token
+@dataclass
+class _FinishedMeasurement:
+    readings: Readings
+    nbytes: int = 0
 
     def read(self) -> Readings:
-        batch = _CountedTokens(self._rollouts)
-        found = batch.loops()
-        if found is None or not batch.rows:
-            return Readings()
-        loops, by = found.tolist(), {}
-        for label, values in batch.labels.items():
-            parts: dict[str, list[bool]] = {}
-            for row in batch.rows:
-                parts.setdefault(values[row], []).append(loops[row])
-            by[label] = {value: _fraction(flags) for value, flags in parts.items()}
-        return Readings({"repetition_fraction": _fraction([loops[row] for row in batch.rows], by)})
+        return self.readings
+
+
+def repetition_stats(rollouts: Rollouts) -> Stats | None:
+    """`repetition_fraction` over every response, if there are tokens. This waits for the device."""
+    if "tokens" not in rollouts._per_token:
+        return None
+    batch = _CountedTokens(rollouts)
+    found = batch.loops()
+    if found is None or not batch.rows:
+        return None
+    loops, by = found.tolist(), {}
+    for label, values in batch.labels.items():
+        parts: dict[str, list[bool]] = {}
+        for row in batch.rows:
+            parts.setdefault(values[row], []).append(loops[row])
+        by[label] = {value: _fraction(flags) for value, flags in parts.items()}
+    fraction = _fraction([loops[row] for row in batch.rows], by)
+    return Stats(_FinishedMeasurement(Readings({"repetition_fraction": fraction})))
 
 
 def _fraction(flags: list[bool], by: dict[str, dict[str, Summary]] | None = None) -> Summary:

@@ -163,6 +163,8 @@ class ColumnCopy:
                 f"{name} has {found} values but there are {sequences} sequences. Give one for "
                 "each sequence, and repeat a prompt's value for each of its responses."
             )
+        items = self._items if isinstance(self._items, list) else [self._items]
+        self.nbytes = sum(map(_item_bytes, items))
 
     def read(self) -> list[Any]:
         """Python's own values. An item that was an array of several numbers is a list."""
@@ -178,6 +180,15 @@ def _items(values: Any) -> Iterable[Any]:
     if isinstance(values, np.ndarray) and values.ndim == 1:
         return list(values.tolist())
     return list(values.unbind() if is_tensor(values) else values)
+
+
+def _item_bytes(item: Any) -> int:
+    """Roughly the memory of a copied item, such as a prompt's text, messages or token ids."""
+    if isinstance(item, ArrayCopy):
+        return item.nbytes
+    if isinstance(item, list) and item and isinstance(item[0], dict):
+        return sum([sys.getsizeof(message.get("content")) for message in item])
+    return sys.getsizeof(item)
 
 
 def _from_array(array: Any) -> Any:

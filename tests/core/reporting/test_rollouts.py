@@ -1,19 +1,25 @@
 import base64
 import json
 import re
+import sqlite3
 import time
+import zlib
 from collections import Counter
+from contextlib import closing, suppress
 
 import msgspec
 import numpy as np
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from rlvitals import Rollouts
 from rlvitals.reporting import rollout_pipeline, rollout_spool, rollout_uploader
 from rlvitals.rollouts import packing
+from rlvitals.rollouts.batch import nbytes
 from rlvitals_service.cli import app
-from tests.core.reporting.stub import accept, trainer
+from rlvitals_service.store.database import SQLITE_FILE
+from tests.core.reporting.stub import accept, each_once, means, trainer
 from tests.support.patience import ROLLOUTS, stretch
 
 SECRET_TOKEN = 1_234_567_891
@@ -92,6 +98,91 @@ def test_text_leaves_only_with_the_opt_in(
     assert responses(stub)[0].repeated.sum() == 47
     for data in spooled, b"".join(each.body for each in stub.requests):
         assert len(planted(data)) == (3 if opted_in else 0)
+
+
+def stored(sidecar):
+    """Every value in the sidecar's database, decompressed."""
+    with closing(sqlite3.connect(sidecar.data_dir / SQLITE_FILE)) as database:
+        tables = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+        rows = [row for (name,) in tables for row in database.execute(f'SELECT * FROM "{name}"')]
+    values = [each if isinstance(each, bytes) else str(each).encode() for r in rows for each in r]
+    for value in values.copy():
+        with suppress(zlib.error):
+            values.append(zlib.decompress(value))
+    return b" ".join(values)
+
+
+def test_text_reaches_a_real_database_only_with_the_opt_in(new_reporter, new_sidecar, run):
+    sidecar = new_sidecar().start()
+    for step, (text, secrets) in enumerate([(None, 0), (True, 3)]):
+        with new_reporter(
+            sidecar.url, text=text, decode=lambda ids: ["planted word"] * len(ids)
+        ) as reporter:
+            reporter.log(step, secret_batch())
+            reporter.end_step(step)
+        assert sidecar.get("/v1/rollouts", run=run)["total"] == 2 * (step + 1)
+        assert len(planted(stored(sidecar))) == secrets
+
+
+def test_a_flood_into_a_real_sidecar_costs_no_statistic(
+    new_reporter, sidecar, run, monkeypatch, warned
+):
+    monkeypatch.setattr(rollout_pipeline, "MAX_QUEUE_BYTES", 2**20)
+    flood = batch(8, 2000, tokens=np.full((8, 2000), 5))
+    with new_reporter(sidecar.url) as reporter:
+        for step in range(20):
+            for _ in range(500):
+                reporter.log(step, flood)
+            reporter.log(step, {"a": step})
+            reporter.end_step(step)
+        assert reporter.flush(None)
+    assert means(sidecar, run) == each_once(range(20))
+    assert {point["state"] for point in sidecar.points(run, "a")} == {"complete"}
+    assert sidecar.get("/v1/rollouts", run=run, limit=0)["total"]
+    assert ["rollouts are coming faster" in each for each in warned()] == [True]
+
+
+def test_repetition_fraction_pools_the_ranks_responses(new_reporter, sidecar, run):
+    fresh, loop = list(range(100, 160)), [1, 2, 3] * 20
+    counted, ignored = [1] * 60, [0] * 60
+    responses_by_rank = [
+        [(fresh + loop, counted * 2, "a")],
+        [
+            (loop + fresh, counted * 2, "a"),  # It has left its loop.
+            (fresh + loop + [9], counted + ignored + [1], "a"),  # The loop is a tool's output.
+            (fresh + [0] * 60, counted + ignored, "b"),  # Padding.
+            (loop + fresh, counted + ignored, "b"),  # It loops until its mask ends.
+            (loop, ignored, "b"),  # No response.
+        ],
+    ]
+    for rank, rows in enumerate(responses_by_rank):
+        tokens, mask, tasks = zip(*rows, strict=True)
+        with new_reporter(sidecar.url, rank=rank, world_size=2) as reporter:
+            reporter.log(0, Rollouts(mask, None, mask, tokens=tokens, labels={"task": tasks}))
+            reporter.end_step(0)
+    assert means(sidecar, run, "repetition_fraction") == [(0, 2 / 5, 5)]
+    series = sidecar.get("/v1/series", run=run, metric="repetition_fraction", by="task")["series"]
+    by_task = {each["labels"]["task"]: each["points"][0]["mean"] for each in series}
+    assert by_task == pytest.approx({"a": 1 / 3, "b": 1 / 2})
+
+
+@pytest.mark.parametrize("name", ["prompts", "groups"])
+@pytest.mark.parametrize("layout", [np.array, list, lambda rows: [row.tolist() for row in rows]])
+def test_long_prompts_count_towards_the_queue_s_limit(name, layout):
+    prompts = np.zeros((8, 10_000), np.int64)
+    assert nbytes(batch(8, 1, **{name: layout(prompts)})) >= prompts.nbytes
+
+
+def test_a_batch_that_cannot_be_read_costs_no_statistic(new_reporter, sidecar, run, warned):
+    """Offsets on a device are only checked on the reporter's thread, as a meta tensor's are."""
+    ones = torch.ones(8, device="meta")
+    with new_reporter(sidecar.url) as reporter:
+        reporter.log(0, Rollouts(ones, ones, ones, tokens=ones))
+        reporter.log(0, {"a": 0})
+        reporter.end_step(0)
+        assert reporter.flush(None)
+    assert [(p["state"], p["count"]) for p in sidecar.points(run, "a")] == [("complete", 1)]
+    assert ["dropped rollouts" in each for each in warned()] == [True]
 
 
 def test_a_reporter_without_the_opt_in_sends_no_text_beside_one_with_it(new_reporter, stub):

@@ -7,7 +7,7 @@ import pytest
 
 from rlvitals_service import settings
 from rlvitals_service.api.health import registry
-from rlvitals_service.intake import parse
+from rlvitals_service.intake import limits, parse
 from rlvitals_service.sidecar import Sidecar
 from tests.support.prometheus import lint, samples
 
@@ -16,13 +16,15 @@ def test_the_sidecar_counts_its_own_pushes(new_sidecar):
     sidecar = new_sidecar().start()
     for _ in range(2):
         sidecar.push("r", {"seq": 0, "step": 0}, {"seq": 1, "step": 1}, started=1.0)
-    too_many = {"step": 2, "slice": {f"label{n}": "a" for n in range(65)}, "stats": {"a": 1}}
-    refused = sidecar.request("POST", "/v1/push", json={"run": "r", "records": [too_many]})
-    assert refused.status == 422
+    for role in range(1, limits.MAX_ROLES):
+        sidecar.push("r", role=f"role{role}")
+    one_role_too_many = {"run": "r", "role": "last", "records": [{"step": 0}]}
+    assert sidecar.request("POST", "/v1/push", json=one_role_too_many).status == 422
+    stored = 2 + limits.MAX_ROLES - 1
     text = sidecar.get("/metrics")
     own = {name.removeprefix("rlvitals_sidecar_"): v for name, v in samples(text).items()}
-    assert (own["pushes_total"], own["records_total"], own["refusals_total"]) == (2, 2, 1)
-    assert (own["commits_total"], own["waiting_bytes"]) == (3, 0)
+    assert (own["pushes_total"], own["records_total"], own["refusals_total"]) == (stored, 2, 1)
+    assert (own["commits_total"], own["waiting_bytes"]) == (stored + 1, 0)
     assert own["commit_seconds_total"] > 0
     assert not lint(text)
 
