@@ -128,6 +128,16 @@ class Diagnoser:
         ]
 
 
+def would_warn(causes: Sequence[str], k3: float | None, rules: Mapping[str, Rule]) -> bool:
+    """Whether the rule `mismatch` warns of one diagnosis, with no history in which k3 rose."""
+    rule, k3_rule = rules.get(MISMATCH.name), rules.get(mismatch.K3.name)
+    if not isinstance(rule, MismatchRule) or not (faults := rule.unexpected(causes)):
+        return False
+    limit = k3_rule.signals[0].detector.limit if isinstance(k3_rule, SeriesRule) else None
+    is_high = k3 is not None and limit is not None and k3 > limit
+    return is_high or not faults <= {*AMBIGUOUS_CAUSES}
+
+
 def sender_of(tx: Transaction, arrival: reading.Arrival) -> Sender:
     samples = reading.all_samples(tx, Window(arrival.stream, arrival.step, arrival.step))
     return next(sample.sender for sample in samples if sample.id == arrival.id)

@@ -11,6 +11,7 @@ from rlvitals_service.cli import alerts, grafana
 from rlvitals_service.cli.backtest import backtest
 from rlvitals_service.cli.database import backup, migrate
 from rlvitals_service.cli.demo import demo
+from rlvitals_service.cli.diagnose import diagnose
 from rlvitals_service.cli.doctor import doctor
 from rlvitals_service.cli.importing import import_file
 from rlvitals_service.cli.runs import delete, export, runs
@@ -29,6 +30,7 @@ app.add_typer(alerts.app, name="alerts")
 app.add_typer(grafana.app, name="grafana")
 app.command()(backtest)
 app.command()(whatif)
+app.command()(diagnose)
 app.command("import")(import_file)
 app.command()(sync)
 app.command()(export)

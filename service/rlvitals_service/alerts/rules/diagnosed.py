@@ -1,6 +1,6 @@
 """The rule `mismatch`, which fires on what the rollouts' log-probs show, and needs no history."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -37,17 +37,23 @@ class MismatchRule(Rule):
 
     expect: tuple[str, ...] = ()
 
+    def unexpected(self, causes: Collection[str]) -> set[str]:
+        """The faults among a diagnosis' causes that the user has not chosen."""
+        expected, ambiguous = {*self.expect}, {*AMBIGUOUS_CAUSES}
+        if ambiguous <= {*causes} and expected & ambiguous:
+            expected |= ambiguous
+        return {each for each in causes if each in FAULTS} - expected
+
     def diagnose(self, responses: Sequence[Response], has_grown: bool) -> SampleVerdict:
         """`has_grown` says that the gap was at its floor earlier in the launch."""
         found = diagnosis.diagnose(list(responses))
-        is_ambiguous = {*AMBIGUOUS_CAUSES} <= {each.cause for each in found.findings}
-        expected = {*self.expect}
-        if is_ambiguous and expected & {*AMBIGUOUS_CAUSES}:
-            expected |= {*AMBIGUOUS_CAUSES}
+        names = {each.cause for each in found.findings}
+        is_ambiguous = {*AMBIGUOUS_CAUSES} <= names
+        unexpected = self.unexpected(names)
         causes = [
             NamedCause(each.cause, each.evidence, each.fix)
             for each in found.findings
-            if each.cause in FAULTS and each.cause not in expected
+            if each.cause in unexpected
         ]
         if is_ambiguous and has_grown:  # A wrong template would have been there from the start.
             causes = [each for each in causes if each.cause != "prompt"]
