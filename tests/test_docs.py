@@ -5,6 +5,7 @@ import re
 import pytest
 
 from docs import generate_metrics
+from rlvitals.diagnosis import CAUSES
 from rlvitals_service.alerts.rules import BUILT_IN
 from rlvitals_service.settings import Settings
 from tests.support.needs import ROOT
@@ -38,6 +39,11 @@ def test_the_metric_reference_is_current():
 def test_every_setting_is_documented():
     text = (ROOT / "docs/settings.md").read_text()
     assert [name for name in Settings.model_fields if f"`{name}`" not in text] == []
+
+
+def test_every_cause_has_a_row_in_the_manual():
+    text = (ROOT / "docs/diagnosis.md").read_text(encoding="utf-8")
+    assert tuple(re.findall(r"^\| `(\w+)` \|", text, re.MULTILINE)) == CAUSES
 
 
 def test_every_built_in_rule_has_a_runbook_entry_with_an_example():
