@@ -88,18 +88,25 @@ def print_accuracy(batches: list[SampledBatch], found: dict[str, list[str]]) -> 
         print(f"    unknown: {list(first.values()).count('unknown')}")
 
 
-def print_times(batches: list[SampledBatch]) -> None:
-    """One batch of each cause, copied to a million tokens. The best of two runs, in CPU time."""
+def print_times(batches: list[SampledBatch], joined: int) -> None:
+    """One batch of each cause, copied to a million tokens, with `joined` responses in each row."""
     seconds = {}
     for cause, batch in {b.causes[0]: b for b in reversed(batches) if len(b.causes) == 1}.items():
-        copies, runs = -(-1_000_000 // int(batch.arrays["mask"].sum())), []
+        mask = batch.arrays["mask"]
+        copies, rows = -(-1_000_000 // int(mask.sum())), len(mask) // joined
+        arrays = {
+            name: np.tile(values.reshape(rows, -1), (copies, 1))
+            for name, values in batch.arrays.items()
+            if values.ndim == 2
+        }
+        runs = []
         for _ in range(2):
-            rollouts = batch.rollouts(copies)
             start = time.process_time()
-            rv.diagnose(rollouts)
+            rv.diagnose(rv.Rollouts(**arrays))
             runs.append(time.process_time() - start)
         seconds[cause] = min(runs)
-    print("Seconds for a million tokens:", ", ".join(f"{k} {v:.2f}" for k, v in seconds.items()))
+    print(f"CPU seconds for a million tokens in {rows * copies:,} rows, at best of two:")
+    print("   ", ", ".join(f"{cause} {value:.2f}" for cause, value in seconds.items()))
 
 
 def main() -> None:
@@ -117,7 +124,8 @@ def main() -> None:
     print_confusion(batches, found)
     print_accuracy(batches, found)
     if args.time:
-        print_times(batches)
+        print_times(batches, joined=16)
+        print_times(batches, joined=1)
 
 
 if __name__ == "__main__":
