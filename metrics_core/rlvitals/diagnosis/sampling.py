@@ -17,12 +17,13 @@ _PRIOR_FOR_COOLING = 4.0  # In nats of evidence: temperatures below 1 are far mo
 _FLATTENING = 1.08
 _PROCESSED_LOGPROBS = (
     'vLLM needs `logprobs_mode="processed_logprobs"` (`--logprobs-mode` for a server, '
-    "`rollout.logprobs_mode` in verl), and SGLang needs `SGLANG_RETURN_ORIGINAL_LOGPROB` unset."
+    "`actor_rollout_ref.rollout.logprobs_mode` in verl), and SGLang needs "
+    "`SGLANG_RETURN_ORIGINAL_LOGPROB` unset."
 )
 _NO_TRUNCATION = (
-    "`top_p=1.0`, `top_k=0` and `min_p=None` in TRL, or `rollout.top_p=1` and `rollout.top_k=-1` "
-    "in verl. vLLM takes its defaults from the model's `generation_config.json` unless it has "
-    "`--generation-config vllm`."
+    "`top_p=1.0`, `top_k=0` and `min_p=None` in TRL, or `actor_rollout_ref.rollout.top_p=1` "
+    "and `actor_rollout_ref.rollout.top_k=-1` in verl. vLLM takes its defaults from the model's "
+    "`generation_config.json` unless it has `--generation-config vllm`."
 )
 
 
@@ -80,9 +81,9 @@ def temperature(tokens: TokenTable, gap: LogOddsGap, is_truncated: bool) -> GapR
         reading = "the sampler applies it, and the trainer does not"
         fix = (
             "Divide the trainer's logits by the sampler's temperature, or sample at the "
-            "trainer's. TRL's `temperature` and verl's `rollout.temperature` set both sides, so "
-            "look for an override of the sampler's alone, such as TRL's `generation_kwargs` or a "
-            "custom rollout."
+            "trainer's. TRL's `temperature` and verl's `actor_rollout_ref.rollout.temperature` "
+            "set both sides, so look for an override of the sampler's alone, such as TRL's "
+            "`generation_kwargs` or a custom rollout."
         )
     if abs(evidence) < _PRIOR_FOR_COOLING:
         reading += f" (or, less likely, the reverse at {1 / estimate:.2f})"
@@ -177,8 +178,8 @@ def banned_repeats(tokens: TokenTable) -> CauseFinding | None:
 def _penalty(evidence: str, plot: EvidencePlot) -> CauseFinding:
     fix = (
         "Turn off the sampler's penalties, which the trainer does not apply: "
-        "`repetition_penalty=1.0` in TRL, `rollout.repetition_penalty=1.0` in verl, and any "
-        "presence or frequency penalty. vLLM takes its default from the model's "
+        "`repetition_penalty=1.0` in TRL, and any presence or frequency penalty. In verl, look "
+        "at a custom agent loop's `sampling_params`. vLLM takes its default from the model's "
         "`generation_config.json` unless it has `--generation-config vllm`."
     )
     return CauseFinding("penalty", evidence, fix, plot)

@@ -24,9 +24,10 @@ def identical(tokens: TokenTable) -> Repair | None:
         f"The two log-probs are exactly equal on all {known.sum():,} tokens, so no mismatch is "
         "being measured. Two engines normally differ by rounding at least.",
         "Pass the log-probs that the sampler returned as `rollout_logp`, and the trainer's own as "
-        "`logp`. In verl, set `rollout.calculate_log_probs=True`, and note that `bypass_mode` "
-        "makes the old log-probs the sampler's. If the two are equal by design, as with bitwise "
-        "identical kernels, pass `rollout_logp=None`.",
+        "`logp`. In verl, set `actor_rollout_ref.rollout.calculate_log_probs=True`, and note "
+        "that `algorithm.rollout_correction.bypass_mode` makes the old log-probs the sampler's. "
+        "If the two are equal by design, as with bitwise identical kernels, pass "
+        "`rollout_logp=None`.",
         plots.against_trainer("The two sides are the same numbers", tokens.p, {"Tokens": tokens.q}),
     )
     return finding, tokens.with_q(np.full_like(tokens.q, np.nan))

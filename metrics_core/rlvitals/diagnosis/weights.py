@@ -17,10 +17,10 @@ _COARSE_ROUNDING_K3 = 0.015  # Models with large logits come closer to this, pri
 _COARSE_ROUNDING_GAP = 0.3  # The same for the median gap in log-odds.
 _SYNC_FIX = (
     "Check that every sampler gets each weight update, adapters included. Score a batch right "
-    "after a sync: a gap that remains comes from quantisation (`rollout.quantization` in verl), "
-    "from expert routing (`rollout.enable_rollout_routing_replay`), or from a float32 trainer "
-    "whose small updates round away in a bfloat16 engine. If it is expected, correct for it with "
-    "importance weights."
+    "after a sync: a gap that remains comes from quantisation, from expert routing, or from a "
+    "float32 trainer whose small updates round away in a bfloat16 engine. In verl, see "
+    "`quantization` and `enable_rollout_routing_replay` under `actor_rollout_ref.rollout`. If the "
+    "gap is expected, correct for it with importance weights."
 )
 
 
