@@ -82,6 +82,8 @@ class RolloutDump:
                 self._add(str(path), self._arrays(path))
             else:
                 for where, row in _rows(InputFile(path, encoding)):
+                    if not isinstance(row, dict):
+                        raise error_at(where, f"it is not a JSON object. {_HOW_TO_SAVE}")
                     self._add(where, self._as_batch(where, row))
         except OSError as error:
             raise SetupError(f"Can't read {path}: {error.strerror or error}.") from None
@@ -127,10 +129,8 @@ class RolloutDump:
         self._note(f"{problem}, so it was left out.")
         return None
 
-    def _as_batch(self, where: str, row: Any) -> dict[str, Any]:
+    def _as_batch(self, where: str, row: dict[str, Any]) -> dict[str, Any]:
         """A line holds one response, or a batch. Each of NeMo-RL's is a batch of one."""
-        if not isinstance(row, dict):
-            raise error_at(where, f"it is not a JSON object. {_HOW_TO_SAVE}")
         if isinstance(labels := row.get("labels"), dict):
             row |= {_LABEL_PREFIX + name: value for name, value in labels.items()}
         if (name := _name_of("logp", row)) is None:
