@@ -8,6 +8,7 @@ from rlvitals.catalog import EVAL_ROLE
 from rlvitals.integrations.patching import HookRun
 from rlvitals.reporting.identity import DefaultAttempt
 from rlvitals.reporting.reporter import Reporter
+from rlvitals.rollouts.pieces import PieceDecoder
 
 
 class TrainingReporter(Reporter):
@@ -16,6 +17,11 @@ class TrainingReporter(Reporter):
     _evaluations: Reporter | None = None
     """Reports the role `eval`, from the first evaluation until this reporter rests or closes."""
     _is_evaluating = False
+
+    def use_tokenizer(self, tokenizer: Any) -> None:
+        """As `decode=`, for a trainer that loads its tokenizer after the reporter is made."""
+        if self._enabled and self._text and tokenizer is not None:
+            self._decoder = PieceDecoder(tokenizer)
 
     def log_evaluation(self, step: int, values: Mapping[str, Any]) -> None:
         """Report an evaluation in the role `eval`. Only one process may call this."""

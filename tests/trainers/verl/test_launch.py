@@ -26,8 +26,10 @@ def test_settings_reach_the_workers_and_the_user_s_win(ray_init, sidecar, monkey
     monkeypatch.setenv("RLVITALS_TOKEN", "secret")
     monkeypatch.setenv("RLVITALS_RUN", "shell")
     monkeypatch.setenv("RLVITALS_RANK", "3")
+    monkeypatch.setenv("RLVITALS_TEXT", "1")
     given = {"working_dir": None, "env_vars": {"RLVITALS_RUN": "mine"}}
     expected = {"RLVITALS_URL": sidecar.url, "RLVITALS_TOKEN": "secret", "RLVITALS_RUN": "mine"}
+    expected["RLVITALS_TEXT"] = "1"
     assert ray_init(runtime_env=given) == {"working_dir": None, "env_vars": expected}
     assert given["env_vars"] == {"RLVITALS_RUN": "mine"}
     assert ray_init(job_config=object()) is None

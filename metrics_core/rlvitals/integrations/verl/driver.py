@@ -13,6 +13,7 @@ from rlvitals.integrations.patching import HookRun, HookWarnings, PatchedCall, m
 from rlvitals.integrations.training import TrainingReporter, closing_on_error
 from rlvitals.integrations.verl.correction import read_correction
 from rlvitals.integrations.verl.launch import STEP_INFO, StepInfo
+from rlvitals.integrations.verl.responses import TokenIds, read_rollouts
 from rlvitals.integrations.verl.rollouts import (
     ESTIMATORS,
     RolloutColumns,
@@ -77,7 +78,7 @@ def _follow_fit(call: PatchedCall) -> HookRun:
     global current
     current = current or getattr(call["self"], "_rlvitals", None)
     if driver := watching(call["self"]):
-        driver.fits += 1
+        driver.begin_fit()
         try:
             yield from driver.saving.follow_fit(driver.reporter.follow_training())
         finally:
@@ -113,7 +114,7 @@ class VerlDriver:
     Attributes:
         entropy: The call that averaged the current batch's entropy, if there was one.
         correction: The call that corrected the current batch, likewise.
-        read_columns: In V1, fetches the current batch's columns.
+        batch_keys: In V1, what names the current batch in the TransferQueue.
         fits: How often `fit` has been called.
     """
 
@@ -137,11 +138,21 @@ class VerlDriver:
         self._warnings = HookWarnings(self._run)
         self.entropy: PatchedCall | None = None
         self.correction: PatchedCall | None = None
-        self.read_columns: Callable[[], RolloutColumns] | None = None
+        self.batch_keys: Any = None
         self.fits = 0
         self._trained_step: int | None = None
 
-    def on_advantages(self, call: PatchedCall, read_columns: Callable[[], RolloutColumns]) -> None:
+    def begin_fit(self) -> None:
+        self.fits += 1
+        with self._warnings.catching("copying the tokenizer"):  # V1 has none until its `init`.
+            self.reporter.use_tokenizer(self.trainer.tokenizer)
+
+    def on_advantages(
+        self,
+        call: PatchedCall,
+        read_columns: Callable[[], RolloutColumns],
+        read_ids: Callable[[], TokenIds],
+    ) -> None:
         """Report the batch whose advantages `call` is to compute, and run our own estimators."""
         columns = None
         if call["adv_estimator"] in ESTIMATORS:
@@ -150,7 +161,11 @@ class VerlDriver:
                 set_advantages(call, columns, self._warnings)
             call.result, call.skip = call["data"], True
         with self._warnings.catching("measuring rollouts"):
-            self._report(call["data"].batch, columns or read_columns())
+            columns = columns or read_columns()
+            self._report(call["data"].batch, columns)
+        if columns:
+            with self._warnings.catching("logging rollouts"):
+                self._log_rollouts(call["data"].batch, columns, read_ids())
         self.entropy = self.correction = None
 
     def tell_workers(self, extras: MutableMapping[str, Any], ends_step: bool) -> HookRun:
@@ -194,6 +209,19 @@ class VerlDriver:
         limit = self._config.actor_rollout_ref.rollout.response_length
         self.reporter.log(step, length_stats(columns, limit))
         self.reporter.log(step, component_stats(columns))
+
+    def _log_rollouts(self, batch: Any, columns: RolloutColumns, ids: TokenIds) -> None:
+        step, settings = self.trainer.global_steps, self._config.algorithm.get("rollout_correction")
+        rollouts = read_rollouts(
+            batch,
+            columns,
+            ids,
+            step=step,
+            bypass=bool(settings and settings.get("bypass_mode")),
+            entropy=self.entropy,
+            correction=self.correction,
+        )
+        self.reporter.log(step, rollouts)
 
     def _mismatch(self, batch: Any) -> MicroBatch | None:
         if self.correction:

@@ -12,7 +12,17 @@ from rlvitals.reporting.identity import setting
 STEP_INFO = "rlvitals"
 """The key under which a batch carries its `StepInfo`."""
 
-_FORWARDED = ("URL", "TOKEN", "RUN", "ATTEMPT", "ENABLED", "SPOOL_DIR", "OFFLINE", "ON_ALERT")
+_FORWARDED = (
+    "URL",
+    "TOKEN",
+    "RUN",
+    "ATTEMPT",
+    "ENABLED",
+    "SPOOL_DIR",
+    "OFFLINE",
+    "ON_ALERT",
+    "TEXT",
+)
 
 
 class StepInfo(TypedDict):

@@ -6,6 +6,7 @@ from typing import Any
 
 from rlvitals.integrations.patching import HookRun, PatchedCall
 from rlvitals.integrations.verl import driver
+from rlvitals.integrations.verl.responses import TokenIds
 from rlvitals.integrations.verl.rollouts import INVALID_KEY, RolloutColumns
 from rlvitals.integrations.verl.seams import patcher
 
@@ -26,7 +27,8 @@ def _tell_workers(call: PatchedCall) -> HookRun:
 def _on_advantages(call: PatchedCall) -> None:
     watcher, legacy = driver.current, sys.modules["verl.trainer.ppo.ray_trainer"].RayPPOTrainer
     if watcher and isinstance(watcher.trainer, legacy):  # V1 calls this too, on part of its batch.
-        watcher.on_advantages(call, lambda: _columns(call["data"]))
+        data = call["data"]
+        watcher.on_advantages(call, lambda: _columns(data), lambda: _token_ids(data.batch))
 
 
 def _columns(data: Any) -> RolloutColumns:
@@ -40,4 +42,16 @@ def _columns(data: Any) -> RolloutColumns:
         flags=columns.get(INVALID_KEY, missing),
         scored_by=range(len(data)),
         reward_extras=[{key: columns[key][row] for key in extra_keys} for row in range(len(data))],
+        versions=columns.get("min_global_steps", missing),
+    )
+
+
+def _token_ids(batch: Any) -> TokenIds:
+    """Prompts are padded on the left, and responses on the right."""
+    prompts, attended = batch["prompts"], batch["attention_mask"]
+    width = prompts.shape[1]
+    starts, ends = (width - attended[:, :width].sum(-1)).tolist(), attended[:, width:].sum(-1)
+    return TokenIds(
+        prompts=[row[start:] for row, start in zip(prompts, starts, strict=True)],
+        responses=[row[:end] for row, end in zip(batch["responses"], ends.tolist(), strict=True)],
     )

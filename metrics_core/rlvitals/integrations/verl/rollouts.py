@@ -35,6 +35,7 @@ class RolloutColumns:
         scored_by: The row that stands for this row's rollout, since an agent loop may give
             several. None for padding.
         reward_extras: What the reward function returned beside each row's score.
+        versions: The step that made the oldest weights that sampled each row, or None.
     """
 
     groups: Sequence[Any]
@@ -43,6 +44,7 @@ class RolloutColumns:
     flags: Sequence[Any]
     scored_by: Sequence[int | None]
     reward_extras: Sequence[Mapping[str, Any]]
+    versions: Sequence[int | None]
 
     @property
     def final_rows(self) -> list[int]:
@@ -108,16 +110,22 @@ def reward_stats(
 def component_stats(columns: RolloutColumns) -> Stats:
     """Each number that the reward function returned, over the valid rollouts that have it."""
     rows = columns.final_rows
-    extras, valid = [columns.reward_extras[row] for row in rows], columns.valid(rows)
-    stats = Stats()
+    stats, valid = Stats(), columns.valid(rows)
+    for key, scores in reward_components(columns, rows).items():
+        stats += measure({component_name(key): scores}, (valid & scores.isfinite())[:, None])
+    return stats.label({"data_source": [columns.sources[row] for row in rows]})
+
+
+def reward_components(columns: RolloutColumns, rows: list[int]) -> dict[str, Tensor]:
+    """Each number that the reward function returned for `rows`. It is NaN where a row lacks it."""
+    extras, components = [columns.reward_extras[row] for row in rows], {}
     for key in dict.fromkeys(key for extra in extras for key in extra):
         values = [extra.get(key) for extra in extras]
         is_numeric = all(v is None or isinstance(v, Real | np.bool_) for v in values)
         if is_numeric and key not in _NOT_COMPONENTS:
             numbers = [math.nan if value is None else float(value) for value in values]
-            scores = torch.tensor(numbers, dtype=torch.float64)
-            stats += measure({component_name(key): scores}, (valid & scores.isfinite())[:, None])
-    return stats.label({"data_source": [columns.sources[row] for row in rows]})
+            components[key] = torch.tensor(numbers, dtype=torch.float64)
+    return components
 
 
 def _teaches_nothing(rewards: list[float], groups: list[Any]) -> Tensor:

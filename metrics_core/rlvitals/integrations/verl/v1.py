@@ -6,6 +6,7 @@ from typing import Any
 
 from rlvitals.integrations.patching import HookRun, PatchedCall
 from rlvitals.integrations.verl import driver
+from rlvitals.integrations.verl.responses import TokenIds
 from rlvitals.integrations.verl.rollouts import INVALID_KEY, RolloutColumns
 from rlvitals.integrations.verl.seams import patcher
 
@@ -30,20 +31,30 @@ def _tell_workers(call: PatchedCall) -> HookRun:
 
 def _keep_batch_keys(call: PatchedCall) -> None:
     if watcher := driver.watching(call["self"]):
-        watcher.read_columns = lambda: _columns(call["batch"])
+        watcher.batch_keys = call["batch"]
 
 
 def _on_advantages(call: PatchedCall) -> None:
-    if (watcher := driver.current) and watcher.read_columns:
-        watcher.on_advantages(call, watcher.read_columns)
+    if (watcher := driver.current) and (batch := watcher.batch_keys) is not None:
+        watcher.on_advantages(call, lambda: _columns(batch), lambda: _token_ids(batch))
+
+
+def _fetch(batch: Any, names: list[str]) -> Any:
+    """The queue skips the fields that it lacks."""
+    return importlib.import_module("transfer_queue").kv_batch_get(
+        keys=batch.keys, partition_id=batch.partition_id, select_fields=names
+    )
+
+
+def _token_ids(batch: Any) -> TokenIds:
+    fields = _fetch(batch, ["prompts", "responses"])
+    return TokenIds(fields["prompts"].unbind(), fields["responses"].unbind())
 
 
 def _columns(batch: Any) -> RolloutColumns:
-    """Fetch the few small fields that verl leaves behind. The queue skips those that it lacks."""
+    """Fetch the few small fields that verl leaves behind."""
     names = ["uid", "data_source", "extra_fields", INVALID_KEY]
-    fields = importlib.import_module("transfer_queue").kv_batch_get(
-        keys=batch.keys, partition_id=batch.partition_id, select_fields=names
-    )
+    fields = _fetch(batch, names)
     groups, sources, extras, flags = (
         fields.get(name).tolist() if name in fields else [None] * len(batch) for name in names
     )
@@ -54,6 +65,7 @@ def _columns(batch: Any) -> RolloutColumns:
         flags=[_flag(flag, extra or {}) for flag, extra in zip(flags, extras, strict=True)],
         scored_by=_final_rows(batch),
         reward_extras=[(extra or {}).get("reward_extra_info") or {} for extra in extras],
+        versions=[tag.get("min_global_steps") for tag in batch.tags],
     )
 
 
