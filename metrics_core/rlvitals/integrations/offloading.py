@@ -1,5 +1,6 @@
 """Reporting from a process that unmaps its GPU memory between steps."""
 
+import copy
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,14 +8,17 @@ from typing import Any, NamedTuple
 from rlvitals.readings import Readings
 from rlvitals.reporting.reporter import Reporter
 from rlvitals.reporting.values import snapshot, to_python
+from rlvitals.rollouts import Rollouts
 from rlvitals.stats import Stats, nbytes, read
 
 
-def make_reporter(run: str, url: str | None, rank: int, world_size: int) -> Reporter:
+def make_reporter(
+    run: str, url: str | None, rank: int, world_size: int, decode: Any = None
+) -> Reporter:
     """Make a reporter that is safe whether or not this process offloads."""
     # slime and AReaL both set this variable when they offload with torch_memory_saver.
     kind = OffloadingReporter if os.environ.get("TMS_INIT_ENABLE") == "1" else Reporter
-    return kind(run, url, rank=rank, world_size=world_size)
+    return kind(run, url, rank=rank, world_size=world_size, decode=decode)
 
 
 class OffloadingReporter(Reporter):
@@ -29,9 +33,13 @@ class OffloadingReporter(Reporter):
         self._held: list[tuple[int, Any, Mapping[str, Any] | None]] = []
 
     def log(
-        self, step: int, stats: Stats | Mapping[str, Any], slice: Mapping[str, Any] | None = None
+        self,
+        step: int,
+        stats: Stats | Rollouts | Mapping[str, Any],
+        slice: Mapping[str, Any] | None = None,
     ) -> None:
-        self._held.append((step, stats if isinstance(stats, Stats) else snapshot(stats), slice))
+        held = stats if isinstance(stats, Stats | Rollouts) else snapshot(stats)
+        self._held.append((step, held, slice))
 
     def end_step(self, step: int) -> None:
         self._send_held()
@@ -55,10 +63,16 @@ class OffloadingReporter(Reporter):
             try:
                 super().log(step, self._on_host(stats), labels)
             except Exception as error:
-                self._warnings.lose("held log", f"dropped a log that can't be read: {error!r}")
+                # Losing rollouts makes no step partial.
+                tell = self._warnings.warn if isinstance(stats, Rollouts) else self._warnings.lose
+                tell("held log", f"dropped a log that can't be read: {error!r}")
 
-    def _on_host(self, stats: Stats | dict[str, Any]) -> Stats | dict[str, Any]:
+    def _on_host(
+        self, stats: Stats | Rollouts | dict[str, Any]
+    ) -> Stats | Rollouts | dict[str, Any]:
         """Read from the device. An unreadable value of a dict costs only itself."""
+        if isinstance(stats, Rollouts):
+            return copy.deepcopy(stats)  # A copy's arrays are on the host.
         if isinstance(stats, Stats):
             return Stats(_HostMeasurement(read(stats), nbytes(stats)))
         values = {}

@@ -14,8 +14,14 @@ from areal.api.cli_args import MicroBatchSpec, PPOActorConfig
 from areal.engine import fsdp_engine
 from areal.trainer import rl_trainer
 from areal.utils import stats_logger, stats_tracker
-from areal.utils.data import pack_tensor_dict, split_padded_tensor_dict_into_mb_list
+from areal.utils.data import (
+    concat_padded_tensors,
+    pack_tensor_dict,
+    split_padded_tensor_dict_into_mb_list,
+)
 from transformers import Qwen2Config
+
+from tests.support.numbered_tokens import numbered_tokenizer
 
 VOCABULARY, MAX_NEW_TOKENS, MAX_TOKENS = 11, 12, 20
 # A prompt, then turns of the model and of a tool by turns.
@@ -55,6 +61,7 @@ class CpuActor(areal.engine.FSDPPPOActor):
 
     def initialize(self, **_):
         self.table, self.gradients = TABLE.clone().requires_grad_(), []
+        self.tokenizer = numbered_tokenizer(range(VOCABULARY))
 
     def train(self, mode=True):
         pass
@@ -102,7 +109,7 @@ def commit(step, scalars):
     stats_logger.StatsLogger.commit(logger, 0, step, step, scalars)
 
 
-def train(engine, steps=(0, 1), rl_loss_weight=None):
+def train(engine, steps=(0, 1), rl_loss_weight=None, group_size=1):
     """Follow `PPOTrainer.train`, with a teacher if there is a weight. Returns the gradients."""
     engine.initialize(role="actor")
     for step in steps:
@@ -114,6 +121,7 @@ def train(engine, steps=(0, 1), rl_loss_weight=None):
                 "attention_mask": torch.ones_like(sample.mask, dtype=torch.bool),
                 "loss_mask": sample.mask,
                 "logprobs": sample.sampled,
+                "versions": torch.where(sample.mask == 1, 0, -1),
                 "rewards": torch.tensor(sample.reward),
             }
             if engine.config.should_compute_prox_logp():
@@ -122,6 +130,9 @@ def train(engine, steps=(0, 1), rl_loss_weight=None):
             if rl_loss_weight is not None:
                 batch[-1]["teacher_logp"] = 0.5 * sample.old.roll(-1)[None]
                 batch[-1] |= {"rl_loss_weight": rl_loss_weight, "distill_loss_weight": 0.5}
+        if group_size > 1:
+            starts = range(0, len(batch), group_size)
+            batch = [concat_padded_tensors(batch[start : start + group_size]) for start in starts]
         engine.ppo_update(engine.compute_advantages(batch))
         scalars = stats_tracker.export_all(reduce_group=engine.data_parallel_group)
         commit(step, scalars | {"eval-rollout/reward": 9.0})

@@ -14,6 +14,7 @@ from rlvitals.integrations import micro_batch
 from rlvitals.integrations.areal import watch, worker
 from rlvitals.reporting.sharing import close_all
 from tests.support.needs import eventually
+from tests.support.numbered_tokens import numbered_text
 from tests.support.ranks import assert_pooled, on_ranks
 from tests.support.syncs import host_syncs
 
@@ -266,3 +267,48 @@ def test_a_moved_seam_fails_at_set_up(monkeypatch):
     monkeypatch.setattr("areal.trainer.ppo.actor.ppo_actor_loss_fn", lambda logits: None)
     with pytest.raises(RuntimeError, match=r"can't watch .*ppo_actor_loss_fn.*1\.0\.4"):
         watch()
+
+
+def stored_rollouts(sidecar, run, step):
+    """Each of a step's stored responses with its sample, which the ranks took by turns."""
+
+    def all_of_them():
+        found = sidecar.get("/v1/rollouts", run=run, **{"from": step, "to": step})["rollouts"]
+        return len(found) >= len(job.TURNS) and sorted(found, key=lambda r: (r["index"], r["rank"]))
+
+    return list(zip(eventually(all_of_them), job.samples(step), strict=True))
+
+
+def response(sample, values):
+    start = int(sample.mask.argmax())
+    return pytest.approx(values[start:].tolist(), rel=2e-3, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("backend", "options"),
+    [
+        ("fsdp:d2t2", {}),
+        ("fsdp:d1c2", {"env": {"TMS_INIT_ENABLE": "1"}}),
+        ("fsdp:d1", {"use_decoupled_loss": False}),  # AReaL then overwrites the sampler's.
+    ],
+    ids=str,
+)
+def test_each_response_is_sent_once_and_whole(launch, sidecar, run, backend, options):
+    launch(backend, via=lambda train: train(group_size=2), **options)
+    for step in (0, 1):
+        for each, s in stored_rollouts(sidecar, run, step):
+            assert each["logp"] == response(s, s.old)
+            assert each["rollout_logp"] == response(s, s.sampled)
+            assert each["mask"] == response(s, s.mask == 1)
+            assert each["lag"] == [step if counts else None for counts in each["mask"]]
+            assert (each["reward"], each["group"]) == (s.reward, each["index"] // 2)
+            assert each["token_ids"] is each["pieces"] is each["prompt"] is None
+
+
+def test_without_recomputing_there_is_no_comparison_and_text_is_opt_in(launch, sidecar, run):
+    launch(use_decoupled_loss=False, recompute_logprob=False, env={"RLVITALS_TEXT": "1"})
+    for each, s in stored_rollouts(sidecar, run, 1):
+        assert (each["logp"], each["rollout_logp"]) == (response(s, s.sampled), None)
+        start, ids = int(s.mask.argmax()), s.tokens.tolist()
+        assert each["prompt"] == numbered_text(ids[:start])
+        assert "".join(each["pieces"]) == numbered_text(ids[start:])

@@ -31,6 +31,7 @@ DEFAULTS = {
     "data_pad_size_multiplier": 4,
     "check_for_nan_in_loss_and_grad": True,
     "num_rollout": 2,
+    "n_samples_per_prompt": 4,
 }
 
 
@@ -72,6 +73,7 @@ def samples(rollout_id):
         old, gap, ref = 0.2 * torch.randn(3, length, generator=rng)
         made.append(
             SimpleNamespace(
+                index=index,
                 tokens=tokens,
                 logp=logp,
                 entropy=-(table.exp() * table).sum(-1),
@@ -140,6 +142,8 @@ def _rollout_data(rollout_id, without):
         "loss_masks": [s.mask for s in own],
         "rollout_mask_sums": torch.tensor([float(s.mask.sum()) for s in own]),
         "local_raw_reward": [s.reward for s in own],
+        "sample_indices": [s.index for s in own],
+        "source_names": [("math", "code")[s.index // 4] for s in own],
         "truncated": [s.truncated for s in own],
         "log_probs": local("old"),
         "rollout_log_probs": local("sampled"),

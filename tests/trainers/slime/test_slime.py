@@ -12,6 +12,8 @@ import pytest
 import torch
 
 from rlvitals.integrations import micro_batch
+from tests.support.needs import eventually
+from tests.support.numbered_tokens import numbered_text, numbered_tokenizer
 from tests.support.ranks import assert_pooled, on_ranks
 from tests.support.syncs import host_syncs
 
@@ -243,3 +245,62 @@ def test_a_moved_seam_fails_at_set_up(monkeypatch, name):
 def test_a_run_needs_a_name():
     with pytest.raises(ValueError, match="RLVITALS_RUN"):
         init(job.Args())
+
+
+def stored_rollouts(sidecar, run, step):
+    """Each of a step's stored responses with its sample, in slime's order."""
+
+    def all_of_them():
+        found = sidecar.get("/v1/rollouts", run=run, **{"from": step, "to": step})["rollouts"]
+        return len(found) >= len(job.LENGTHS) and sorted(found, key=lambda each: int(each["id"]))
+
+    return list(zip(eventually(all_of_them), job.samples(step), strict=True))
+
+
+def response(sample, values):
+    """A response ends with its last counted token."""
+    end = int(sample.mask.nonzero().max()) + 1
+    return pytest.approx(values[:end].tolist(), rel=2e-3, abs=1e-4)
+
+
+@pytest.mark.parametrize(("dp", "offloads"), [(1, "1"), (2, "0")])
+def test_each_response_is_sent_once_as_it_was_before_training(launch, sidecar, run, dp, offloads):
+    env = {"TMS_INIT_ENABLE": offloads}
+    launch({"dp": dp, "tp": dp}, env=env, recompute_loss_function=True, **REJECT)
+    for step in (0, 1):
+        found = stored_rollouts(sidecar, run, step)
+        for each, s in found:
+            assert each["logp"] == response(s, s.old)
+            assert each["rollout_logp"] == response(s, s.sampled)
+            assert each["mask"] == response(s, s.mask == 1)
+            kept = (s.mask == 1) & (torch.arange(len(s.mask)) % 3 != 1)
+            assert each["kept"] == response(s, kept)
+            in_first_update = s.index < 2 * dp
+            assert each["entropy"] == (response(s, s.entropy) if in_first_update else None)
+            assert each["reward"] == s.reward
+            assert each["labels"] == {"source": ("math", "code")[s.index // 4]}
+            assert each["token_ids"] is each["pieces"] is each["prompt"] is None
+        groups = [each["group"] for each, _ in found if each["rank"] == 0]
+        assert groups == [0] * (4 // dp) + [1] * (4 // dp)
+
+
+def test_without_old_log_probs_only_the_first_update_is_compared(launch, sidecar, run, tmp_path):
+    numbered_tokenizer(range(job.VOCABULARY)).save_pretrained(tmp_path / "model")
+    launch(
+        without=["log_probs"],
+        env={"RLVITALS_TEXT": "1"},
+        use_rollout_logprobs=True,
+        hf_checkpoint=str(tmp_path / "model"),
+    )
+    for each, s in stored_rollouts(sidecar, run, 1):
+        assert each["logp"] == response(s, s.logp if s.index < 2 else s.sampled)
+        assert each["rollout_logp"] == (response(s, s.sampled) if s.index < 2 else None)
+        prompt, ids = job.LENGTHS[s.index][0], s.tokens.tolist()
+        assert each["prompt"] == numbered_text(ids[:prompt])
+        assert "".join(each["pieces"]) == numbered_text(ids[prompt : prompt + each["length"]])
+
+
+def test_shards_are_not_sent_as_responses(launch, sidecar, run):
+    _, warnings = launch({"cp": 2})
+    assert len([each for each in warnings if "not reporting rollouts" in each]) == 1
+    assert sidecar.get("/v1/rollouts", run=run)["total"] == 0

@@ -14,6 +14,7 @@ def check_seams() -> None:
     """Raise if one has moved. Each is checked with its caller, from the outside in."""
     actor, functional, require = AREAL.module(ACTOR), AREAL.module(FUNCTIONAL), AREAL.require
     ppo, loss = require(actor, "PPOActor"), (actor, "grpo_loss_fn")
+    require(ppo, "compute_advantages", "data")
     require(ppo, "_compute_advantages", "data", caller=(ppo, "compute_advantages"))
     require(ppo, "_ppo_update", caller=(ppo, "ppo_update"))
     require(actor, "grpo_loss_fn", "entropy", "input_data", caller=(ppo, "_ppo_update"))

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlvitals.integrations.areal.loss import read_loss
+from rlvitals.integrations.areal.responses import read_rollouts
 from rlvitals.integrations.areal.seams import ACTOR, AREAL, FUNCTIONAL, check_seams
 from rlvitals.integrations.micro_batch import MicroBatch
 from rlvitals.integrations.offloading import make_reporter
@@ -21,6 +22,7 @@ from rlvitals.integrations.patching import (
     must_succeed,
     recording,
 )
+from rlvitals.reporting import identity
 from rlvitals.tensors.measure import measure
 
 _CLASS_PREFIX = "Watched_"
@@ -96,11 +98,15 @@ class ArealWorker:
         self._engine, self._options, self._warnings = engine, options, warnings
         rank, world_size = engine.data_parallel_rank, engine.data_parallel_world_size
         with must_succeed():
-            self._reporter = make_reporter(options.run, options.url, rank, world_size)
+            self._with_text = identity.switch("TEXT", default=False)
+            tokenizer = getattr(engine, "tokenizer", None)
+            self._reporter = make_reporter(options.run, options.url, rank, world_size, tokenizer)
+        self._groups: list[int] | None = None
         self._update = 0
         self._mismatch_measured = False
 
         patcher, actor = Patcher(AREAL, warnings), import_module(ACTOR)
+        patcher.hook(engine.actor, "compute_advantages", self._note_groups)
         patcher.hook(engine.actor, "_compute_advantages", self._measure_rollouts)
         patcher.hook(engine.actor, "_ppo_update", self._follow_step)
         patcher.hook(engine, "train_batch", self._count_update)
@@ -109,6 +115,15 @@ class ArealWorker:
         patcher.record(actor, "ppo_actor_loss_fn", "surrogate")
         patcher.record(actor, "sapo_loss_fn", "surrogate")
         patcher.record(import_module(FUNCTIONAL), "apply_rejection_sampling", "rejection")
+
+    def _note_groups(self, call: PatchedCall) -> HookRun:
+        """Each trajectory holds one prompt's responses, and AReaL is about to join them all."""
+        sizes = [len(trajectory["input_ids"]) for trajectory in call["data"]]
+        self._groups = [group for group, size in enumerate(sizes) for _ in range(size)]
+        try:
+            yield
+        finally:
+            self._groups = None
 
     def _measure_rollouts(self, call: PatchedCall) -> None:
         """Measure first: AReaL goes on to shape the rewards, and may overwrite the log-probs."""
@@ -129,7 +144,10 @@ class ArealWorker:
                 old_logp=data["prox_logp"][:, :-1],
                 rollout_logp=data["logprobs"][:, 1:],
             ).stats()
-        self._reporter.log(self._engine.get_version(), stats)
+        step = self._engine.get_version()
+        self._reporter.log(step, stats)
+        with self._warnings.catching("logging rollouts"):
+            self._reporter.log(step, read_rollouts(data, step, self._groups, self._with_text))
 
     def _follow_step(self, call: PatchedCall) -> HookRun:
         global _updating

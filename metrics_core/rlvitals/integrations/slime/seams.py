@@ -5,6 +5,7 @@ from rlvitals.integrations.seams import Seams
 SLIME = Seams("slime", tested="at commit 624b824")
 LOSS, MODEL = "slime.backends.megatron_utils.loss", "slime.backends.megatron_utils.model"
 CONTEXT_PARALLEL = "slime.backends.megatron_utils.cp_utils"
+PROCESSING = "slime.utils.processing_utils"
 METRICS, LOGGING = "slime.observability.train_metric_utils", "slime.observability.logging_utils"
 
 

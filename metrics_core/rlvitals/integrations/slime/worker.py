@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from rlvitals import dialects
+from rlvitals.integrations.micro_batch import MicroBatch
 from rlvitals.integrations.offloading import make_reporter
 from rlvitals.integrations.own_log import read_log
 from rlvitals.integrations.patching import (
@@ -16,7 +17,16 @@ from rlvitals.integrations.patching import (
     recording,
 )
 from rlvitals.integrations.slime.loss import read_loss
-from rlvitals.integrations.slime.seams import LOGGING, LOSS, METRICS, MODEL, SLIME, check_seams
+from rlvitals.integrations.slime.responses import SlimeSamples
+from rlvitals.integrations.slime.seams import (
+    LOGGING,
+    LOSS,
+    METRICS,
+    MODEL,
+    PROCESSING,
+    SLIME,
+    check_seams,
+)
 from rlvitals.integrations.training import closing_on_error
 from rlvitals.reporting import identity
 from rlvitals.reporting.reporter import Reporter
@@ -47,6 +57,7 @@ def init(args: Namespace) -> None:
     # Every rank checks, so that none is left waiting for one that failed.
     check_name("run", run)
     Transport(identity.setting("URL"), identity.setting("TOKEN"))
+    identity.switch("TEXT", default=False)
     check_seams()
     mpu = import_module("megatron.core").mpu
     computes_loss = mpu.is_pipeline_last_stage(ignore_virtual=True)
@@ -63,6 +74,7 @@ class SlimeWorker:
         self._reporter: Reporter | None = None
         self._step: int | None = None
         self._slice: dict[str, int] | None = None
+        self._samples: SlimeSamples | None = None
 
         loss, model, metrics, logging = map(import_module, (LOSS, MODEL, METRICS, LOGGING))
         patcher = Patcher(SLIME, self._warnings)
@@ -90,8 +102,17 @@ class SlimeWorker:
             url=None,
             rank=self._mpu.get_data_parallel_rank(with_context_parallel=True),
             world_size=self._mpu.get_data_parallel_world_size(with_context_parallel=True),
+            decode=self._tokenizer(),
         )
         return self._reporter
+
+    def _tokenizer(self) -> Any:
+        """With text on, load the tokenizer as slime's own rollouts do."""
+        if identity.switch("TEXT", default=False):
+            with self._warnings.catching("loading the tokenizer"):
+                load = import_module(PROCESSING).load_tokenizer
+                return load(self._args.hf_checkpoint, trust_remote_code=True)
+        return None
 
     def _record_custom_correction(self, call: PatchedCall) -> HookRun:
         yield
@@ -99,10 +120,16 @@ class SlimeWorker:
             call.result = recorded(call.result, "correction")
 
     def _begin_rollout(self, call: PatchedCall) -> None:
-        self._step, self._slice = call["rollout_id"], None
+        self._step, self._slice, self._samples = call["rollout_id"], None, None
         self._open_reporter()
         if self._mpu.get_context_parallel_rank() == 0:
             self._measure_samples(call["rollout_data"])
+        if self._mpu.get_context_parallel_world_size() == 1:
+            self._samples = SlimeSamples(self._args, call["rollout_data"])
+        else:
+            self._warnings.absent(
+                "rollouts and repetition_fraction", "context parallelism splits sequences."
+            )
 
     def _measure_samples(self, data: dict[str, Any]) -> None:
         for metric, column in _SAMPLE_COLUMNS.items():
@@ -126,7 +153,16 @@ class SlimeWorker:
             self._warnings.absent("token metrics", "slime trained without log_rollout_data.")
         else:
             whole_sequences = self._mpu.get_context_parallel_world_size() == 1
-            self._log(read_loss(call, calls, self._warnings, whole_sequences).stats())
+            batch = read_loss(call, calls, self._warnings, whole_sequences)
+            self._log(batch.stats())
+            with self._warnings.catching("logging rollouts"):
+                self._log_rollouts(self._step, call["batch"], batch)
+
+    def _log_rollouts(self, step: int, given: dict[str, Any], batch: MicroBatch) -> None:
+        if self._reporter and self._samples:
+            rollouts = self._samples.rollouts(given, batch, is_first=self._slice == {"update": 0})
+            if rollouts is not None:
+                self._reporter.log(step, rollouts)
 
     def _copy_scalars(self, call: PatchedCall) -> None:
         logged = {name: each for name, each in call["metrics"].items() if name != call["step_key"]}
@@ -134,7 +170,7 @@ class SlimeWorker:
         self._log(log.own | log.copies)
 
     def _end_rollout(self, call: PatchedCall) -> HookRun:
-        self._slice = None
+        self._slice = self._samples = None
         yield
         step, self._step = self._step, None
         if self._reporter and step is not None:
