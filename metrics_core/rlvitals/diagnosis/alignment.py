@@ -59,7 +59,9 @@ def shift(tokens: TokenTable) -> Repair | None:
     ):
         return None
     chosen = tokens.spread(new < old)
-    repaired = tokens.with_q(np.where(chosen, moved, tokens.q))
+    # A response too short to realign may hold only the value that the shift padded in.
+    too_short = tokens.spread(tokens.sums(np.isfinite(moved)) == 0)
+    repaired = tokens.with_q(np.where(chosen | too_short, moved, tokens.q))
     distance = f"{abs(offset)} token{'s' * (abs(offset) > 1)}"
     finding = CauseFinding(
         "shift",

@@ -193,7 +193,7 @@ def _judge_remainder(tokens: TokenTable, gap: LogOddsGap) -> list[CauseFinding]:
 def _can_compare(tokens: TokenTable) -> bool:
     """Whether there are enough tokens for the absence of a finding to mean something."""
     unsure = np.isfinite(tokens.x) & (np.minimum(tokens.p, tokens.q) < -0.02)
-    return np.count_nonzero(unsure) >= _LEAST_UNSURE_TOKENS and tokens.sequences_with(unsure) >= 2
+    return int(unsure.sum()) >= _LEAST_UNSURE_TOKENS and tokens.sequences_with(unsure) >= 2
 
 
 def _unknown(evidence: str, fix: str) -> CauseFinding:

@@ -78,7 +78,7 @@ def different_models(tokens: TokenTable, gap: LogOddsGap, bulk: BulkK3) -> Cause
     return CauseFinding(
         "weights",
         f"{size}, with the trainer higher on {np.mean(gap.d > 0):.0%} of tokens. No sampling "
-        f"setting or misalignment explains it, so the two models seem to differ.{stale}",
+        f"setting or misalignment stands out, so the two models seem to differ.{stale}",
         _SYNC_FIX,
         plots.whole_gap("A wide gap on both sides", gap),
     )

@@ -146,3 +146,10 @@ def test_one_extreme_token_is_a_tail_and_no_cause():
     diagnosis = rv.diagnose(rv.Rollouts(**batch))
     assert diagnosis.cause == "none"
     assert "tail" in diagnosis.notes[0]
+
+
+def test_the_zero_that_a_shift_pads_in_is_no_second_fault():
+    batch = sample(responses=64)
+    batch["mask"][np.argsort(batch["logp"][:, 0])[:8], 1:] = False
+    batch["rollout_logp"] = np.pad(batch["rollout_logp"][:, :-1], ((0, 0), (1, 0)))
+    assert causes(batch) == ["shift"]
