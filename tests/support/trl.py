@@ -25,6 +25,7 @@ from transformers import (
 )
 
 import rlvitals as rv
+from tests.support.patience import ROLLOUTS, stretch
 from tests.support.syncs import host_syncs
 
 PAD, EOS, LONGEST = 0, 1, 8
@@ -75,6 +76,36 @@ def group_trainer(folder, kind="GRPO", subclass=None, rollout_func=None, **optio
         processing_class=tokenizer(),
         **({"rollout_func": rollout_func} if rollout_func else {}),
     )
+
+
+def sampling_at(temperature):
+    """A `rollout_func` that samples the trainer's own model, and gives the log-probs it used."""
+
+    def rollout_func(prompts, trainer):
+        tokenizer, model = trainer.processing_class, trainer.model
+        batch = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
+        out = model.generate(
+            input_ids=batch["input_ids"],
+            attention_mask=batch["attention_mask"],
+            do_sample=True,
+            temperature=temperature,
+            top_k=0,
+            top_p=1.0,
+            max_new_tokens=trainer.args.max_completion_length,
+            pad_token_id=tokenizer.pad_token_id,
+            output_scores=True,
+            return_dict_in_generate=True,
+        )
+        logps = model.compute_transition_scores(out.sequences, out.scores, normalize_logits=True)
+        rows, end = out.sequences[:, -logps.shape[1] :].tolist(), tokenizer.eos_token_id
+        rows = [ids[: ids.index(end) + 1] if end in ids else ids for ids in rows]
+        return {
+            "prompt_ids": tokenizer(prompts)["input_ids"],
+            "completion_ids": rows,
+            "logprobs": [row[: len(ids)] for row, ids in zip(logps.tolist(), rows, strict=True)],
+        }
+
+    return rollout_func
 
 
 def k3(x):
@@ -297,6 +328,7 @@ def same_weights(first, second):
 
 
 def main(kind, folder, run, url):
+    stretch(pytest.MonkeyPatch(), ROLLOUTS)
     make, expect = (
         (ppo_trainer, ExpectedOfPpo) if kind == "PPO" else (group_trainer, ExpectedOfGroups)
     )

@@ -16,7 +16,12 @@ _HOOKS: dict[str, type[grpo.GrpoHooks | grpo.RlooHooks | ppo.PpoHooks]] = {
 
 
 def attach(
-    trainer: Any, run: str, url: str | None = None, *, on_alert: str | None = None
+    trainer: Any,
+    run: str,
+    url: str | None = None,
+    *,
+    on_alert: str | None = None,
+    text: bool | None = None,
 ) -> Reporter:
     """Report a TRL trainer's run. Call it on every rank, before `trainer.train()`.
 
@@ -30,6 +35,8 @@ def attach(
         url: The sidecar. By default `RLVITALS_URL`, or the one on this machine.
         on_alert: On a critical alert, "save" saves a checkpoint, and "stop" saves one and ends
             `train()`. By default `RLVITALS_ON_ALERT`, or "off".
+        text: Send the prompts, text and token ids of the sampled rollouts, decoded by the trainer's
+            tokenizer. By default `RLVITALS_TEXT`, or False.
     """
     base, action = _trl_class(trainer), read_action(on_alert)
     from rlvitals.integrations.trl.callback import StepCallback
@@ -37,13 +44,13 @@ def attach(
 
     callback: StepCallback | None = getattr(trainer, "_rlvitals", None)
     if callback:
-        callback.reporter.point_at(run, url)
+        callback.reporter.point_at(run, url, text)
         if on_alert is not None:
             trainer._rlvitals_saving.action = action
         return callback.reporter
     _check_ranks_have_their_own_data(trainer)
     hooks = _HOOKS[base.__name__](trainer, base)
-    trainer._rlvitals = callback = StepCallback(trainer, run, url)
+    trainer._rlvitals = callback = StepCallback(trainer, run, url, text)
     hooks.install(callback)
     patcher, reporter = Patcher(TRL, callback.warnings), callback.reporter
     trainer._rlvitals_saving = saving = SavingCallback(trainer, reporter, callback.warnings, action)

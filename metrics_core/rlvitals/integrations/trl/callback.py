@@ -9,37 +9,43 @@ from rlvitals import catalog, dialects
 from rlvitals.integrations.own_log import read_log
 from rlvitals.integrations.patching import HookWarnings
 from rlvitals.integrations.training import TrainingReporter
+from rlvitals.rollouts import Rollouts
 from rlvitals.stats import Stats
 
 
 class AttachedReporter(TrainingReporter):
     """A reporter that can be moved, so that the one `attach` returned stays the one in use."""
 
-    def __init__(self, run: str, url: str | None) -> None:
-        super().__init__(run, url)
-        self._target = run, url
+    def __init__(self, run: str, url: str | None, text: bool | None, tokenizer: Any) -> None:
+        super().__init__(run, url, text=text, decode=tokenizer)
+        self._target, self._tokenizer = (run, url, text), tokenizer
 
-    def point_at(self, run: str, url: str | None) -> None:
-        """Report to `run` at `url` from now on, also if this reporter was closed."""
+    def point_at(self, run: str, url: str | None, text: bool | None) -> None:
+        """Report to `run` at `url` from now on, also if this reporter was closed.
+
+        `url` and `text` keep their values for the same run. Text that was turned off stays off.
+        """
         if run == self._target[0]:
             url = url or self._target[1]
-        if (run, url) != self._target or not (self._member and self._member.is_open):
+        if text is None and (run == self._target[0] or not self._target[2]):
+            text = self._target[2]
+        if (run, url, text) != self._target or not (self._member and self._member.is_open):
             self.close()
-            super().__init__(run, url)
-            self._target = run, url
+            super().__init__(run, url, text=text, decode=self._tokenizer)
+            self._target = run, url, text
 
 
 class StepCallback(TrainerCallback):  # type: ignore[misc]
     """Knows which step is under way, and ends it once TRL's own scalars for it have come."""
 
-    def __init__(self, trainer: Any, run: str, url: str | None) -> None:
+    def __init__(self, trainer: Any, run: str, url: str | None, text: bool | None) -> None:
         self._trainer = trainer
-        self.reporter = AttachedReporter(run, url)
+        self.reporter = AttachedReporter(run, url, text, trainer.processing_class)
         self.warnings = HookWarnings(run)
         self._open_step: int | None = None
         self._latest_step = 0
 
-    def log(self, stats: Stats, slice: Mapping[str, Any] | None = None) -> None:
+    def log(self, stats: Stats | Rollouts, slice: Mapping[str, Any] | None = None) -> None:
         """Add to the step under way, under the number that TRL will log it with."""
         self._open_step = self._latest_step = self._trainer.state.global_step + 1
         self.reporter.log(self._open_step, stats, slice)

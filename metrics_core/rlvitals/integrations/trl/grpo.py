@@ -4,10 +4,13 @@ import math
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from rlvitals.dialects import component_name
 from rlvitals.integrations.micro_batch import MicroBatch
 from rlvitals.integrations.patching import Patcher
 from rlvitals.integrations.trl.frames import TRL, Locals, method_code, read_locals_after
+from rlvitals.integrations.trl.rollouts import GroupRollouts
 from rlvitals.stats import Stats
 from rlvitals.tensors.measure import measure
 
@@ -19,6 +22,10 @@ _FORWARD = "_get_per_token_logps_and_entropies"
 _REWARD_NAMES = (
     *(_REWARDS, "rewards_per_func", "reward_weights", "all_process_advantages"),
     *("num_generations", "process_slice"),
+)
+_RESPONSE_NAMES = (
+    *("output", "prompt_ids", "prompt_mask", "completion_ids", "completion_ids_list"),
+    "mask_truncated_completions",
 )
 _LOSS_NAMES = (_FORWARD, "inputs", "per_token_logps", "entropies", "epsilon_low", "epsilon_high")
 _CLIP_NAMES = ("is_low_clipped", "is_high_clipped")
@@ -43,11 +50,12 @@ class _GroupHooks(ABC):
         method_code(trainer, base, "compute_loss", uses=[])
         names = (*_LOSS_NAMES, *_CLIP_NAMES, *self.loss_names)
         self._loss = method_code(trainer, base, "_compute_loss", uses=names)
-        names = (*_REWARD_NAMES, "completion_ids_list", *self.rollout_names)
+        names = (*_REWARD_NAMES, *_RESPONSE_NAMES, *self.rollout_names)
         self._score = method_code(trainer, base, _SCORE, uses=names)
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         ends = getattr(trainer, "eos_token_ids", [tokenizer.eos_token_id])
         self._end_tokens = {*ends, tokenizer.pad_token_id}
+        self._rollouts = GroupRollouts(trainer)
 
     def install(self, callback: "StepCallback") -> None:
         self.callback = callback
@@ -56,26 +64,38 @@ class _GroupHooks(ABC):
         read_locals_after(patcher, trainer, "compute_loss", self._loss, _FORWARD, self._log_loss)
 
     def _log_loss(self, local: Locals) -> None:
-        self.callback.log(self.read_loss(local).stats())
+        batch = self.read_loss(local)
+        self.callback.log(batch.stats())
+        if responses := self._rollouts.trained(local["inputs"], batch):
+            self.callback.log(responses)
 
     def read_rollouts(self, local: Locals) -> None:
         """Count this rank's rollouts when they are sampled, however often they are trained on."""
         completions = local["completion_ids_list"]
         model_tokens = local.get("tool_mask_list")
+        truncated = [ids[-1] not in self._end_tokens for ids in completions]
         sizes: dict[str, list[float]] = {
             "response_length": list(
                 map(sum, model_tokens) if model_tokens else map(len, completions)
             ),
-            "truncated_fraction": [float(ids[-1] not in self._end_tokens) for ids in completions],
+            "truncated_fraction": list(map(float, truncated)),
         }
-        self.callback.log(measure(sizes) + self._reward_stats(local))
+        totals = self._total_rewards(local["rewards_per_func"])
+        self.callback.log(measure(sizes) + self._reward_stats(local, totals))
+        if masked := self._rollouts.sampled(local, totals[local["process_slice"]], truncated):
+            self.callback.log(masked)
 
-    def _reward_stats(self, local: Locals) -> Stats:
+    def _total_rewards(self, parts: Tensor) -> Tensor:
+        """Each rollout's weighted sum, or NaN if no function judged it."""
+        weights: Tensor = self.trainer.reward_weights
+        weights = weights.to(parts.device, non_blocking=not parts.is_cpu)
+        return (parts * weights).nansum(1).masked_fill(parts.isnan().all(1), math.nan)
+
+    def _reward_stats(self, local: Locals, totals: Tensor) -> Stats:
         # TRL has gathered every rank's rewards, so a group that spans ranks is whole here.
         parts, mine = local["rewards_per_func"], local["process_slice"]
-        weights = self.trainer.reward_weights.to(parts.device, non_blocking=not parts.is_cpu)
-        rewards = (parts * weights).nansum(1).view(-1, local["num_generations"])
-        valid = rewards.isfinite() & ~parts.isnan().all(1).view_as(rewards)
+        rewards = totals.view(-1, local["num_generations"])
+        valid = rewards.isfinite()
         # Clipping, a KL penalty or normalising each function can part or join equal sums.
         advantages = local["all_process_advantages"].view_as(rewards)
         best = advantages.masked_fill(~valid, -math.inf).amax(1, keepdim=True)
@@ -153,7 +173,7 @@ class GrpoHooks(_GroupHooks):
 
 
 class RlooHooks(_GroupHooks):
-    rollout_names = ("output", "old_per_token_logps", "ref_per_token_logps")
+    rollout_names = ("old_per_token_logps", "ref_per_token_logps")
     loss_names = ("completion_mask", "per_sequence_loss")
 
     def read_rollouts(self, local: Locals) -> None:

@@ -9,6 +9,8 @@ import torch
 from rlvitals.integrations.micro_batch import MicroBatch
 from rlvitals.integrations.patching import HookRun, PatchedCall, Patcher
 from rlvitals.integrations.trl.frames import TRL, Locals, calling_frame, locals_of, method_code
+from rlvitals.integrations.trl.rollouts import without_padding
+from rlvitals.rollouts import Rollouts
 from rlvitals.stats import Stats
 from rlvitals.tensors.critic import value_stats
 from rlvitals.tensors.measure import measure
@@ -21,7 +23,7 @@ _NAMES = (
     *("accumulate", *_LOOP_COUNTERS, "micro_batch_inds", "padding_mask", "padding_mask_p1"),
     *("new_logprobs", "mb_logprobs", "ref_logprobs", "mb_advantage", "entropy", "pg_loss_max"),
     *("vpred", "mb_values", "mb_return", "cliprange", "cliprange_value"),
-    *("scores", "postprocessed_responses", "stop_token_id"),
+    *("scores", "postprocessed_responses", "stop_token_id", "logprobs", "queries"),
 )
 
 
@@ -51,6 +53,7 @@ class PpoHooks:
         callback.log(self._micro_batch(local), {"update": local["ppo_epoch_idx"]})
         is_first_of_step = not any(local[name] for name in _LOOP_COUNTERS)
         if is_first_of_step:
+            callback.log(self._rollout_stats(local))
             callback.log(self._rollouts(local))
 
     def _micro_batch(self, local: Locals) -> Stats:
@@ -78,7 +81,19 @@ class PpoHooks:
         )
         return batch.stats() + critic
 
-    def _rollouts(self, local: Locals) -> Stats:
+    def _rollouts(self, local: Locals) -> Rollouts:
+        """The old log-probs are the sampler's by design, and TRL keeps no entropy beside them."""
+        prompts = local["queries"]
+        return Rollouts(
+            local["logprobs"],
+            None,
+            ~local["padding_mask"],
+            tokens=local["postprocessed_responses"],
+            rewards=local["scores"],
+            prompts=without_padding(prompts, prompts == self.trainer.processing_class.pad_token_id),
+        )
+
+    def _rollout_stats(self, local: Locals) -> Stats:
         scores, last = local["scores"][:, None], local["postprocessed_responses"][:, -1]
         truncated = last != self.trainer.processing_class.pad_token_id
         for end in self.trainer.processing_class.eos_token_id, self.trainer.stop_token_id:
