@@ -58,7 +58,7 @@ class CauseNamer:
             watch.named_cause, watch.worsened_step = None, alert.latest_step or 0
         if alert.latest_step is None or is_worse:
             watch.held_until = now + _HOLD_SECONDS if self._diagnoser.has_rollouts() else 0.0
-        self._name(tx, alert)
+        self._name(tx, alert, is_new=alert.latest_step is None)
 
     def release(self, role: str) -> None:
         """A later step has closed, so no notification waits any longer for rollouts."""
@@ -78,7 +78,8 @@ class CauseNamer:
         is_latest = alert.state == "firing" or alert.rule not in self._incidents.firing(alert.role)
         return is_latest and bool(watch.summary) and watch.cause_tries < _MOST_TRIES
 
-    def _name(self, tx: Transaction, alert: Alert) -> None:
+    def _name(self, tx: Transaction, alert: Alert, is_new: bool = False) -> None:
+        """`is_new` says that the alert has just been raised, so nobody has read it yet."""
         watch, rule = self._incidents.watch(alert), self._rules[alert.rule]
         found = self._diagnoser.causes_of(tx, alert, watch)
         before = alert.cause
@@ -100,7 +101,7 @@ class CauseNamer:
             self._lifecycle.changed[alert.id] = alert
         if named:
             incident = self._incidents.of(alert)
-            if alert.latest_step is None and incident and not incident.notified:
+            if is_new or (alert.latest_step is None and incident and not incident.notified):
                 alert.initial = FirstReport(alert.severity, alert.message, alert.suspects)
             watch.held_until = 0.0
 

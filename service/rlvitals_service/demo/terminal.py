@@ -107,7 +107,7 @@ class Narrator:
             self._causes.add(alert["cause"])
             say(f"Diagnosed: {alert['message']}", "bold red")
         if alert["state"] == "resolved" and printed_state != "resolved":
-            which = f"the alert on {alert['metric']} from step {alert['step']}"
+            which = f"the {alert['rule']} alert from step {alert['step']}"
             if ending := ENDINGS.get(alert["resolution"]):
                 say(f"Ended: {which}, {ending}.", "yellow")
             else:

@@ -82,6 +82,13 @@ def test_a_shift_replaces_the_advice_to_check_the_temperature(run):
     assert "Cause: shift." in details(run.notifications[-1])
 
 
+def test_an_alert_that_joins_a_notified_incident_fires_with_its_cause(run):
+    run.train(4, {"rejection_fraction": {"sum": 10**5, "count": 10**5}}, shift=1)
+    (alert,) = run.of("mask_rate")
+    assert alert.step > run.notifications[0].alerts[0].step
+    assert "Cause: shift." in alert.initial.message
+
+
 def test_a_later_fault_is_notified_once_with_its_cause_and_then_resolves(run):
     run.train(15)
     assert run.alerts() == []

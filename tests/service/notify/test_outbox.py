@@ -163,3 +163,17 @@ def test_a_bad_receiver_stops_start_up_without_showing_a_secret(tmp_path, text, 
         settings.load(tmp_path / "c.toml")
     assert message in str(error.value)
     assert "hush" not in str(error.value)
+
+
+@pytest.mark.parametrize(("rule", "named"), [("k3", "shift"), ("grad_norm", None)])
+def test_receivers_get_the_cause_when_an_alert_on_the_sampler_leads(store, rule, named):
+    bodies = {}
+    for incident, kind in enumerate(("webhook", "alertmanager", "slack"), 1):
+        with Inbox() as inbox:
+            courier = courier_for(store, kind, inbox.url)
+            notify(store, courier, incident, rule=rule, cause="shift")
+            drain(store, courier)
+        bodies[kind] = inbox.bodies[0]
+    assert bodies["webhook"]["cause"] == named
+    assert bodies["alertmanager"][0]["annotations"].get("cause") == named
+    assert ("cause: shift" in bodies["slack"]["text"]) == bool(named)

@@ -34,7 +34,7 @@ def test_an_alert_leads_to_the_diagnosis_of_its_steps_and_suspect(tab, sidecar, 
 
     finding = page.locator(".finding").first
     expect(finding.locator("h2")).to_have_text("shift")
-    expect(finding.locator("h3")).to_have_text("Diagnosis · 16 responses · step 30 · rank 2")
+    expect(finding.locator("h3")).to_have_text("Diagnosis · 16 random responses · step 30 · rank 2")
     reply = sidecar.get("/v1/diagnosis", run=run, slice="rank=2", **{"from": 30})
     drawn = finding.locator(".js-plotly-plot").evaluate("plot => plot.data.map(trace => trace.y)")
     assert drawn == [series["y"] for series in reply["findings"][0]["plot"]["series"]]

@@ -87,7 +87,8 @@ class MismatchRule(Rule):
             sentences.append("k3 is within its limit and steady, so this may be normal here.")
         others = [each.cause for each in verdict.causes if each is not named]
         if confirmed := [cause for cause in others if history.is_confirmed(cause)]:
-            sentences.append(f"Also possible: {', '.join(confirmed)}.")
+            evidence = f"{named.evidence} Also possible: {', '.join(confirmed)}."
+            named = NamedCause(named.cause, evidence, named.fix)
         return Explanation(
             metric="k3",
             value=verdict.k3 if verdict.has_sampler else None,

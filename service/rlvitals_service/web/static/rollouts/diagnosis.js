@@ -79,7 +79,8 @@ export function diagnosisCards() {
       element,
       findings.map((_, index) => cards[index].element),
     );
-    const source = [plural(responses, "response"), steps(first, last), ...slices.map(sliceName)];
+    const sample = plural(responses, "random response");
+    const source = [sample, steps(first, last), ...slices.map(sliceName)];
     const heading = (index) =>
       index ? "Also found" : visible(["Diagnosis", ...source].join(" · "));
     return Promise.all(

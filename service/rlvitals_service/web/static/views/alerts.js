@@ -36,7 +36,8 @@ function ending({ state, resolution, resolved_step: step }) {
 
 /** What the alert first said, if it has changed, and where the run can be resumed from. */
 function notes({ initial, message, leads, last_good_step: step, checkpoint }) {
-  const hasChanged = initial && !message.startsWith(initial.message);
+  // A cause that is found later goes between the sentences, and changes none of them.
+  const hasChanged = initial?.message.split(/(?<=\.) /).some((each) => !message.includes(each));
   const saved = checkpoint ? ` Checkpoint from before the trouble: ${checkpoint}` : "";
   return [
     hasChanged && h("p.history", `When it fired: ${initial.message}`),
