@@ -77,6 +77,10 @@ def test_filters_and_a_group_are_held_in_the_address(tab, sidecar, run):
     page.go_back()
     expect(texts).to_have_text(["wrong"])
 
+    tab.open(sidecar, run=run, rollouts=1, group="5.0.1")
+    page.get_by_role("link", name="Show the groups that were kept whole").click()
+    expect(texts).to_have_text(["right"])
+
     tab.open(sidecar, run=run, rollouts=1, to=4, **{"from": 3})
     page.get_by_role("link", name="Show the nearest, step 5").click()
     expect(texts).to_have_count(3)

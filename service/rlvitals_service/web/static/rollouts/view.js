@@ -37,7 +37,10 @@ function responseList(onMore) {
     }
     const count = `${responses.length < total ? `${integer(responses.length)} of ` : ""}${plural(total, "response")}`;
     const leave = isGroup && h("a", { href: link({ group: null }) }, "Back to all");
-    fill(title, h("h2", count, isGroup && " kept of one prompt's group"), leave);
+    const isPartial = isGroup && !responses.some(({ reasons }) => reasons.includes("group"));
+    const href = link({ group: null, reason: "group" });
+    const whole = isPartial && [" · ", h("a", { href }, "Show the groups that were kept whole")];
+    fill(title, h("h2", count, isGroup && " kept of one prompt's group"), leave, whole);
     head.hidden = !responses.length;
     more.hidden = responses.length >= total;
     const hasSwitched = previous.size > 0 && isGroup !== grid.classList.contains("side-by-side");

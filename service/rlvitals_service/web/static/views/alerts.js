@@ -34,15 +34,24 @@ function ending({ state, resolution, resolved_step: step }) {
   return step == null ? "recovered" : `recovered at step ${integer(step)}`;
 }
 
+const beforeCause = (message, cause) => message.split(` Cause: ${cause}. `)[0];
+
 /** What the alert first said, if it has changed, and where the run can be resumed from. */
-function notes({ initial, message, leads, last_good_step: step, checkpoint }) {
+function notes({ initial, message, cause, leads, last_good_step: step, checkpoint }) {
   // A cause that is found later goes between the sentences, and changes none of them.
-  const hasChanged = initial?.message.split(/(?<=\.) /).some((each) => !message.includes(each));
+  const first = initial && beforeCause(initial.message, cause);
+  const hasChanged = first?.split(/(?<=\.) /).some((each) => !message.includes(each));
   const saved = checkpoint ? ` Checkpoint from before the trouble: ${checkpoint}` : "";
   return [
-    hasChanged && h("p.history", `When it fired: ${initial.message}`),
+    hasChanged && h("p.history", `When it fired: ${first}`),
     leads && step != null && h("p.history", `Last good step: ${integer(step)}.${saved}`),
   ];
+}
+
+/** Above its own rollouts, an alert leaves the cause and the fix to their diagnosis. */
+function wording({ id, message, cause }) {
+  const isDiagnosedBelow = cause && view().rollouts && id === view().alert;
+  return isDiagnosedBelow ? beforeCause(message, cause) : message;
 }
 
 function item(alert) {
@@ -74,7 +83,7 @@ function item(alert) {
     pill(stands ? alert.severity : "idle", stands ? alert.severity : "resolved"),
     h(
       "div",
-      h("p", alert.message),
+      h("p", wording(alert)),
       notes(alert),
       h("small", cause, suspects, facts.filter(Boolean).join(" · ")),
     ),
