@@ -14,13 +14,16 @@ import numpy as np
 
 from rlvitals.rollouts import Response
 from rlvitals.rollouts.packing import ROUTE
-from tests.support.browser import chromium
+from tests.support.browser import Tab, chromium
 from tests.support.responses import upload_body
 from tests.support.sidecar import Sidecar
 
 VIEWPORT = {"width": 1400, "height": 900}
 PIXELS_PER_FRAME = 50
 
+# Starting Plotly stops the page for a moment, and only a finding with a plot starts it.
+DIAGNOSIS_IS_DRAWN = """() => document.querySelector(".finding")
+    && !document.querySelector(".finding figure:not([hidden]) .plot:not(.js-plotly-plot)")"""
 SCROLL = f"""async () => {{
     const [box, gaps] = [document.querySelector(".tokens"), []];
     box.scrollIntoView();
@@ -69,9 +72,10 @@ def main():
         try:
             sidecar.request("POST", ROUTE, body=upload)
             with chromium() as browser:
-                page = browser.new_page(viewport=VIEWPORT)
-                page.goto(f"{sidecar.url}/?run=long&rollouts=1")
-                page.wait_for_function("() => window.Plotly")
+                page = Tab(browser.new_page(viewport=VIEWPORT)).open(
+                    sidecar, run="long", rollouts=1
+                )
+                page.wait_for_function(DIAGNOSIS_IS_DRAWN)
                 page.locator(".tokens").wait_for()
                 report("the page", page.evaluate(SCROLL))
                 page.evaluate(ALL_AT_ONCE)
