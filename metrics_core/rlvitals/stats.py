@@ -24,6 +24,16 @@ class Measurement(Protocol):
         """Copy to the host and finish the arithmetic. Any thread may call this, repeatedly."""
 
 
+class HostMeasurement(NamedTuple):
+    """Statistics that have been read already."""
+
+    readings: Readings
+    nbytes: int
+
+    def read(self) -> Readings:
+        return self.readings
+
+
 class Labellable(ABC):
     """A `Measurement` that can be sliced.
 

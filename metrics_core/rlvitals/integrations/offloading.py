@@ -3,13 +3,12 @@
 import copy
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from rlvitals.readings import Readings
 from rlvitals.reporting.reporter import Reporter
 from rlvitals.reporting.values import snapshot, to_python
 from rlvitals.rollouts import Rollouts
-from rlvitals.stats import Stats, nbytes, read
+from rlvitals.stats import HostMeasurement, Stats, nbytes, read
 
 
 def make_reporter(
@@ -74,7 +73,7 @@ class OffloadingReporter(Reporter):
         if isinstance(stats, Rollouts):
             return copy.deepcopy(stats)  # A copy's arrays are on the host.
         if isinstance(stats, Stats):
-            return Stats(_HostMeasurement(read(stats), nbytes(stats)))
+            return Stats(HostMeasurement(read(stats), nbytes(stats)))
         values = {}
         for name, value in stats.items():
             try:
@@ -82,13 +81,3 @@ class OffloadingReporter(Reporter):
             except Exception as error:
                 self._warnings.lose("held value", f"dropped {name!r}: {error}", str(name))
         return values
-
-
-class _HostMeasurement(NamedTuple):
-    """Statistics that have been read already."""
-
-    readings: Readings
-    nbytes: int
-
-    def read(self) -> Readings:
-        return self.readings

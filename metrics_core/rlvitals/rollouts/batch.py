@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from rlvitals.rollouts.layout import BatchLayout
 from rlvitals.rollouts.packing import MAX_NAMED_VALUES
 from rlvitals.rollouts.repetition import ends_in_loop
 from rlvitals.rollouts.response import TOTAL_REWARD, Response, token_k3
-from rlvitals.stats import Stats, is_per_sequence
+from rlvitals.stats import HostMeasurement, Stats, is_per_sequence
 from rlvitals.summary import Summary
 
 
@@ -179,15 +178,6 @@ class _CountedTokens:
         return sums
 
 
-@dataclass
-class _FinishedMeasurement:
-    readings: Readings
-    nbytes: int = 0
-
-    def read(self) -> Readings:
-        return self.readings
-
-
 def repetition_stats(rollouts: Rollouts) -> Stats | None:
     """`repetition_fraction` over every response, if there are tokens. This waits for the device."""
     if "tokens" not in rollouts._per_token:
@@ -203,7 +193,7 @@ def repetition_stats(rollouts: Rollouts) -> Stats | None:
             parts.setdefault(values[row], []).append(loops[row])
         by[label] = {value: _fraction(flags) for value, flags in parts.items()}
     fraction = _fraction([loops[row] for row in batch.rows], by)
-    return Stats(_FinishedMeasurement(Readings({"repetition_fraction": fraction})))
+    return Stats(HostMeasurement(Readings({"repetition_fraction": fraction}), nbytes=0))
 
 
 def _fraction(flags: list[bool], by: dict[str, dict[str, Summary]] | None = None) -> Summary:

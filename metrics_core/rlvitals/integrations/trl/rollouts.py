@@ -81,7 +81,9 @@ class GroupRollouts:
     ) -> Rollouts:
         """TRL hides these from the model, so they have no log-probs. But loops are among them."""
         completions = local["completion_ids_list"]
-        tokens = [ids if cut else [] for ids, cut in zip(completions, truncated, strict=True)]
+        tokens: list[list[int]] = [
+            ids if cut else [] for ids, cut in zip(completions, truncated, strict=True)
+        ]
         written = local.get("tool_mask_list") or [np.ones(len(ids)) for ids in tokens]
         return Rollouts(
             [np.full(len(ids), np.nan) for ids in tokens],

@@ -42,7 +42,7 @@ class MismatchRule(Rule):
         expected, ambiguous = {*self.expect}, {*AMBIGUOUS_CAUSES}
         if ambiguous <= {*causes} and expected & ambiguous:
             expected |= ambiguous
-        return {each for each in causes if each in FAULTS} - expected
+        return {*causes}.intersection(FAULTS) - expected
 
     def diagnose(self, responses: Sequence[Response], has_grown: bool) -> SampleVerdict:
         """`has_grown` says that the gap was at its floor earlier in the launch."""
