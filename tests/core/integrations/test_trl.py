@@ -340,3 +340,9 @@ def test_ppo_reports_its_critic_too(tmp_path, sidecar, run):
     assert [point["step"] for point in sidecar.points(run, "trl/policy/approxkl_avg")] == [1, 2]
     passes = sidecar.get("/v1/series", run=run, metric="approxkl", by="update")["series"]
     assert [each["labels"] for each in passes] == [{"update": "0"}, {"update": "1"}]
+    for step, rewards in expected["reward"].items():
+        shown = sidecar.get("/v1/rollouts", run=run, **{"from": step, "to": step})["rollouts"]
+        sampled = zip(rewards, expected["response_length"][step], strict=True)
+        found = sorted((each["reward"], each["tokens"]) for each in shown)
+        assert found == sorted(each for each in sampled if each[1]) != []
+        assert all(each["rollout_logp"] is None and max(each["logp"]) < 0 for each in shown)
