@@ -10,7 +10,7 @@ from rlvitals_service.importers.input_file import (
     warn_cut_off,
     warn_no_line_end,
 )
-from rlvitals_service.importers.rows import LocatedPush, to_pushes
+from rlvitals_service.importers.rows import LoggedRows
 
 _DELIMITERS = ",;\t|"
 
@@ -19,11 +19,11 @@ def matches(file: InputFile) -> bool:
     return bool(_possible_headers(file))
 
 
-def read(file: InputFile) -> Iterator[LocatedPush]:
+def read(file: InputFile) -> LoggedRows:
     # A title may mention a step too, so the header is the widest such line, and then the first.
     _, start, delimiter = max(_possible_headers(file), key=lambda h: (h[0], -h[1], h[2]))
     table = list(_split_rows(file, start, delimiter))
-    return to_pushes(tables.rows(table, file.run_name, delimiter), is_log=False)
+    return LoggedRows(tables.rows(table, file.run_name, delimiter), is_log=False)
 
 
 def _possible_headers(file: InputFile) -> list[tuple[int, int, str]]:

@@ -7,14 +7,14 @@ from typing import NamedTuple
 from rlvitals_service.errors import SetupError
 from rlvitals_service.importers import delimited, json_rows, push_lines, tensorboard, verl_log
 from rlvitals_service.importers.input_file import InputFile
-from rlvitals_service.importers.rows import LocatedPush
+from rlvitals_service.importers.rows import LocatedPush, LoggedRows, to_pushes
 
 
 class FileFormat(NamedTuple):
     description: str
     """How the error for an unknown file lists this format."""
     matches: Callable[[InputFile], bool]
-    read: Callable[[InputFile], Iterator[LocatedPush]]
+    read: Callable[[InputFile], LoggedRows | Iterator[LocatedPush]]
 
 
 # The first that matches reads the file, so the binary one leads and the loosest come last. A verl
@@ -33,7 +33,8 @@ def read(path: Path, encoding: str | None = None) -> Iterator[LocatedPush]:
     file = InputFile(path, encoding)
     has_records = False
     try:
-        for where, push in _format_of(file).read(file):
+        found = _format_of(file).read(file)
+        for where, push in to_pushes(found) if isinstance(found, LoggedRows) else found:
             has_records = has_records or bool(push.records)
             yield where, push
     except OSError as error:

@@ -6,7 +6,7 @@ from typing import Any
 from rlvitals import dialects
 from rlvitals_service.importers import json_text, push_lines, tables
 from rlvitals_service.importers.input_file import InputFile, error_at
-from rlvitals_service.importers.rows import LocatedPush, LoggedRow, to_pushes
+from rlvitals_service.importers.rows import LocatedPush, LoggedRow, LoggedRows
 
 _MAX_DEPTH = 8
 
@@ -15,18 +15,18 @@ def matches(file: InputFile) -> bool:
     return json_text.first_line(file) is not None
 
 
-def read(file: InputFile) -> Iterator[LocatedPush]:
+def read(file: InputFile) -> LoggedRows | Iterator[LocatedPush]:
     start = json_text.first_line(file) or 1
     document = json_text.read_document(file, start)
     if isinstance(document, dict) and "log_history" in document:
         history = _entries(file, document["log_history"])
-        return to_pushes(_rows(file, history), is_log=True, dialect=dialects.TRL)
+        return LoggedRows(_rows(file, history), is_log=True, dialect=dialects.TRL)
     if document is None:
-        return to_pushes(_rows(file, json_text.read_lines(file, start)), is_log=False)
+        return LoggedRows(_rows(file, json_text.read_lines(file, start)), is_log=False)
     entries = _entries(file, document)
     if any(isinstance(each, dict) and isinstance(each.get("records"), list) for _, each in entries):
         return push_lines.from_json(entries)
-    return to_pushes(_rows(file, entries), is_log=False)
+    return LoggedRows(_rows(file, entries), is_log=False)
 
 
 def _entries(file: InputFile, value: Any) -> list[tuple[str, Any]]:

@@ -28,6 +28,20 @@ class LoggedRow:
 
 
 @dataclass
+class LoggedRows:
+    """What a reader found.
+
+    Attributes:
+        is_log: The rows are in the order in which they were logged. A table's may have been sorted.
+        dialect: Whose names they are. By default the names themselves tell.
+    """
+
+    rows: Iterable[LoggedRow]
+    is_log: bool
+    dialect: dialects.Dialect | None = None
+
+
+@dataclass
 class _AttemptRows:
     """The rows of one launch of the job. A resume starts another."""
 
@@ -51,15 +65,9 @@ class _AttemptRows:
         self.latest.update(dict.fromkeys(row.values, row.step))
 
 
-def to_pushes(
-    rows: Iterable[LoggedRow], *, is_log: bool, dialect: dialects.Dialect | None = None
-) -> Iterator[LocatedPush]:
-    """A push for each step of each role and attempt.
-
-    Args:
-        is_log: The rows are in the order in which they were logged. A table's may have been sorted.
-        dialect: Whose names they are. By default the names themselves tell.
-    """
+def to_pushes(logged: LoggedRows) -> Iterator[LocatedPush]:
+    """A push for each step of each role and attempt."""
+    rows, is_log, dialect = logged.rows, logged.is_log, logged.dialect
     runs: defaultdict[str, list[LoggedRow]] = defaultdict(list)
     for row in rows:
         row.run = dialects.normalise(row.run)

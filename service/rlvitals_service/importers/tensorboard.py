@@ -7,7 +7,7 @@ from typing import Any
 
 from rlvitals_service.errors import SetupError
 from rlvitals_service.importers.input_file import InputFile, error_at, warn_cut_off
-from rlvitals_service.importers.rows import LocatedPush, LoggedRow, to_pushes
+from rlvitals_service.importers.rows import LoggedRow, LoggedRows
 from rlvitals_service.importers.tables import STEP_COLUMNS
 
 _FRAMING_BYTES = 16  # A length and two checksums around each event.
@@ -22,8 +22,8 @@ def matches(file: InputFile) -> bool:
     return b"brain.Event:" in start and start[4:8] == bytes(4)
 
 
-def read(file: InputFile) -> Iterator[LocatedPush]:
-    return to_pushes(_rows(file.path), is_log=True)
+def read(file: InputFile) -> LoggedRows:
+    return LoggedRows(_rows(file.path), is_log=True)
 
 
 def _rows(path: Path) -> Iterator[LoggedRow]:

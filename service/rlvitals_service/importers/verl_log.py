@@ -10,7 +10,7 @@ from rlvitals_service.importers.input_file import (
     warn_cut_off,
     warn_no_line_end,
 )
-from rlvitals_service.importers.rows import LocatedPush, LoggedRow, Value, to_pushes
+from rlvitals_service.importers.rows import LoggedRow, LoggedRows, Value
 
 _STEP = re.compile(r"(?<![\w/])step:(\d{1,18})(?= - |\s*$)", re.IGNORECASE)
 _NUMBER = r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|nan|inf)|true|false"
@@ -32,8 +32,8 @@ def matches(file: InputFile) -> bool:
     )
 
 
-def read(file: InputFile) -> Iterator[LocatedPush]:
-    return to_pushes(_rows(file), is_log=True, dialect=dialects.VERL)
+def read(file: InputFile) -> LoggedRows:
+    return LoggedRows(_rows(file), is_log=True, dialect=dialects.VERL)
 
 
 def _rows(file: InputFile) -> Iterator[LoggedRow]:
