@@ -142,8 +142,8 @@ def _judge_gap(tokens: TokenTable) -> list[CauseFinding]:
         if len(tokens) >= _LEAST_UNSURE_TOKENS and (cut := sampling.truncated_sampling(tokens)):
             return [cut]
         reason = (
-            f"Only {len(gap.d):,} tokens in {len(gap.tokens.starts):,} responses are uncertain "
-            "enough to compare, which is too few to tell causes apart."
+            "Too few tokens are uncertain enough to tell causes apart "
+            f"(tokens: {len(gap.d):,}, responses: {len(gap.tokens.starts):,})."
         )
         return [_unknown(reason, "Pass more responses, or a list of several batches.")]
 

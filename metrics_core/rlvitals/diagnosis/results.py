@@ -92,7 +92,8 @@ class Diagnosis(msgspec.Struct):
 
     def __str__(self) -> str:
         k3 = "" if self.k3 is None else f", k3 {self.k3:.2g}"
-        lines = [f"Cause: {self.cause} ({self.sequences:,} responses, {self.tokens:,} tokens{k3})"]
+        responses = "1 response" if self.sequences == 1 else f"{self.sequences:,} responses"
+        lines = [f"Cause: {self.cause} ({responses}, {self.tokens:,} tokens{k3})"]
         for rank, finding in enumerate(self.findings, 1):
             lines += ["", f"{rank}. {finding.cause}"]
             lines += [_paragraph("   Evidence: ", finding.evidence)]
