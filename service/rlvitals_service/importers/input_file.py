@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 from rlvitals_service.decoding import detect_encoding
 from rlvitals_service.errors import SetupError
+from rlvitals_service.importers.event_file import DamagedEventError, whole_events
 
 _HEAD_LINES = 100
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -50,6 +51,19 @@ class InputFile:
                 f"Can't read {self.path}: {problem}. Give the file's encoding with --encoding, "
                 "such as utf-8, gbk or shift_jis."
             ) from None
+
+    def numbered_events(self, event_file: Path) -> Iterator[tuple[int, Any]]:
+        """Streams the TensorBoard events of this file, or of one in this folder."""
+        number = end = 0
+        try:
+            for event, end in whole_events(event_file):  # noqa: B007
+                number += 1
+                yield number, event
+        except DamagedEventError:
+            where = f"{event_file}, event {number + 1}"
+            raise error_at(where, "it is damaged. Copy the file again.") from None
+        if end < event_file.stat().st_size:
+            warn_cut_off(f"{event_file}, event {number + 1}")
 
     @cached_property
     def lines(self) -> list[str]:

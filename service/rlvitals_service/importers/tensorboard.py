@@ -1,16 +1,13 @@
 """TensorBoard's event files. As in TensorBoard, each folder that holds some is a run."""
 
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from rlvitals_service.errors import SetupError
-from rlvitals_service.importers.input_file import InputFile, error_at, warn_cut_off
+from rlvitals_service.importers.input_file import InputFile
 from rlvitals_service.importers.rows import LoggedRow, LoggedRows
 from rlvitals_service.importers.tables import STEP_COLUMNS
-
-_FRAMING_BYTES = 16  # A length and two checksums around each event.
 
 
 def matches(file: InputFile) -> bool:
@@ -23,10 +20,11 @@ def matches(file: InputFile) -> bool:
 
 
 def read(file: InputFile) -> LoggedRows:
-    return LoggedRows(_rows(file.path), is_log=True)
+    return LoggedRows(_rows(file), is_log=True)
 
 
-def _rows(path: Path) -> Iterator[LoggedRow]:
+def _rows(source: InputFile) -> Iterator[LoggedRow]:
+    path = source.path
     # A file's name starts with the time when it was opened.
     files = sorted(path.rglob("*tfevents*")) if path.is_dir() else [path]
     files = [file for file in files if file.is_file()]
@@ -36,13 +34,13 @@ def _rows(path: Path) -> Iterator[LoggedRow]:
     for file in files:
         nested = several and file.parent != path
         run = file.parent.relative_to(path).as_posix() if nested else file.parent.resolve().name
-        yield from _file_rows(file, run)
+        yield from _file_rows(source, file, run)
 
 
-def _file_rows(file: Path, run: str) -> Iterator[LoggedRow]:
+def _file_rows(source: InputFile, file: Path, run: str) -> Iterator[LoggedRow]:
     """Each scalar is an event of its own, so consecutive ones of a step are joined in a row."""
     row = None
-    for number, event in enumerate(_events(file), 1):
+    for number, event in source.numbered_events(file):
         for tag, value in _scalars(event):
             if row is None or row.step != event.step or tag in row.values:
                 if row:
@@ -51,36 +49,6 @@ def _file_rows(file: Path, run: str) -> Iterator[LoggedRow]:
             row.values[tag] = value
     if row:
         yield row
-
-
-def _events(file: Path) -> Iterator[Any]:
-    try:
-        from google.protobuf.message import DecodeError
-        from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
-        from tensorboard.compat.proto.event_pb2 import Event
-    except ImportError:
-        raise SetupError(
-            "Reading event files needs TensorBoard. Run: pip install tensorboard"
-        ) from None
-    size = number = 0
-    try:
-        for data in RawEventFileLoader(str(file)).Load():
-            event = Event.FromString(data)
-            size, number = size + len(data) + _FRAMING_BYTES, number + 1
-            yield event
-    except DecodeError:
-        pass
-    # The loader stops without a word at an event that is incomplete or fails its checksum.
-    with file.open("rb") as source:
-        source.seek(size)
-        length = source.read(8)
-    if length:
-        where = f"{file}, event {number + 1}"
-        left = file.stat().st_size - size - _FRAMING_BYTES
-        # It was cut off if its length is plausible, and more than the file has left.
-        if len(length) == 8 and not left < struct.unpack("<Q", length)[0] < 2**31:
-            raise error_at(where, "it is damaged. Copy the file again.")
-        warn_cut_off(where)
 
 
 def _scalars(event: Any) -> Iterator[tuple[str, float]]:
