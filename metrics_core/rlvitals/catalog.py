@@ -17,6 +17,8 @@ TRAINER_ROLE, EVAL_ROLE = "trainer", "eval"
 HEADLINE = ("rejection_fraction", "k3", "approxkl", "clipfrac")
 LENGTH_LABEL = "response_length"
 """The slice label under which rejection and k3 are broken down by length."""
+LAG_LABEL = "lag"
+"""The slice label under which mismatch is broken down by the sampler's lag in policy versions."""
 CRITERION_PREFIX = "rejection_fraction/"
 COMPONENT_PREFIX = "reward/"
 """Starts the name of one part of the reward or, in an evaluation, of one score."""
@@ -61,6 +63,9 @@ _METRICS = (
            "The share of tokens clipped from above.", fraction=True),
     Metric("clipfrac_low", _DRIFT, "tokens", "A < 0 and r < 1 - low",
            "The share of tokens clipped from below.", fraction=True),
+    Metric("clipfrac_dual", _DRIFT, "tokens", "A < 0 and r > dual_clip",
+           "The share of tokens on which the dual clip binds. They are not in clipfrac.",
+           fraction=True),
     Metric("ratio_outside_fraction", _DRIFT, "tokens", "r < 1 - low or r > 1 + high",
            "The share of tokens outside the clip band, whatever their advantage.", fraction=True),
     Metric("policy_k1", _DRIFT, "tokens", "-d",
@@ -86,6 +91,8 @@ _METRICS = (
            "The size of the gap between the sampler's log-prob and the trainer's."),
     Metric("saturated_fraction", _MISMATCH, "tokens", "abs(x) > 20",
            "The share of tokens whose log-ratio had to be clamped.", fraction=True),
+    Metric("staleness", _MISMATCH, "tokens", "lag",
+           "How many policy versions the sampler was behind the trainer."),
 
     Metric("rejection_fraction", _REJECTION, "tokens", "in mask and not kept",
            "The mask rate: the share of tokens that rejection drops from the loss.", fraction=True),
@@ -95,6 +102,8 @@ _METRICS = (
            "The importance weight, after truncation and normalising."),
     Metric("zero_weight_fraction", _REJECTION, "tokens", "the weight is 0",
            "The share of tokens that a zero weight masks without rejecting them.", fraction=True),
+    Metric("weight_truncated_fraction", _REJECTION, "tokens", "the raw weight is out of bounds",
+           "The share of tokens whose importance weight a bound changed.", fraction=True),
     Metric("effective_sample_size", _REJECTION, "tokens", "mean² / (mean² + variance) of is_weight",
            "The share of the batch that is left in effect once it is weighted.", fraction=True,
            source="is_weight", derive=lambda mean, var: mean * mean / (mean * mean + var)),

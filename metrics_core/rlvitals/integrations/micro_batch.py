@@ -4,15 +4,17 @@ An integration fills a `MicroBatch` with the tensors that its trainer used, and 
 else. Which tokens a metric covers is settled here, so that it means the same in each trainer.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 from torch import Tensor
 
+from rlvitals.catalog import LAG_LABEL
 from rlvitals.readings import Readings
 from rlvitals.stats import Stats, nbytes, read
+from rlvitals.summary import Summary
 from rlvitals.tensors.correction import weight_stats
 from rlvitals.tensors.engine.layouts import Offsets
 from rlvitals.tensors.measure import measure
@@ -41,12 +43,17 @@ class MicroBatch:
         ref_logp: The reference policy's.
         rollout_logp: The sampler's.
         recomputed_logp: The trainer's, to compare with the sampler's. By default `old_logp`.
+        lag: The trainer's policy version less the sampler's, as in `mismatch_stats`.
         entropy: The policy's entropy at each token.
         clip: PPO's band is `[1 - clip[0], 1 + clip[1]]`.
+        level: `sequence` if the loss clips each sequence's ratio, as GSPO does. A shard does not
+            know that ratio, so without `whole_sequences` only the trainer's own flags are reported.
+        dual_clip: The cap on the ratio where the advantage is negative, if the loss has one.
         kept: Non-zero for the tokens that rejection left.
         weights: The importance weights, also of the tokens that were then rejected.
+        weight_truncated: Non-zero where a bound changed the weight.
         loss: The policy loss with its weights, without any KL or entropy term.
-        advantages: Give them only if the loss clips each token's own ratio, as PPO does.
+        advantages: Give them only if `clip`, `level` and `dual_clip` describe the loss's clip.
         clipped: For any other clip, the trainer's own flags of where it binds.
         clipped_low: Where it binds from below, if the trainer tells the sides apart.
         clipped_high: Where it binds from above, likewise.
@@ -62,11 +69,15 @@ class MicroBatch:
     ref_logp: Tensor | None = None
     rollout_logp: Tensor | None = None
     recomputed_logp: Tensor | None = None
+    lag: Tensor | Sequence[float] | float | None = None
     entropy: Tensor | None = None
     clip: tuple[float, float] = (0.2, 0.2)
+    level: str = "token"
+    dual_clip: float | None = None
 
     kept: Tensor | None = None
     weights: Tensor | None = None
+    weight_truncated: Tensor | None = None
     loss: Tensor | None = None
     advantages: Tensor | None = None
     clipped: Tensor | None = None
@@ -82,29 +93,34 @@ class MicroBatch:
         stats = self._correction_stats() + self._update_stats()
         if self.slices:
             stats = stats.label(self.slices)
-        return stats if self.whole_sequences else Stats(_TokenMetricsOnly(stats))
+        return stats if self.whole_sequences else Stats(_TokenMetricsOnly(stats, self.level))
 
     def _correction_stats(self) -> Stats:
         stats, offsets = Stats(), self.cu_seqlens
         trainer_logp = self.old_logp if self.recomputed_logp is None else self.recomputed_logp
         if trainer_logp is not None and self.rollout_logp is not None:
-            stats += mismatch_stats(trainer_logp, self.rollout_logp, self.mask, cu_seqlens=offsets)
+            stats += mismatch_stats(
+                trainer_logp, self.rollout_logp, self.mask, lag=self.lag, cu_seqlens=offsets
+            )
         if self.kept is not None:
             stats += rejection_stats(self.mask, self._per_token(self.kept), cu_seqlens=offsets)
         if self.weights is not None:
             stats += weight_stats(self._per_token(self.weights), self.mask, cu_seqlens=offsets)
-        return stats
+        return stats + self._measure(self.mask, weight_truncated_fraction=self.weight_truncated)
 
     def _update_stats(self) -> Stats:
         if self.logp is None or self.old_logp is None:
             return self._measure(self.mask, entropy=self.entropy)
         trained = self.mask if self.kept is None else (self.mask != 0) & (self.kept != 0)
+        advantages = self.advantages if self.whole_sequences or self.level == "token" else None
         drift = policy_stats(
             self.logp,
             self.old_logp,
             trained,
-            advantages=None if self.advantages is None else self._per_token(self.advantages),
+            advantages=None if advantages is None else self._per_token(advantages),
             clip=self.clip,
+            level=self.level,
+            dual_clip=None if advantages is None else self.dual_clip,
             entropy=self.entropy,
             ref_logp=self.ref_logp,
             cu_seqlens=self.cu_seqlens,
@@ -129,6 +145,7 @@ class _TokenMetricsOnly(NamedTuple):
     """Drops all that is said of sequences, such as their lengths: a shard would pass for one."""
 
     stats: Stats
+    level: str
 
     @property
     def nbytes(self) -> int:
@@ -137,4 +154,12 @@ class _TokenMetricsOnly(NamedTuple):
     def read(self) -> Readings:
         summaries = read(self.stats).stats
         names = summaries.keys() - {"seq_rejection_fraction"}
-        return Readings({name: replace(summaries[name], by=None) for name in sorted(names)})
+        if self.level == "sequence":
+            names.discard("ratio_outside_fraction")
+        return Readings({name: _by_lag_only(summaries[name]) for name in sorted(names)})
+
+
+def _by_lag_only(summary: Summary) -> Summary:
+    """A lag holds for each token, however the sequences are cut."""
+    by_lag = (summary.by or {}).get(LAG_LABEL)
+    return replace(summary, by={LAG_LABEL: by_lag} if by_lag else None)

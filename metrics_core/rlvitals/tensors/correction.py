@@ -14,6 +14,7 @@ from rlvitals.tensors.engine.groups import Groups, group_index
 from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, repack, unpack
 from rlvitals.tensors.engine.metrics.correction import compile_correction
 from rlvitals.tensors.engine.metrics.correction_device import apply_correction
+from rlvitals.tensors.engine.metrics.lag import with_lag
 from rlvitals.tensors.engine.operators import precision
 from rlvitals.tensors.engine.reduction import untracked
 from rlvitals.tensors.measure import measure
@@ -42,6 +43,7 @@ def correct(
     *,
     groups: Groups | None = None,
     token_kl: Tokens | None = None,
+    lag: Tokens | float | None = None,
     cu_seqlens: Offsets | None = None,
 ) -> Corrected:
     """Weigh and reject tokens by `x = logp - rollout_logp`, without waiting for the device.
@@ -61,6 +63,8 @@ def correct(
         groups: An id per sequence, for the `group_*` criteria. A group must be whole in one call.
         token_kl: Per token, from `exact_kl`, for the `*_kl` criteria. They reject a
             sequence in which it is not finite.
+        lag: The trainer's policy version less the sampler's, per sequence or per token. Adds
+            `staleness` and the slice `lag`. None or NaN stands for a lag that is unknown.
         cu_seqlens: For packed tensors, 0 and then each sequence's end. Without it a 1-D tensor is
             one sequence.
     """
@@ -90,7 +94,9 @@ def correct(
     weights = torch.empty_like(grid.counted, dtype=dtype, memory_format=torch.contiguous_format)
     kept = torch.empty_like(weights, dtype=given_mask.data.dtype)
     with untracked():
-        stats = Stats(apply_correction(compiled, grid, inputs, index, weights, kept))
+        measured = apply_correction(compiled, grid, inputs, index, weights, kept)
+        constants = compiled.token_criteria, compiled.token_weights
+        stats = Stats(measured) if lag is None else with_lag(measured, lag, grid, inputs, constants)
     return Corrected(repack(grid.restore(weights), logp), repack(grid.restore(kept), logp), stats)
 
 

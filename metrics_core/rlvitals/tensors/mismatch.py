@@ -3,11 +3,17 @@
 from rlvitals.stats import Stats
 from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, unpack
 from rlvitals.tensors.engine.measurements import run_kernel
+from rlvitals.tensors.engine.metrics.lag import with_lag
 from rlvitals.tensors.engine.metrics.mismatch import MISMATCH, REJECTION
 
 
 def mismatch_stats(
-    logp: Tokens, rollout_logp: Tokens, mask: Tokens, *, cu_seqlens: Offsets | None = None
+    logp: Tokens,
+    rollout_logp: Tokens,
+    mask: Tokens,
+    *,
+    lag: Tokens | float | None = None,
+    cu_seqlens: Offsets | None = None,
 ) -> Stats:
     """Measure how far the sampler is from the trainer, from `x = logp - rollout_logp`.
 
@@ -16,6 +22,8 @@ def mismatch_stats(
             1-D, a list of 1-D tensors, or jagged.
         rollout_logp: The sampler's, in the same layout.
         mask: Non-zero where a token counts. Pass the mask from before rejection.
+        lag: The trainer's policy version less the sampler's, per sequence or per token. Adds
+            `staleness` and the slice `lag`. None or NaN stands for a lag that is unknown.
         cu_seqlens: For packed tensors, 0 and then each sequence's end. Without it a 1-D tensor is
             one sequence.
 
@@ -27,7 +35,8 @@ def mismatch_stats(
     first = unpack("logp", logp)
     grid = Grid(first, unpack("mask", mask), cu_seqlens)
     inputs = grid.per_token(first), grid.per_token(unpack("rollout_logp", rollout_logp))
-    return Stats(run_kernel(MISMATCH, grid, inputs))
+    measured = run_kernel(MISMATCH, grid, inputs)
+    return Stats(measured) if lag is None else with_lag(measured, lag, grid, inputs)
 
 
 def rejection_stats(mask: Tokens, kept: Tokens, *, cu_seqlens: Offsets | None = None) -> Stats:

@@ -7,14 +7,7 @@ from numbers import Real
 from rlvitals.stats import Stats
 from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, unpack
 from rlvitals.tensors.engine.measurements import run_kernel
-from rlvitals.tensors.engine.metrics.policy import (
-    DRIFT,
-    ENTROPY,
-    REFERENCE,
-    SEQUENCE_CLIPPING,
-    TOKEN_CLIPPING,
-)
-from rlvitals.tensors.engine.operators import precision
+from rlvitals.tensors.engine.metrics.policy import ENTROPY, REFERENCE, ClipBounds, measure_drift
 
 
 def policy_stats(
@@ -24,6 +17,8 @@ def policy_stats(
     *,
     advantages: Tokens | float | None = None,
     clip: float | Sequence[float] = 0.2,
+    level: str = "token",
+    dual_clip: float | None = None,
     entropy: Tokens | None = None,
     ref_logp: Tokens | None = None,
     cu_seqlens: Offsets | None = None,
@@ -37,6 +32,10 @@ def policy_stats(
         mask: Non-zero where a token counts.
         advantages: Per token or per sequence. Adds `clipfrac`, `clipfrac_high` and `clipfrac_low`.
         clip: PPO's band is `[1 - low, 1 + high]`. Give `(low, high)`, or one number for both.
+        level: What the loss clips: each `token`'s ratio or, as in GSPO, that of its `sequence`,
+            `e^mean(d)`. It changes only the clip fractions and `ratio_outside_fraction`.
+        dual_clip: The cap on the ratio where the advantage is negative. Adds `clipfrac_dual`, the
+            share of tokens with `A < 0` and `r > dual_clip`.
         entropy: Per token. Adds `entropy`.
         ref_logp: The reference policy's log-probs. Adds `ref_k3`.
         cu_seqlens: For packed tensors, 0 and then each sequence's end. Without it a 1-D tensor is
@@ -49,18 +48,14 @@ def policy_stats(
         `A > 0` and `r > 1 + high`, or `A < 0` and `r < 1 - low`. `ref_k3` estimates
         KL(current ‖ reference).
     """
-    band = _log_band(clip)
+    if level not in ("token", "sequence"):
+        raise ValueError(f'level is {level!r:.80}. Give "token", or "sequence" as in GSPO.')
+    bounds = ClipBounds(*_log_band(clip), _log_dual_clip(dual_clip, advantages is not None))
     first = unpack("logp", logp)
     grid = Grid(first, unpack("mask", mask), cu_seqlens)
     new, old = grid.per_token(first), grid.per_token(unpack("old_logp", old_logp))
-    if advantages is None:
-        measured = [run_kernel(DRIFT, grid, (new, old), band)]
-    elif grid.is_per_token(given := unpack("advantages", advantages)):
-        inputs = new, old, grid.per_token(given)
-        measured = [run_kernel(TOKEN_CLIPPING, grid, inputs, band, precision(new, old))]
-    else:
-        extras = {"advantage": grid.per_sequence(given)}
-        measured = [run_kernel(SEQUENCE_CLIPPING, grid, (new, old), band, extras=extras)]
+    given = None if advantages is None else unpack("advantages", advantages)
+    measured = [measure_drift(grid, new, old, given, bounds, level)]
     if entropy is not None:
         measured.append(run_kernel(ENTROPY, grid, [grid.per_token(unpack("entropy", entropy))]))
     if ref_logp is not None:
@@ -79,3 +74,16 @@ def _log_band(clip: float | Sequence[float]) -> tuple[float, float]:
         )
     low, high = pair
     return math.log1p(-low) if low < 1 else -math.inf, math.log1p(high)
+
+
+def _log_dual_clip(dual_clip: float | None, has_advantages: bool) -> float | None:
+    if dual_clip is None:
+        return None
+    if not (isinstance(dual_clip, (float, Real)) and dual_clip > 1):
+        raise ValueError(
+            f"dual_clip is {dual_clip!r:.80}. Give the highest ratio for a negative advantage, "
+            "as a number above 1, such as 3."
+        )
+    if not has_advantages:
+        raise ValueError("dual_clip binds only where the advantage is negative. Pass advantages=.")
+    return math.log(dual_clip)

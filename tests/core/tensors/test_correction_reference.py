@@ -3,6 +3,7 @@
 import math
 import random
 from collections import Counter, defaultdict
+from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean
 
@@ -109,7 +110,10 @@ def weigh(rule, batch):
 def expect(batch, rule, values, scores):
     """Return the weights and the mask, and add to each metric's values and criterion's scores."""
     weights, masks = weigh(rule.weights, batch), []
-    for seq, row in zip(batch, weights, strict=True):
+    level = rule.weights.level if rule.weights else "token"
+    unbounded = weigh(rule.weights and rv.Weights(level), batch)
+    unnormalised = weigh(rule.weights and replace(rule.weights, normalize=False), batch)
+    for seq, row, raw, bounded in zip(batch, weights, unbounded, unnormalised, strict=True):
         verdicts = {each.criterion: judge(each, seq, batch) for each in rule.reject}
         kept = [
             i in seq["finite"] and all(v[i][0] for v in verdicts.values()) for i in range(len(row))
@@ -121,6 +125,7 @@ def expect(batch, rule, values, scores):
                 "rejection_fraction": float(not kept[i]),
                 "is_weight": row[i],
                 "zero_weight_fraction": float(row[i] == 0),
+                "weight_truncated_fraction": float(bounded[i] != raw[i]),
             }
             token |= {f"rejection_fraction/{n}": float(not v[i][0]) for n, v in verdicts.items()}
             for name, value in token.items():
@@ -177,6 +182,7 @@ def check(device, layout, seed, lengths, names, weights, dtype, mask_dtype, cuts
             assert kept.tolist() == expected[1]
     readings = read(stats)
     added = {"rejection_fraction", "seq_rejection_fraction", "is_weight", "zero_weight_fraction"}
+    added.add("weight_truncated_fraction")
     rates = {f"rejection_fraction/{name}" for name in names}
     assert readings.stats.keys() == reference.mismatch(0, 0).keys() | added | rates
     assert set(readings.histograms) == set(names)

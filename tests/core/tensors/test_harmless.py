@@ -39,6 +39,10 @@ def everything(logp, other, mask, scores, **packing):
         + rv.policy_stats(logp, other, mask, advantages=scores, entropy=logp, **packing)
         + rv.policy_stats(logp, other, mask, advantages=other, ref_logp=other, **packing)
         + rv.mismatch_stats(logp, other, mask, **packing)
+        + rv.mismatch_stats(logp, other, mask, lag=mask, **packing)
+        + rv.correct(logp, other, mask, RULES[1], lag=scores, **packing).stats
+        + rv.policy_stats(logp, other, mask, advantages=other, dual_clip=2.0, **packing)
+        + rv.policy_stats(logp, other, mask, advantages=scores, level="sequence", **packing)
         + rv.rejection_stats(mask, scores > 0, **packing)
         + rv.measure({"token": logp, "sequence": scores, "one": scores[0], "n": 3}, mask, **packing)
         + rv.measure({"unmasked": logp})
@@ -123,7 +127,7 @@ def test_no_graph_is_kept_alive(layout):
     del arguments
     gc.collect()
     assert alive() is None
-    assert stats.summaries()["approxkl"].count == 10
+    assert stats.summaries()["approxkl"].count == 20
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -24,14 +24,38 @@ def to_readings(metrics: Mapping[str, RowSummaries], labels: Labels | None) -> R
     if tokens := rejection or metrics.get("saturated_fraction"):
         by_length = {name: metrics[name] for name in _BY_LENGTH if name in metrics}
         lengths = (tokens.n + tokens.nonfinite).astype(np.int64).tolist()
-        _break_down(stats, by_length, LENGTH_LABEL, list(map(_length_bucket, lengths)))
+        add_slices(stats, LENGTH_LABEL, summarise_by(by_length, list(map(_length_bucket, lengths))))
     if labels is None:
         return Readings(stats)
     for label, values in labels.slices.items():
-        _break_down(stats, metrics, label, values.texts())
+        add_slices(stats, label, summarise_by(metrics, values.texts()))
     if labels.ids is None or "k3" not in metrics:
         return Readings(stats)
     return Readings(stats, worst=_worst_sequences(metrics["k3"], rejection, labels.ids.texts()))
+
+
+def summarise_by(
+    metrics: Mapping[str, RowSummaries], values: Sequence[str]
+) -> dict[str, dict[str, Summary]]:
+    """Pool the rows that share a value of some label. `values` holds each row's."""
+    members: dict[str, list[int]] = {}
+    for row, value in enumerate(values):
+        members.setdefault(value, []).append(row)
+    return {value: summarise(metrics, rows) for value, rows in members.items()}
+
+
+def add_slices(
+    stats: dict[str, Summary], label: str, parts: Mapping[str, Mapping[str, Summary]]
+) -> None:
+    """Add one label to `stats`. `parts` holds the summaries under each of its values."""
+    for name, total in stats.items():
+        by_value = {
+            value: part[name]
+            for value, part in parts.items()
+            if name in part and part[name].count + part[name].nonfinite
+        }
+        if by_value:
+            stats[name] = msgspec.structs.replace(total, by=(total.by or {}) | {label: by_value})
 
 
 def bin_of(scores: Array) -> Array:
@@ -61,26 +85,6 @@ def _length_bucket(tokens: int) -> str:
     """Powers of two, so that buckets mean the same in every batch and run."""
     first = 1 << max(0, tokens.bit_length() - 1)
     return f"{first}-{2 * first - 1}" if first > 1 else "1"
-
-
-def _break_down(
-    stats: dict[str, Summary],
-    metrics: Mapping[str, RowSummaries],
-    label: str,
-    values: Sequence[str],
-) -> None:
-    """Add the slices of one label to `stats`. `values` holds each row's value of that label."""
-    members: dict[str, list[int]] = {}
-    for row, value in enumerate(values):
-        members.setdefault(value, []).append(row)
-    parts = {value: summarise(metrics, rows) for value, rows in members.items()}
-    for name in metrics:
-        by_value = {
-            v: part[name] for v, part in parts.items() if part[name].count + part[name].nonfinite
-        }
-        if by_value:
-            by = (stats[name].by or {}) | {label: by_value}
-            stats[name] = msgspec.structs.replace(stats[name], by=by)
 
 
 def _worst_sequences(

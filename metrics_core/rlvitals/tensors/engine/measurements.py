@@ -47,19 +47,27 @@ class KernelStats(TensorMeasurement):
     ) -> None:
         result = DeviceResult(outputs, grid.row_sequence, *extras.values(), *grid.offsets)
         super().__init__(kernel.name, grid.sequences, result)
-        self._kernel, self._tokens, self._names = kernel, grid.tokens, tuple(extras)
+        self.kernel, self._tokens, self._names = kernel, grid.tokens, tuple(extras)
 
     def read(self, labels: Labels | None = None) -> Readings:
-        return to_readings(self._kernel.metrics(self.table()), labels)
+        return to_readings(self.metrics(self.table()), labels)
 
-    def table(self) -> SequenceTable:
-        """Wait for the device, and pool the rows of each sequence."""
-        outputs, row_sequence, *rest = self._result.to_host()
+    def metrics(self, table: SequenceTable) -> dict[str, RowSummaries]:
+        return self.kernel.metrics(table)
+
+    def table(self, part: NDArray[Any] | None = None) -> SequenceTable:
+        """Wait for the device, and pool the rows of each sequence.
+
+        Args:
+            part: The kernel's outputs for only some of the tokens, to pool in place of the whole.
+        """
+        whole, row_sequence, *rest = self._result.to_host()
+        outputs = whole if part is None else part
         extras = {name: rest.pop(0).ravel().astype(np.float64) for name in self._names}
         if offsets := rest:
             check_offsets(offsets, self._tokens, "cu_seqlens or a ragged argument")
         with np.errstate(over="ignore", invalid="ignore"):  # Huge values have no variance.
-            values, counts = _by_plane(self._kernel, outputs[..., 0])
+            values, counts = _by_plane(self.kernel, outputs[..., 0])
             if row_sequence is not None:
                 starts = np.flatnonzero(np.diff(row_sequence, prepend=-1))
                 values = {name: rows.merged(starts) for name, rows in values.items()}
@@ -73,7 +81,6 @@ def run_kernel(
     inputs: Sequence[Tensor],
     constants: Sequence[Any] = (),
     dtype: torch.dtype | None = None,
-    extras: Mapping[str, Tensor] | None = None,
 ) -> KernelStats:
     """Run a kernel and reduce its planes, without waiting for the device.
 
@@ -81,11 +88,9 @@ def run_kernel(
         inputs: Tensors shaped like `grid.mask`.
         constants: Further arguments of the kernel.
         dtype: What to compute in, if not the inputs' `precision`.
-        extras: `[sequences]` tensors to copy, for the kernel's `metrics` to read.
     """
     outputs = reduce(kernel, grid.counted, inputs, constants, dtype or precision(*inputs))
-    copies = {name: each.to(precision(each), copy=True) for name, each in (extras or {}).items()}
-    return KernelStats(kernel, grid, outputs, copies)
+    return KernelStats(kernel, grid, outputs, {})
 
 
 def _by_plane(

@@ -60,6 +60,10 @@ class CompiledWeights(NamedTuple):
     low: float
     high: float
 
+    @property
+    def is_bounded(self) -> bool:
+        return self.zero_outside or self.low > 0 or self.high < math.inf
+
 
 class CompiledCorrection(NamedTuple):
     """What one call of `correct` has to do.
@@ -175,9 +179,9 @@ def _kernel(
     if token_weights is not None:
         values.append("weight")
         aliases["near_zero"] = "weight"  # It would overwrite the ratio, which the weights need.
-        if token_weights.zero_outside:
-            flags.append("nonzero_weight")
-        else:
+        if token_weights.is_bounded:
+            flags.append("within_bounds")
+        if not token_weights.zero_outside:
             derived["weight"] = partial(_clamped_ratio, token_weights.low, token_weights.high)
     return Kernel(
         "correct",
@@ -205,10 +209,11 @@ def _planes(slots: Slots, mask: Tensor, logp: Tensor, rollout_logp: Tensor, *res
         for each in criteria:
             planes["kept"] = torch.mul(planes["kept"], planes[each.kept_flag], out=slots["kept"])
 
-    if weights is not None and weights.zero_outside:
+    if weights is not None and weights.is_bounded:
         band = log_bound(weights.low), log_bound(weights.high)
-        planes["nonzero_weight"] = _inside(planes["x"], *band, slots["nonzero_weight"]).mul_(valid)
-        planes["weight"] = torch.mul(ratio, planes["nonzero_weight"], out=slots["weight"])
+        planes["within_bounds"] = _inside(planes["x"], *band, slots["within_bounds"]).mul_(valid)
+    if weights is not None and weights.zero_outside:
+        planes["weight"] = torch.mul(ratio, planes["within_bounds"], out=slots["weight"])
     elif weights is not None:
         weight = torch.clamp(ratio, weights.low, weights.high, out=slots["weight"])
         planes["weight"] = weight.mul_(valid)

@@ -48,7 +48,7 @@ def apply_correction(
         results[each.kept_flag] = keeps = _within(value, each.low, each.high)
         kept.mul_(grid.per_row(keeps))
     if correction.sequence_weights is not None:
-        results["weight"] = sequences.weights(correction.sequence_weights)
+        results.update(sequences.weights(correction.sequence_weights))
         weights.mul_(grid.per_row(results["weight"]))
     if correction.normalize is True:
         results["divisor"] = sequences.mean_weight(results.get("weight"))
@@ -77,15 +77,21 @@ class _SequenceArithmetic:
         total = self._sum(criterion.plane, groups)
         return total if criterion.reduce == "sum" else total / self._sum("valid", groups)
 
-    def weights(self, weights: CompiledWeights) -> Tensor:
-        """`e^sum(x)`, or `e^mean(x)` at the level `geometric`, within the bounds."""
+    def weights(self, weights: CompiledWeights) -> dict[str, Tensor]:
+        """Each `weight`, and whether it was `within_bounds` before they were applied.
+
+        It is `e^sum(x)`, or `e^mean(x)` at the level `geometric`.
+        """
         exponent = self._sum("x")
         if weights.level == "geometric":
             exponent = exponent / self._sum("valid").clamp(min=1)
         exponent = exponent.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
-        if not weights.zero_outside:
-            return exponent.exp().clamp(weights.low, weights.high)
-        return exponent.exp() * _within(exponent, log_bound(weights.low), log_bound(weights.high))
+        ratio = exponent.exp()
+        if not weights.is_bounded:
+            return {"weight": ratio}
+        within = _within(exponent, log_bound(weights.low), log_bound(weights.high))
+        weight = ratio * within if weights.zero_outside else ratio.clamp(weights.low, weights.high)
+        return {"weight": weight, "within_bounds": within}
 
     def mean_weight(self, sequence_weights: Tensor | None) -> Tensor:
         """The mean over non-empty sequences if they have weights, else over tokens. Never 0."""

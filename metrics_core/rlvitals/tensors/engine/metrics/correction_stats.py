@@ -17,6 +17,7 @@ from rlvitals.tensors.engine.measurements import KernelStats
 from rlvitals.tensors.engine.metrics.correction import (
     CompiledCorrection,
     CompiledCriterion,
+    CompiledWeights,
     score_plane,
 )
 from rlvitals.tensors.engine.metrics.mismatch import rejection_rates
@@ -29,7 +30,8 @@ class CorrectionStats(KernelStats):
     Args:
         results: For a token-level criterion, its histogram's counts under its name. For any
             other, its value per sequence under its name, and its decisions under its `kept_flag`.
-            If they apply, also `weight` per sequence, and the `divisor` that normalised weights.
+            If they apply, also `weight` and `within_bounds` per sequence, and the `divisor` that
+            normalised the weights.
     """
 
     def __init__(
@@ -44,10 +46,14 @@ class CorrectionStats(KernelStats):
 
     def read(self, labels: Labels | None = None) -> Readings:
         correction, table = self._correction, self.table()
-        metrics = self._kernel.metrics(table) | _rejection(correction, table) | _weights(table)
         criteria = correction.token_criteria + correction.sequence_criteria
         histograms = {each.name: _histogram(each, table) for each in criteria}
-        return msgspec.structs.replace(to_readings(metrics, labels), histograms=histograms)
+        readings = to_readings(self.metrics(table), labels)
+        return msgspec.structs.replace(readings, histograms=histograms)
+
+    def metrics(self, table: SequenceTable) -> dict[str, RowSummaries]:
+        weights = _weights(self._correction.token_weights, table)
+        return self.kernel.metrics(table) | _rejection(self._correction, table) | weights
 
 
 def _rejection(correction: CompiledCorrection, table: SequenceTable) -> dict[str, RowSummaries]:
@@ -64,17 +70,20 @@ def _rejection(correction: CompiledCorrection, table: SequenceTable) -> dict[str
     }
 
 
-def _weights(table: SequenceTable) -> dict[str, RowSummaries]:
+def _weights(
+    token_weights: CompiledWeights | None, table: SequenceTable
+) -> dict[str, RowSummaries]:
     """The weights of all tokens in the mask, whether or not rejection kept them."""
     tokens, finite = table.counts["mask"], table.counts["valid"]
     zeros = np.zeros_like(finite)
     if "weight" in table.values:
-        rows, nonzero = table.values["weight"], table.counts.get("nonzero_weight", finite)
+        rows, within = table.values["weight"], table.counts.get("within_bounds", finite)
+        nonzero = within if token_weights is not None and token_weights.zero_outside else finite
     else:  # All finite tokens of a sequence have the same weight.
         weight: Any = table.extras.get("weight", 1.0)
         low, high = np.where(finite > 0, weight, np.inf), np.where(finite > 0, weight, -np.inf)
         rows = RowSummaries(finite, finite * weight, zeros, low, high, tokens - finite)
-        nonzero = finite * (weight > 0)
+        nonzero, within = finite * (weight > 0), finite * table.extras.get("within_bounds", 1.0)
     # Add the non-finite tokens, whose weight is 0, by Chan's formula.
     m2 = rows.m2 + rows.total**2 * (tokens - finite) / np.maximum(finite * tokens, 1)
     low = np.where(finite < tokens, 0.0, rows.low)
@@ -84,6 +93,7 @@ def _weights(table: SequenceTable) -> dict[str, RowSummaries]:
     return {
         "is_weight": RowSummaries(tokens, *normalised, zeros),
         "zero_weight_fraction": fraction(tokens - nonzero, tokens),
+        "weight_truncated_fraction": fraction(finite - within, tokens),
     }
 
 
