@@ -1,0 +1,28 @@
+"""AReaL's names, as of 1.0.4.
+
+Left out: `seq_len` includes the prompt, `approx_kl` is a mean log-ratio, and `rs_filtered_fraction`
+is a share rejected or a share clamped, by the mode.
+"""
+
+from dataclasses import replace
+
+from rlvitals.dialects.plain import PLAIN
+
+AREAL = replace(
+    PLAIN,
+    signature=r"^(ppo_actor|eval-rollout)/",
+    copies={
+        "ppo_actor/task_reward/avg": "reward",
+        "ppo_actor/update/entropy/avg": "entropy",
+        "ppo_actor/update/clip_ratio/avg": "clipfrac",
+        # These compare the sampler with the policy of each update, so they include its drift.
+        "ppo_actor/update/compute_logp/kl_div_direct/avg": "k1",
+        "ppo_actor/update/compute_logp/kl_div_taylor/avg": "k2",
+        "ppo_actor/update/compute_logp/kl_div_dual/avg": "k3",
+        "ppo_actor/update/grad_norm": "grad_norm",
+        "ppo_actor/update/lr": "lr",
+        "rollout/([^/]+)_reward": r"reward/\1",
+        "eval-rollout/reward": "eval:reward",
+        "eval-rollout/([^/]+)_reward": r"eval:reward/\1",
+    },
+)
