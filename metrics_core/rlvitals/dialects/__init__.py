@@ -5,7 +5,7 @@ To add a trainer, describe its names with a `Dialect` in a module of its own, an
 `DIALECTS`. Map a name only after reading its formula in the trainer's source.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from rlvitals import catalog
@@ -47,16 +47,20 @@ DIALECTS = (
 )
 
 
-def recognise(names: Iterable[str], known: Dialect | None = None) -> Dialect:
+def recognise(
+    names: Iterable[str],
+    known: Dialect | None = None,
+    users_copies: Mapping[str, str | Converted] | None = None,
+) -> Dialect:
     """The dialect of a log with these names. `known` is what its format already says.
 
     Only verl's and TRL's signatures decide what names are stored under, so that a new table never
     renames a series. Every table whose signature is among the names adds its copies, because
-    trainers build on each other.
+    trainers build on each other. The user's copies come before them all.
     """
     names = set(names)
     naming = known or next((each for each in (VERL, TRL) if each.is_used_in(names)), PLAIN)
-    copies: dict[str, str | Converted] = {}
+    copies = dict(users_copies or {})
     for table in (naming, *(each for each in DIALECTS if each.is_used_in(names))):
         for pattern, target in table.copies.items():
             copies.setdefault(pattern, target)

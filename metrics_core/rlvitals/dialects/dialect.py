@@ -38,6 +38,10 @@ class CatalogCopy(NamedTuple):
     convert: Callable[[float], float | None] | None
     rank: int
 
+    def value_of(self, logged: float) -> float | None:
+        """None if there is nothing to store."""
+        return self.convert(logged) if self.convert else logged
+
 
 @dataclass(frozen=True)
 class Dialect:

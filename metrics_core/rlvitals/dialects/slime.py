@@ -27,7 +27,7 @@ SLIME = replace(
         "mis_kl": "k1",
         "grad_norm": "grad_norm",
         "lr-pg_0": "lr",
-        # `eval/<data set>` is a mean reward. Other figures add `-truncated_ratio`, `-pass@1` or `/`.
+        # `eval/<data set>` is a mean reward. Others add `-truncated_ratio`, `-pass@1` or `/`.
         r"eval/(?!step$|.*-(?:truncated_ratio|pass@\d+)$)([^/]+)": r"eval:reward/\1",
     },
 )

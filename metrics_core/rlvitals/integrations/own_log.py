@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlvitals.catalog import EVAL_ROLE
+from rlvitals import catalog
+from rlvitals.catalog import COMPONENT_PREFIX, EVAL_ROLE
 from rlvitals.dialects import Dialect
 
 
@@ -14,28 +15,42 @@ class TrainerLog:
 
     Attributes:
         own: Each value under the trainer's prefix, so that it never joins our pooled metrics.
-        copies: Those that are also reported under a catalog name, such as `grad_norm`.
+        equivalents: Training values under the catalog's names, as an import gives them. They are
+            for a trainer whose tensors are out of reach, and must not join pooled metrics.
         evaluation: An evaluation's values, under the names that an import gives them.
     """
 
     own: dict[str, Any] = field(default_factory=dict)
-    copies: dict[str, Any] = field(default_factory=dict)
+    equivalents: dict[str, Any] = field(default_factory=dict)
     evaluation: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def copies(self) -> dict[str, Any]:
+        """The equivalents that the trainer's tensors don't give, such as `grad_norm`."""
+        return {
+            name: value
+            for name, value in self.equivalents.items()
+            if name in ("grad_norm", "lr") or name.startswith(COMPONENT_PREFIX)
+        }
 
 
 def read_log(prefix: str, dialect: Dialect, logged: Mapping[str, Any]) -> TrainerLog:
     """Sort the single numbers in `logged`, whose names are those of `dialect`."""
     log = TrainerLog()
-    for name, value in logged.items():
-        if not _is_scalar(value):
-            continue
+    scalars = {str(name): value for name, value in logged.items() if _is_scalar(value)}
+    dialect = dialect.among(scalars)
+    for name, value in scalars.items():
         log.own[f"{prefix}/{name}"] = value
-        role, metric = dialect.translate(str(name))
+        role, metric = dialect.translate(name)
         if role == EVAL_ROLE:
             log.evaluation[metric] = value
-        if copy := dialect.copy_of(str(name)):
-            role, metric = copy
-            (log.evaluation if role == EVAL_ROLE else log.copies).setdefault(metric, value)
+        elif metric in catalog.METRICS:
+            log.equivalents[metric] = value
+        copy = dialect.find_copy(name)
+        if not copy or (copy.convert and not isinstance(value, int | float)):
+            continue  # Converting a tensor would wait for its device.
+        if (copied := copy.value_of(value)) is not None:
+            (log.evaluation if copy.role == EVAL_ROLE else log.equivalents)[copy.metric] = copied
     return log
 
 

@@ -1,5 +1,6 @@
 """`rlvitals import`."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,7 +9,7 @@ from rich.console import Console
 from rich.progress import Progress, TaskID
 
 from rlvitals.text import plain
-from rlvitals_service.cli.options import AsJson, Encoding, Token, Url, print_json
+from rlvitals_service.cli.options import AsJson, Encoding, MappedNames, Token, Url, print_json
 from rlvitals_service.client import Client
 from rlvitals_service.errors import SetupError
 
@@ -33,24 +34,36 @@ def import_file(
     url: Url = None,
     token: Token = None,
     encoding: Encoding = None,
+    mapped: MappedNames = None,
 ) -> None:
     """Load a past run into the sidecar. Repeating it adds only what is new."""
+    from rlvitals_service.alerts.coverage import coverage
     from rlvitals_service.importers import contents
+    from rlvitals_service.importers.name_map import NameMap
 
     client = None if dry_run else Client(url, token)
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Reading", total=None)
-        runs = contents.read_runs(file, run, encoding)
-        results = [each.describe() for each in runs]
+        runs = contents.read_runs(file, run, encoding, NameMap.parse(mapped))
+        covered = {
+            each.name: coverage({name: role.metrics for name, role in each.roles.items()})
+            for each in runs
+        }
+        results = [each.describe() | {"watched": covered[each.name].watched} for each in runs]
         if client:
             added = _send(client, runs, progress, task)
             results = [each | {"added": added[each["run"]]} for each in results]
     if as_json:
-        return print_json({"runs": results})
-    for result in results:
+        print_json({"runs": results})
+    for result in [] if as_json else results:
         _print_summary(result)
-    return None
+        for line in covered[result["run"]].lines():
+            print(line)
+    # Only a warning: an import gives no verdict, and the sidecar may have rules of its own.
+    for name, found in covered.items():
+        if problem := found.problem(name):
+            print(f"Warning: {problem}", file=sys.stderr)
 
 
 def _send(

@@ -20,6 +20,14 @@ Encoding = Annotated[
         help="The file's encoding, such as gbk.", show_default="UTF-8, UTF-16 or Windows-1252"
     ),
 ]
+MappedNames = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--map",
+        metavar="THEIRS=OURS",
+        help="Also store one of the file's names as a built-in metric. It can be repeated.",
+    ),
+]
 
 
 def print_json(value: Any) -> None:

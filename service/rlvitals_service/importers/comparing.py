@@ -17,8 +17,8 @@ _FIRST_SEQ = 2**51
 _EXPORT_SEQ = 2**52
 
 StepKey = tuple[str, int, int]  # A role, an attempt and a step.
-_StepValues = dict[tuple[int, int], dict[tuple[str, str], str]]
-"""For each attempt and step, the value of each role's metrics. As text, a NaN equals itself."""
+_StepValues = dict[tuple[int, int], dict[tuple[str, str], float | None]]
+"""For each attempt and step, the mean of each role's metrics. None is not finite."""
 
 
 def missing(run: ImportedRun, stored: Iterable[wire.Push]) -> list[SourcedRecord]:
@@ -71,20 +71,27 @@ def _values_by_step(entries: list[SourcedRecord]) -> _StepValues:
     steps: _StepValues = defaultdict(dict)
     for source, record in entries:
         for name, stat in record.stats.items():
-            steps[source.attempt, record.step][source.role, name] = str(stat)
+            steps[source.attempt, record.step][source.role, name] = _mean(stat)
     return steps
 
 
 def _only_copies(source: RecordSource, record: wire.Record, stored: _StepValues) -> bool:
     """Whether a record just repeats stored values under catalog names that its step lacks.
 
-    A log that an earlier release imported lacks such copies, and is still the same run.
+    A log that an earlier release imported lacks such copies, and is still the same run. The copy
+    of a share may count its opposite.
     """
     known = stored.get((source.attempt, record.step), {})
+    copyable = {*known.values(), *(1 - mean for mean in known.values() if mean is not None)}
     return bool(record.stats) and all(
-        catalog.describe(name) and (source.role, name) not in known and str(stat) in known.values()
+        catalog.describe(name) and (source.role, name) not in known and _mean(stat) in copyable
         for name, stat in record.stats.items()
     )
+
+
+def _mean(stat: wire.Stat | float) -> float | None:
+    assert isinstance(stat, wire.Stat)
+    return (stat.sum or 0.0) / stat.count if stat.count else None
 
 
 def _without_repeats(entries: Iterable[SourcedRecord]) -> Iterator[SourcedRecord]:

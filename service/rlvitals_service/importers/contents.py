@@ -11,6 +11,7 @@ from rlvitals.dialects import normalise
 from rlvitals_service.errors import SetupError
 from rlvitals_service.importers import formats
 from rlvitals_service.importers.input_file import error_at
+from rlvitals_service.importers.name_map import NO_NAME_MAP, NameMap
 from rlvitals_service.importers.rows import name_problem
 from rlvitals_service.intake.check import CheckedPush, check_push
 from rlvitals_service.intake.limits import MAX_LABELS, MAX_METRICS
@@ -103,9 +104,11 @@ class ImportedRun:
             self.entries.append((source, record))
 
 
-def read_checked(path: Path, encoding: str | None = None) -> Iterator[tuple[str, CheckedPush]]:
+def read_checked(
+    path: Path, encoding: str | None = None, name_map: NameMap = NO_NAME_MAP
+) -> Iterator[tuple[str, CheckedPush]]:
     """A file's pushes with their places, checked as the sidecar would check them."""
-    for where, push in formats.read(path, encoding):
+    for where, push in formats.read(path, encoding, name_map):
         try:
             yield where, check_push(push)
         except wire.PushError as error:
@@ -113,13 +116,16 @@ def read_checked(path: Path, encoding: str | None = None) -> Iterator[tuple[str,
 
 
 def read_runs(
-    path: Path, name: str | None = None, encoding: str | None = None
+    path: Path,
+    name: str | None = None,
+    encoding: str | None = None,
+    name_map: NameMap = NO_NAME_MAP,
 ) -> list[ImportedRun]:
     """All of a file, checked. `name` renames its only run, or picks one of several."""
     if name is not None and (problem := name_problem(name)):
         raise SetupError(f"--run: {problem}")
     runs: dict[str, ImportedRun] = {}
-    for where, checked in read_checked(path, encoding):
+    for where, checked in read_checked(path, encoding, name_map):
         push = checked.push
         if push.records and push.run not in runs:
             runs[push.run] = ImportedRun(push.run)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from rlvitals_service.errors import SetupError
 from rlvitals_service.importers import delimited, json_rows, push_lines, tensorboard, verl_log
 from rlvitals_service.importers.input_file import InputFile
+from rlvitals_service.importers.name_map import NO_NAME_MAP, NameMap
 from rlvitals_service.importers.rows import LocatedPush, LoggedRows, to_pushes
 
 
@@ -28,13 +29,19 @@ FORMATS = (
 )
 
 
-def read(path: Path, encoding: str | None = None) -> Iterator[LocatedPush]:
+def read(
+    path: Path, encoding: str | None = None, name_map: NameMap = NO_NAME_MAP
+) -> Iterator[LocatedPush]:
     """A file's pushes, each with its place in the file. Every failure is a `SetupError`."""
     file = InputFile(path, encoding)
     has_records = False
     try:
         found = _format_of(file).read(file)
-        for where, push in to_pushes(found) if isinstance(found, LoggedRows) else found:
+        if isinstance(found, LoggedRows):
+            found = to_pushes(found, name_map)
+        else:
+            name_map.check_found(())
+        for where, push in found:
             has_records = has_records or bool(push.records)
             yield where, push
     except OSError as error:

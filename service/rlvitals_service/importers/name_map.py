@@ -49,9 +49,10 @@ class NameMap:
         """The dialect of one run's names, in which the user's come before the built-in copies."""
         copies = {re.escape(_key(name)): _target(ours) for name, ours in self.targets.items()}
         dialect = dialects.recognise(names, known, copies)
-        mapped = set(map(_key, self.targets))
+        mapped = {_key(name): ours for name, ours in self.targets.items()}
         for name in sorted(names):
-            if _key(name) in mapped and not dialect.copy_of(name):
+            ours = mapped.get(_key(name))
+            if ours and not dialect.copy_of(name) and dialect.translate(name)[1] != ours:
                 raise SetupError(
                     f"--map: {name!r} can't be mapped, because another name in the file already "
                     "gives that metric. Map it to another, such as reward/NAME, or leave it out."

@@ -8,6 +8,7 @@ from itertools import pairwise
 from rlvitals import dialects, wire
 from rlvitals.catalog import EVAL_ROLE, TRAINER_ROLE
 from rlvitals_service.importers.input_file import error_at
+from rlvitals_service.importers.name_map import NO_NAME_MAP, NameMap
 
 Value = float | wire.Stat
 """A float is an average that the trainer took, and whose count is unknown."""
@@ -65,27 +66,32 @@ class _AttemptRows:
         self.latest.update(dict.fromkeys(row.values, row.step))
 
 
-def to_pushes(logged: LoggedRows) -> Iterator[LocatedPush]:
+def to_pushes(logged: LoggedRows, name_map: NameMap = NO_NAME_MAP) -> Iterator[LocatedPush]:
     """A push for each step of each role and attempt."""
     rows, is_log, dialect = logged.rows, logged.is_log, logged.dialect
     runs: defaultdict[str, list[LoggedRow]] = defaultdict(list)
     for row in rows:
         row.run = dialects.normalise(row.run)
         runs[row.run].append(row)
+    name_map.check_found(
+        {n for rows in runs.values() for r in rows if not r.role for n in r.values}
+    )
     for run_rows in runs.values():
-        for role, role_rows in _by_role(run_rows, dialect).items():
+        for role, role_rows in _by_role(run_rows, dialect, name_map).items():
             ordered = role_rows if is_log else _in_order(role_rows, role)
             for number, attempt in enumerate(_attempts(ordered, is_log)):
                 for step in sorted(attempt.steps):
                     yield _push(attempt.steps[step], role, number)
 
 
-def _by_role(rows: list[LoggedRow], dialect: dialects.Dialect | None) -> dict[str, list[LoggedRow]]:
+def _by_role(
+    rows: list[LoggedRow], dialect: dialects.Dialect | None, name_map: NameMap = NO_NAME_MAP
+) -> dict[str, list[LoggedRow]]:
     """Translate the names, and split each row among the roles that they belong to."""
     used = {name for row in rows for name in row.values}
-    dialect = dialect or dialects.recognise(used)
+    dialect = name_map.recognise(used, dialect)
     translated = {name: dialect.translate(name) for name in used}
-    copies = {name: copy for name in used if (copy := dialect.copy_of(name))}
+    copies = {name: copy for name in used if (copy := dialect.find_copy(name))}
     roles: defaultdict[str, list[LoggedRow]] = defaultdict(list)
     for row in rows:
         parts: defaultdict[str, dict[str, Value]] = defaultdict(dict)
@@ -100,9 +106,10 @@ def _by_role(rows: list[LoggedRow], dialect: dialects.Dialect | None) -> dict[st
                     row.where, f"{name!r} and another name are both {metric!r}. Drop one."
                 )
         for name, value in row.values.items():
-            if name in copies and not row.role:
-                role, metric = copies[name]
-                parts[role].setdefault(metric, value)  # A column of that very name comes first.
+            if name in copies and not row.role and isinstance(value, float):
+                copy = copies[name]
+                if (copied := copy.value_of(value)) is not None:
+                    parts[copy.role][copy.metric] = copied
         # Transformers stamps its evaluations with the epoch, which makes no training step.
         if EVAL_ROLE in parts and set(parts.get(TRAINER_ROLE, ())) == {"trl/epoch"}:
             del parts[TRAINER_ROLE]

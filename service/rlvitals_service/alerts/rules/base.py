@@ -85,6 +85,10 @@ class StepRule(Rule, ABC, Generic[BreachT]):
     def follow(self, step: PooledStep, state: RoleState, alert: Alert) -> AlertUpdate | None:
         """How this step changes the rule's firing alert, if it does."""
 
+    def watches(self, role: str, metric: str) -> bool:
+        """Whether it judges the level of this metric, as `import` and `backtest` report."""
+        return False
+
     def review(self, step: PooledStep, state: RoleState, alert: Alert) -> BreachT | None:
         """The trouble as it stands after `follow`, for `explain` to judge afresh every few steps.
 

@@ -143,6 +143,9 @@ class Vitals:
 
 
 class CollapseRule(StepRule[CollapseBreach]):
+    def watches(self, role: str, metric: str) -> bool:
+        return role != EVAL_ROLE and metric in _TITLES
+
     def detect(self, step: PooledStep, state: RoleState) -> CollapseBreach | None:
         if step.role == EVAL_ROLE or not (vitals := Vitals(step, state)).now:
             return None

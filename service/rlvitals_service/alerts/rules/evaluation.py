@@ -66,12 +66,16 @@ def _detector(metric: str) -> Detector | None:
 class EvaluationRule(ManySeriesRule):
     calm_points = 1
 
+    def watches(self, role: str, metric: str) -> bool:
+        is_evaluation = role == EVAL_ROLE or _NAMES_AN_EVALUATION.match(metric)
+        return bool(is_evaluation and _detector(metric))
+
     def read(self, step: PooledStep) -> Iterator[tuple[SeriesName, Observation]]:
         for metric, summary in step.stats.items():
-            if step.role != EVAL_ROLE and not _NAMES_AN_EVALUATION.match(metric):
+            if not self.watches(step.role, metric):
                 continue
             is_repeated = COMPONENT_PREFIX + metric in step.stats
-            if _detector(metric) and summary.mean is not None and not is_repeated:
+            if summary.mean is not None and not is_repeated:
                 problems = summary.count if is_counted(summary) else None
                 yield SeriesName(metric), Observation(step.number, summary.mean, problems)
 

@@ -54,6 +54,9 @@ class SeriesRule(StepRule[SeriesBreach]):
         """A key names the metric too, so that a rule edited to watch another starts afresh."""
         return {f"{self.name}:{n}:{each.metric.name}": each for n, each in enumerate(self.signals)}
 
+    def watches(self, role: str, metric: str) -> bool:
+        return any(signal.metric.name == metric for signal in self.signals)
+
     def detect(self, step: PooledStep, state: RoleState) -> SeriesBreach | None:
         if not (readings := self._read(step, state)):
             return None

@@ -110,6 +110,9 @@ class SliceRule(ManySeriesRule):
 
 
 class ComponentRule(ManySeriesRule):
+    def watches(self, role: str, metric: str) -> bool:
+        return role != EVAL_ROLE and bool(policy.reward_components([metric]))
+
     def read(self, step: PooledStep) -> Iterator[tuple[SeriesName, Observation]]:
         if step.role == EVAL_ROLE:
             return
