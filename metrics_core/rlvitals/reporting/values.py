@@ -12,6 +12,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from rlvitals import wire
+from rlvitals.dtensors import whole_tensor
 from rlvitals.stats import Stats, nbytes
 from rlvitals.summary import Summary
 
@@ -92,12 +93,10 @@ def _snapshot_scalar(value: Any) -> Any:
 
 
 def _snapshot_tensor(torch: Any, tensor: Any) -> _CopiedTensor | _Unusable:
-    if hasattr(tensor, "placements"):
-        # Reading a sharded DTensor would start a collective on the reporter's thread.
-        if not all(placement.is_replicate() for placement in tensor.placements):
-            return _Unusable("it is a sharded DTensor. Log its .full_tensor().")
-        tensor = tensor.to_local()
-    copy = tensor.detach().clone()
+    try:
+        copy = whole_tensor("it", tensor.detach()).clone()
+    except TypeError as error:
+        return _Unusable(str(error))
     # The thread that reads the copy is not on the stream that fills it.
     ready = torch.cuda.current_stream(copy.device).record_event() if copy.is_cuda else None
     return _CopiedTensor(copy, ready)

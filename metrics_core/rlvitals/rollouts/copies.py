@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rlvitals.dtensors import whole_tensor
 from rlvitals.stats import is_per_sequence
 
 
@@ -95,9 +96,7 @@ def _ragged(name: str, flat: Any, offsets: ArrayCopy) -> SequencesCopy:
 def _converted(name: str, value: Any, dtype: str) -> Any:
     """A contiguous copy, on the device where `value` is."""
     if is_tensor(value):
-        if hasattr(value, "placements"):
-            # Reading it would start a collective on the reporter's thread.
-            raise TypeError(f"{name} is a DTensor. Pass its .to_local() or .full_tensor().")
+        value = whole_tensor(name, value)
         torch = sys.modules["torch"]
         return value.detach().to(
             getattr(torch, dtype), copy=True, memory_format=torch.contiguous_format

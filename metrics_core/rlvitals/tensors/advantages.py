@@ -39,6 +39,7 @@ def group_advantages(
     rewards: Any,
     groups: Groups,
     *,
+    episodes: Groups | None = None,
     valid: Any = None,
     metadata: Mapping[str, Any] | None = None,
     estimator: str | Callable[..., Any] = "grpo",
@@ -52,6 +53,10 @@ def group_advantages(
     Args:
         rewards: One per rollout, as a tensor, array or list. None, NaN and ±∞ mark it invalid.
         groups: An id per rollout: any integers or strings.
+        episodes: An id per row, if an episode's turns are separate rows. Rows of one group with
+            the same id are one rollout: they share a reward, count once, and each get its
+            advantage. If one of them is invalid, all are. The last stands for the episode in
+            `metadata` and under a label.
         valid: False where a rollout failed for reasons that are not the policy's. An invalid
             rollout gets advantage 0 and enters no baseline.
         metadata: Columns with a value per rollout, for your own estimator.
@@ -77,6 +82,10 @@ def group_advantages(
         flags = flags.bool() & ~flags.isnan()
         is_valid &= moved(flags, given.device)
 
+    last_rows = counted = None
+    if episodes is not None:
+        last_rows, counted, is_valid = _one_row_per_episode(episodes, index, values, is_valid)
+
     size = group_sums(is_valid.long(), index)
     usable = is_valid & (size >= min_group_size)
     # Measured from their group's best, equal rewards are exactly 0, whatever their mean rounds to.
@@ -87,8 +96,39 @@ def group_advantages(
         advantages = _built_in_estimate(estimator, gaps, index, size, teaches, eps).to(dtype)
     else:
         advantages = _custom_estimate(estimator, values.to(dtype), index, usable, metadata or {})
-    measured = RewardStats(torch.where(is_valid, values, math.nan), teaches)
+    measured = RewardStats(torch.where(is_valid, values, math.nan), teaches, counted)
+    if last_rows is not None:
+        advantages, usable = advantages[last_rows], usable[last_rows]
     return Advantages(advantages, usable, Stats(measured))
+
+
+def _one_row_per_episode(
+    episodes: Groups, groups: Tensor, rewards: Tensor, is_valid: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Let each episode's last row stand for it.
+
+    Returns:
+        For each row: its episode's last row, whether it is that row, and whether it is the last row
+        of a valid episode.
+    """
+    count, device = len(rewards), rewards.device
+    ids = group_index(episodes, count, device, "episodes")
+    index = group_index(groups * count + ids, count, device)  # Ids may start anew in each group.
+    rows = torch.arange(count, device=device)
+    last_rows = group_maxima(rows.to(rewards.dtype), index).long()
+    all_valid = group_sums((~is_valid).long(), index) == 0
+    differs = all_valid & (rewards != rewards[last_rows])
+    readable = differs.is_cpu and type(differs) is Tensor and not torch.compiler.is_compiling()
+    if readable and (found := np.flatnonzero(differs.numpy())).size:
+        row, last = int(found[0]), int(last_rows[found[0]])
+        raise ValueError(
+            f"Rows {row} and {last} are of one episode, but have the rewards {rewards[row].item()} "
+            f"and {rewards[last].item()}. Give every row its episode's whole reward."
+        )
+    # Raising would wait for a device, so there such an episode counts as invalid.
+    agrees = group_sums(differs.long(), index) == 0
+    is_last = rows == last_rows
+    return last_rows, is_last, is_last & all_valid & agrees
 
 
 def _built_in_estimate(

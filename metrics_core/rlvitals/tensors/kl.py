@@ -7,6 +7,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from rlvitals.dtensors import whole_tensor
 from rlvitals.tensors.engine.operators import precision, widest_float
 
 _CPU_CHUNK = 2**19
@@ -36,6 +37,8 @@ def exact_kl(rollout_logits: Any, logits: Any) -> Tensor | list[Tensor]:
         That layout without the vocabulary, detached, in float32 unless an input is float64. It is
         ∞ where only the trainer rules a word out, and NaN where the logits are no distribution.
     """
+    rollout_logits = whole_tensor("rollout_logits", rollout_logits)
+    logits = whole_tensor("logits", logits)
     layouts = _layout("rollout_logits", rollout_logits), _layout("logits", logits)
     if layouts[0] != layouts[1]:
         raise ValueError(f"rollout_logits is {layouts[0]} but logits is {layouts[1]}. {_SAME}")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlvitals.dtensors import whole_tensor
 from rlvitals.tensors.engine.groups import Groups, group_index
 from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, Unpacked, on_one_device, unpack
 from rlvitals.tensors.engine.operators import precision
@@ -145,7 +146,7 @@ def _with_gradient(loss: Any, first: Unpacked) -> Tensor:
     """The numbers of `first.data`, but still in their graph."""
     if isinstance(loss, Tensor):
         if not loss.is_nested:
-            return loss
+            return whole_tensor("loss", loss)
         if loss.layout == torch.jagged and loss.is_contiguous():
             return loss.values()
         loss = loss.unbind()

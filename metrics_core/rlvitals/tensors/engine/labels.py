@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rlvitals import wire
 from rlvitals.catalog import LENGTH_LABEL
+from rlvitals.dtensors import whole_tensor
 from rlvitals.stats import is_per_sequence
 from rlvitals.tensors.engine.layouts import on_one_device
 from rlvitals.tensors.engine.transfer import DeviceResult
@@ -20,6 +21,7 @@ class SequenceLabel:
 
     def __init__(self, name: str, values: Any, sequences: int) -> None:
         if isinstance(values, Tensor):
+            values = whole_tensor(name, values)
             items = [values if values.ndim else values.expand(sequences)]
         elif is_per_sequence(values):
             items = values.ravel().tolist() if isinstance(values, np.ndarray) else [*values]

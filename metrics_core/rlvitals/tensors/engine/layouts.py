@@ -18,6 +18,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rlvitals.dtensors import whole_tensor
+
 Tokens = Tensor | Sequence[Tensor] | Sequence[float] | Sequence[Sequence[float]] | NDArray[Any]
 """Padded `[sequences, tokens]`, flat or packed `[tokens]`, a list of 1-D tensors, or jagged."""
 Offsets = Tensor | Sequence[int] | NDArray[Any]
@@ -45,7 +47,7 @@ def unpack(name: str, value: Tokens | float | None) -> Unpacked:
     if value is None:
         raise TypeError(f"{name} is None. Pass a tensor; a mask of ones counts every token.")
     if isinstance(value, Tensor) and not value.is_nested:
-        data = value
+        data = whole_tensor(name, value)
     elif isinstance(value, Tensor) and value.layout == torch.jagged:
         jagged: Any = value.contiguous()
         data, offsets = jagged.values(), jagged.offsets()
@@ -345,7 +347,7 @@ def _cu_seqlens(cu_seqlens: Offsets, first: Unpacked) -> Tensor:
             "Leave cu_seqlens out."
         )
     device = cu_seqlens.device if isinstance(cu_seqlens, Tensor) else "cpu"
-    offsets = torch.as_tensor(cu_seqlens, device=device)
+    offsets = torch.as_tensor(whole_tensor("cu_seqlens", cu_seqlens), device=device)
     too_few = offsets.numel() < (2 if first.data.numel() else 1)
     if offsets.ndim != 1 or too_few or offsets.is_floating_point():
         raise ValueError(
@@ -361,7 +363,7 @@ def _is_sized(value: object) -> bool:
 
 def _tensor(name: str, value: object) -> Tensor:
     if isinstance(value, Tensor):
-        return value
+        return whole_tensor(name, value)
     if isinstance(value, (int, float)):
         return torch.tensor(value, dtype=torch.float64, device="cpu")
     try:

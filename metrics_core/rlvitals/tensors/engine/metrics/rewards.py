@@ -17,17 +17,19 @@ class RewardStats(TensorMeasurement):
     Args:
         rewards: `[rollouts]`, NaN for an invalid one.
         teaches: `[rollouts]` bool: true for a valid rollout in a group whose rewards differ.
+        counted: `[rollouts]` bool: true for the one row that stands for each episode, if given.
     """
 
-    def __init__(self, rewards: Tensor, teaches: Tensor) -> None:
-        super().__init__("group_advantages", len(rewards), DeviceResult(rewards, teaches))
+    def __init__(self, rewards: Tensor, teaches: Tensor, counted: Tensor | None) -> None:
+        super().__init__("group_advantages", len(rewards), DeviceResult(rewards, teaches, counted))
 
     def read(self, labels: Labels | None = None) -> Readings:
-        rewards, teaches = self._result.to_host()
+        rewards, teaches, counted = self._result.to_host()
+        counted = True if counted is None else counted
         invalid = np.isnan(rewards)
         metrics = {
             "reward": singles(rewards.astype(np.float64), ~invalid),
-            "invalid_fraction": singles(invalid.astype(np.float64)),
-            "zero_advantage_fraction": singles((~teaches).astype(np.float64)),
+            "invalid_fraction": singles(invalid.astype(np.float64), counted),
+            "zero_advantage_fraction": singles((~teaches).astype(np.float64), counted),
         }
         return to_readings(metrics, labels)
