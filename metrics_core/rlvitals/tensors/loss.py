@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,10 @@ from rlvitals.dtensors import whole_tensor
 from rlvitals.tensors.engine.groups import Groups, group_index
 from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, Unpacked, on_one_device, unpack
 from rlvitals.tensors.engine.operators import precision
+from rlvitals.tensors.engine.shards import ShardGroup
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 _MODES = ("token_mean", "seq_mean", "prompt_mean", "constant")
 _DENOMINATORS = ("kept", "original")
@@ -25,17 +29,23 @@ class Loss:
 
     Attributes:
         total: 0-d and differentiable, in float32 unless the loss was float64.
-        weight: 0-d int64: the tokens, sequences or groups that the mean is over.
+        weight: 0-d int64: the tokens, sequences or groups that the mean is over. With `shards=`,
+            this and `total` are one rank's part, and add up over the ranks to those of the whole.
     """
 
     total: Tensor
     weight: Tensor
     _aggregation: str = field(repr=False)
+    _weight_of_all_shards: Tensor | None = field(default=None, repr=False)
 
     @property
     def mean(self) -> Tensor:
-        """`total / weight`. With nothing left it is 0, with zero gradients."""
-        return self.total / self.weight.clamp(min=1)
+        """`total / weight`. With nothing left it is 0, with zero gradients.
+
+        With `shards=` it divides by the weight of all shards, so the ranks' means add up too.
+        """
+        weight = self.weight if self._weight_of_all_shards is None else self._weight_of_all_shards
+        return self.total / weight.clamp(min=1)
 
     def __add__(self, other: Loss) -> Loss:
         if not isinstance(other, Loss):
@@ -45,7 +55,13 @@ class Loss:
                 f"One loss has {self._aggregation} and the other {other._aggregation}, so their "
                 "weights count different things. Aggregate both alike, or add their means."
             )
-        return Loss(self.total + other.total, self.weight + other.weight, self._aggregation)
+        own, others = self._weight_of_all_shards, other._weight_of_all_shards
+        of_all_shards = None
+        if own is not None or others is not None:
+            of_all_shards = self.weight if own is None else own
+            of_all_shards = of_all_shards + (other.weight if others is None else others)
+        total, weight = self.total + other.total, self.weight + other.weight
+        return Loss(total, weight, self._aggregation, of_all_shards)
 
     def __radd__(self, other: int) -> Loss:
         """Let the built-in `sum`, which starts from 0, merge a list."""
@@ -62,6 +78,7 @@ def aggregate_loss(
     groups: Groups | None = None,
     divisor: float | None = None,
     cu_seqlens: Offsets | None = None,
+    shards: ProcessGroup | None = None,
 ) -> Loss:
     """Aggregate a per-token loss. What lies outside `mask` or `kept` gets a zero gradient.
 
@@ -70,7 +87,7 @@ def aggregate_loss(
         mask: Non-zero where a token counts, before rejection.
         mode: What is averaged: `token_mean`, tokens; `seq_mean`, each sequence's token mean;
             `prompt_mean`, each group's token mean; `constant`, each sequence's sum over `divisor`.
-            A sequence or a group must be whole in one call.
+            A sequence or a group must be whole in one call, or in the calls of `shards` together.
         kept: Non-zero for what rejection left, per token or per sequence.
         denominator: With `kept`, rejected tokens leave every denominator, and so do sequences and
             groups that have none left. With `original` they stay.
@@ -78,15 +95,17 @@ def aggregate_loss(
         divisor: For `constant` only, such as the longest response allowed.
         cu_seqlens: For packed tensors, 0 and then each sequence's end. Without it a 1-D tensor is
             one sequence.
+        shards: The process group over which sequences are cut. Each of its ranks must make this
+            call, with its shard of the same sequences in the same order. It costs one collective.
     """
     _check_mode(mode, denominator, groups)
     divisor = _checked_divisor(mode, divisor)
     first = unpack("loss", loss)
     grid = Grid(first, unpack("mask", mask), cu_seqlens)
     trained = _kept_tokens(grid, kept)
-    weight, tokens = _denominators(
-        grid, trained if denominator == "kept" else grid.mask, mode, groups
-    )
+    counted = trained if denominator == "kept" else grid.mask
+    _assert_offsets(grid)
+    weight, tokens, weight_of_all_shards = _denominators(grid, counted, mode, groups, shards)
 
     data, dtype = _with_gradient(loss, first), precision(first.data)
     if not grid.tokens:
@@ -96,7 +115,8 @@ def aggregate_loss(
         rows = torch.where(trained, _to_grid(data, first, grid), 0).sum(1, dtype=dtype)
         total = (rows if tokens is None else grid.sequence_sums(rows) / tokens.clamp(min=1)).sum()
     aggregation = f"mode {mode} with denominator {denominator}"
-    return Loss(total if divisor is None else total / divisor, weight, aggregation)
+    total = total if divisor is None else total / divisor
+    return Loss(total, weight, aggregation, weight_of_all_shards)
 
 
 def loss_weight(
@@ -107,17 +127,21 @@ def loss_weight(
     denominator: str = "kept",
     groups: Groups | None = None,
     cu_seqlens: Offsets | None = None,
+    shards: ProcessGroup | None = None,
 ) -> Tensor:
     """Return the `.weight` that `aggregate_loss` will give for these arguments, as 0-d int64.
 
     Add it up over a step's micro-batches and ranks before the first backward pass. Then each
-    micro-batch can call `(part.total / step_weight.clamp(min=1)).backward()`.
+    micro-batch can call `(part.total / step_weight.clamp(min=1)).backward()`. With `shards`,
+    the ranks to add over include that group's.
     """
     _check_mode(mode, denominator, groups)
     first = unpack("mask", mask)
     grid = Grid(first, first, cu_seqlens)
     trained = _kept_tokens(grid, kept)
-    return _denominators(grid, trained if denominator == "kept" else grid.mask, mode, groups)[0]
+    counted = trained if denominator == "kept" else grid.mask
+    _assert_offsets(grid)
+    return _denominators(grid, counted, mode, groups, shards).weight
 
 
 def _kept_tokens(grid: Grid, kept: Tokens | None) -> Tensor:
@@ -128,18 +152,51 @@ def _kept_tokens(grid: Grid, kept: Tokens | None) -> Tensor:
     return grid.mask & grid.spread(flags._replace(data=flags.data.bool()))
 
 
+class _Denominators(NamedTuple):
+    """The `weight`, and the number of `tokens` to divide each sequence's sum by, if any."""
+
+    weight: Tensor
+    tokens: Tensor | None
+    weight_of_all_shards: Tensor | None = None
+
+
 def _denominators(
-    grid: Grid, counted: Tensor, mode: str, groups: Groups | None
-) -> tuple[Tensor, Tensor | None]:
-    """Return the weight, and the number of tokens to divide each sequence's sum by, if any."""
+    grid: Grid, counted: Tensor, mode: str, groups: Groups | None, shards: ProcessGroup | None
+) -> _Denominators:
+    shard_group = None if shards is None else ShardGroup(shards)
     if mode == "token_mean":
-        return counted.sum(), None
+        weight = counted.sum()
+        return _Denominators(weight, None, shard_group.add_up(weight) if shard_group else None)
     tokens = grid.sequence_sums(counted.sum(1))
+    if shard_group:
+        tokens = shard_group.add_up(tokens)
+    divisors: Tensor | None
     if mode == "prompt_mean" and groups is not None:
         index = group_index(groups, grid.sequences, grid.device)
         by_group = torch.zeros_like(tokens).index_add_(0, index, tokens)
-        return (by_group > 0).sum(), by_group[index]
-    return (tokens > 0).sum(), tokens if mode == "seq_mean" else None
+        weight, divisors = (by_group > 0).sum(), by_group[index]
+    else:
+        weight, divisors = (tokens > 0).sum(), tokens if mode == "seq_mean" else None
+    if shard_group:
+        return _Denominators(weight * int(shard_group.counts_sequences), divisors, weight)
+    return _Denominators(weight, divisors)
+
+
+def _assert_offsets(grid: Grid) -> None:
+    """Have the device check the offsets that `Grid` could not check without waiting for it.
+
+    Statistics check theirs when they are read. A loss is never read, and would silently leave out
+    the tokens that its offsets miss.
+    """
+    if not grid.offsets or (grid.offsets[0].is_cpu and not torch.compiler.is_compiling()):
+        return
+    first, *others = grid.offsets
+    conditions = [first[:1] == 0, first[-1:] == grid.tokens, first[1:] >= first[:-1]]
+    torch._assert_async(
+        torch.cat(conditions + [first == other for other in others]).all(),
+        "rlvitals: cu_seqlens must rise from 0 to the number of tokens, and ragged arguments "
+        "must have the same sequence lengths. Pass cumulative lengths, with a leading 0.",
+    )
 
 
 def _with_gradient(loss: Any, first: Unpacked) -> Tensor:
