@@ -16,9 +16,12 @@ from typing import Any
 import torch
 
 from rlvitals.integrations.seams import Seams
+from rlvitals.integrations.versions import version_warning
 from rlvitals.warn_once import WarnOnce
 
 Function = Callable[..., Any]
+
+_version_checked: set[str] = set()
 
 
 class PatchedCall:
@@ -107,7 +110,8 @@ class HookWarnings(WarnOnce):
 class Patcher:
     """Patches one trainer's functions, after checking that they have the `parameters` we read.
 
-    Patching a function again with the same hook does nothing.
+    Patching a function again with the same hook does nothing. The first hook in a process warns if
+    the trainer's version is untested.
     """
 
     def __init__(self, seams: Seams, warnings: HookWarnings) -> None:
@@ -116,6 +120,7 @@ class Patcher:
     def hook(self, owner: Any, name: str, hook: Hook, *parameters: str, activity: str = "") -> None:
         """Run `hook` on each call of `owner.name`. A warning says "failed while `activity`"."""
         function = self._seams.require(owner, name, *parameters)
+        self._warn_if_untested()
         wrapper = hooked(function, hook, self._warnings, activity or f"watching {name}")
         _replace(owner, name, wrapper, hook)
 
@@ -123,6 +128,12 @@ class Patcher:
         """Keep the calls of `owner.name` under `kind`, whenever a `recording` is under way."""
         function = self._seams.require(owner, name, *parameters)
         _replace(owner, name, recorded(function, kind), kind)
+
+    def _warn_if_untested(self) -> None:
+        if (trainer := self._seams.trainer) not in _version_checked:
+            _version_checked.add(trainer)
+            if warning := version_warning(trainer):
+                self._warnings.tell(warning)
 
 
 def _replace(owner: Any, name: str, wrapper: Any, purpose: Hook | str) -> None:

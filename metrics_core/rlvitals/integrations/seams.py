@@ -2,9 +2,11 @@
 
 import inspect
 from dataclasses import dataclass
-from importlib import import_module, metadata
+from importlib import import_module
 from types import ModuleType
 from typing import Any
+
+from rlvitals.integrations.versions import installed_version, tested_versions
 
 
 @dataclass(frozen=True)
@@ -13,11 +15,12 @@ class Seams:
 
     Attributes:
         trainer: The name of the trainer's distribution.
-        tested: The versions that are known to work, for error messages.
+        tested: The versions that are known to work, for error messages. Leave it out for a
+            trainer that is in `versions.TESTED`.
     """
 
     trainer: str
-    tested: str
+    tested: str = ""
 
     def module(self, name: str) -> ModuleType:
         """Import one of the trainer's modules."""
@@ -45,13 +48,12 @@ class Seams:
 
     def unsupported(self, reason: str) -> RuntimeError:
         """The error to raise when the installed trainer can't be watched."""
-        try:
-            installed = f"{self.trainer} {metadata.version(self.trainer)}"
-        except metadata.PackageNotFoundError:
-            installed = f"this {self.trainer}"
+        version = installed_version(self.trainer)
+        installed = f"{self.trainer} {version}" if version else f"this {self.trainer}"
         return RuntimeError(
             f"rlvitals can't watch {installed}: {reason}. It is tested with {self.trainer} "
-            f"{self.tested}. Use that, upgrade rlvitals, or log through rlvitals.Reporter yourself."
+            f"{self.tested or tested_versions(self.trainer)}. Use that, upgrade rlvitals, or log "
+            "through rlvitals.Reporter yourself."
         )
 
 

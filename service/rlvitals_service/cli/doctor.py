@@ -12,6 +12,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from rlvitals.integrations import versions
 from rlvitals.reporting import files, folders
 from rlvitals.text import plain
 from rlvitals_service.cli.options import AsJson, Token, Url, print_json
@@ -41,12 +42,13 @@ def doctor(
     url: Url = None,
     token: Token = None,
 ) -> None:
-    """Check the connection, token, database, exports and spool. The status is 1 if one failed."""
+    """Check the connection, token, database, exports, spool and trainers. Status 1 if one fails."""
     root = (spool_dir or files.default_root()).expanduser()
     checks = [
         *_check_sidecar(url, token),
         *_check_spool(root),
         *_check_backlog(root),
+        *_check_trainers(),
     ]
     if as_json:
         print_json({"checks": [check._asdict() for check in checks]})
@@ -98,6 +100,13 @@ def _check_token(client: Client) -> DoctorCheck:
     if allowed:
         return DoctorCheck("token", "warning", f"This shell may read but not push. {cure}")
     return DoctorCheck("token", "failed", f"The sidecar refuses this shell. {cure}")
+
+
+def _check_trainers() -> Iterator[DoctorCheck]:
+    """Warn of each trainer that is installed beside this command in an untested version."""
+    for trainer in versions.TESTED:
+        if warning := versions.version_warning(trainer):
+            yield DoctorCheck("trainer", "warning", warning)
 
 
 def _check_spool(root: Path) -> Iterator[DoctorCheck]:

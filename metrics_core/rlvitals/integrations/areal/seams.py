@@ -2,7 +2,7 @@
 
 from rlvitals.integrations.seams import Seams
 
-AREAL = Seams("areal", tested="1.0.4")
+AREAL = Seams("areal")
 ACTOR, FUNCTIONAL = "areal.trainer.ppo.actor", "areal.utils.functional.functional"
 
 _SURROGATE = "logprobs", "old_logprobs", "advantages", "loss_mask"

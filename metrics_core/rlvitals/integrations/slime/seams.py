@@ -2,7 +2,7 @@
 
 from rlvitals.integrations.seams import Seams
 
-SLIME = Seams("slime", tested="at commit 624b824")
+SLIME = Seams("slime")
 LOSS, MODEL = "slime.backends.megatron_utils.loss", "slime.backends.megatron_utils.model"
 CONTEXT_PARALLEL = "slime.backends.megatron_utils.cp_utils"
 PROCESSING = "slime.utils.processing_utils"

@@ -3,6 +3,6 @@
 from rlvitals.integrations.patching import HookWarnings, Patcher
 from rlvitals.integrations.seams import Seams
 
-VERL = Seams("verl", tested="0.9.1")
+VERL = Seams("verl")
 plugin_warnings = HookWarnings("verl")
 patcher = Patcher(VERL, plugin_warnings)
