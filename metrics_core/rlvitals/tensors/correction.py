@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -17,7 +17,11 @@ from rlvitals.tensors.engine.metrics.correction_device import apply_correction
 from rlvitals.tensors.engine.metrics.lag import with_lag
 from rlvitals.tensors.engine.operators import precision
 from rlvitals.tensors.engine.reduction import untracked
+from rlvitals.tensors.engine.shards import ShardGroup
 from rlvitals.tensors.measure import measure
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +49,7 @@ def correct(
     token_kl: Tokens | None = None,
     lag: Tokens | float | None = None,
     cu_seqlens: Offsets | None = None,
+    shards: ProcessGroup | None = None,
 ) -> Corrected:
     """Weigh and reject tokens by `x = logp - rollout_logp`, without waiting for the device.
 
@@ -67,6 +72,9 @@ def correct(
             `staleness` and the slice `lag`. None or NaN stands for a lag that is unknown.
         cu_seqlens: For packed tensors, 0 and then each sequence's end. Without it a 1-D tensor is
             one sequence.
+        shards: The process group over which sequences are cut. Each of its ranks must make this
+            call, with its shard of the same sequences in the same order, and log its own `stats`.
+            Sequences and groups are then judged and weighed whole, for one collective.
     """
     if not isinstance(correction, Correction):
         raise TypeError(
@@ -74,6 +82,7 @@ def correct(
             "reject=[...]), or Correction.preset(name)."
         )
     compiled = compile_correction(correction)
+    shard_group = None if shards is None else ShardGroup(shards)
     first, given_mask = unpack("logp", logp), unpack("mask", mask)
     grid = Grid(first, given_mask, cu_seqlens)
     inputs = [grid.per_token(first), grid.per_token(unpack("rollout_logp", rollout_logp))]
@@ -94,7 +103,7 @@ def correct(
     weights = torch.empty_like(grid.counted, dtype=dtype, memory_format=torch.contiguous_format)
     kept = torch.empty_like(weights, dtype=given_mask.data.dtype)
     with untracked():
-        measured = apply_correction(compiled, grid, inputs, index, weights, kept)
+        measured = apply_correction(compiled, grid, inputs, index, weights, kept, shard_group)
         constants = compiled.token_criteria, compiled.token_weights
         stats = Stats(measured) if lag is None else with_lag(measured, lag, grid, inputs, constants)
     return Corrected(repack(grid.restore(weights), logp), repack(grid.restore(kept), logp), stats)

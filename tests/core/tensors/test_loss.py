@@ -205,3 +205,20 @@ def test_kept_is_per_sequence_even_when_a_ragged_batch_has_as_many_tokens():
     loss = [torch.tensor([1.0, 3.0]), torch.tensor([])]
     mask = [torch.ones_like(each) for each in loss]
     assert rv.aggregate_loss(loss, mask, kept=torch.tensor([True, False])).mean == 2
+
+
+class OnDevice(torch.Tensor):
+    """Computes on the CPU, but is taken for a tensor whose values are out of reach."""
+
+    is_cpu = False
+
+
+@pytest.mark.parametrize("offsets", [[0, 10, 30], [0, 10, 50], [5, 10, 40], [0, 41, 40]])
+def test_offsets_on_a_device_must_cover_the_tokens(offsets):
+    x, bad = torch.ones(40), torch.tensor(offsets).as_subclass(OnDevice)
+    with pytest.raises(RuntimeError, match="cu_seqlens must rise from 0"):
+        rv.aggregate_loss(x, x, cu_seqlens=bad)
+    with pytest.raises(RuntimeError, match="cu_seqlens must rise from 0"):
+        rv.loss_weight(x, cu_seqlens=bad)
+    good = torch.tensor([0, 10, 40]).as_subclass(OnDevice)
+    assert rv.aggregate_loss(x, x, cu_seqlens=good).weight == 40

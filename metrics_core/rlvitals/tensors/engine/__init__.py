@@ -8,5 +8,6 @@ Data flows one way:
 4. `transfer` copies those few numbers to the host, on whichever thread reads them.
 5. `rows` and `breakdown` pool them, in float64, into totals, slices and histograms.
 
+`shards` joins the rows of step 3 across ranks, where sequences are cut between them.
 `metrics` holds the kernels themselves, and is where a built-in metric is added.
 """

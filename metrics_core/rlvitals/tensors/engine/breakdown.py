@@ -16,10 +16,19 @@ from rlvitals.tensors.engine.rows import Array, RowSummaries, summarise
 _BY_LENGTH = ("k3", "rejection_fraction", "seq_rejection_fraction")
 
 
-def to_readings(metrics: Mapping[str, RowSummaries], labels: Labels | None) -> Readings:
-    """Pool the rows of one micro-batch, in total and under each label."""
-    stats = summarise(metrics)
-    rejection = metrics.get("rejection_fraction")
+def to_readings(
+    metrics: Mapping[str, RowSummaries],
+    labels: Labels | None,
+    whole: Mapping[str, RowSummaries] | None = None,
+) -> Readings:
+    """Pool the rows of one micro-batch, in total and under each label.
+
+    Args:
+        whole: If the rows are shards, the metrics of their whole sequences. Lengths and the worst
+            sequences are then taken from these.
+    """
+    stats, whole = summarise(metrics), whole or metrics
+    rejection = whole.get("rejection_fraction")
     # These two shares count every token of a row. A `k3` from `measure` may be one per sequence.
     if tokens := rejection or metrics.get("saturated_fraction"):
         by_length = {name: metrics[name] for name in _BY_LENGTH if name in metrics}
@@ -31,7 +40,7 @@ def to_readings(metrics: Mapping[str, RowSummaries], labels: Labels | None) -> R
         add_slices(stats, label, summarise_by(metrics, values.texts()))
     if labels.ids is None or "k3" not in metrics:
         return Readings(stats)
-    return Readings(stats, worst=_worst_sequences(metrics["k3"], rejection, labels.ids.texts()))
+    return Readings(stats, worst=_worst_sequences(whole["k3"], rejection, labels.ids.texts()))
 
 
 def summarise_by(

@@ -67,7 +67,7 @@ class KernelStats(TensorMeasurement):
         if offsets := rest:
             check_offsets(offsets, self._tokens, "cu_seqlens or a ragged argument")
         with np.errstate(over="ignore", invalid="ignore"):  # Huge values have no variance.
-            values, counts = _by_plane(self.kernel, outputs[..., 0])
+            values, counts = by_plane(self.kernel, outputs[..., 0])
             if row_sequence is not None:
                 starts = np.flatnonzero(np.diff(row_sequence, prepend=-1))
                 values = {name: rows.merged(starts) for name, rows in values.items()}
@@ -93,7 +93,7 @@ def run_kernel(
     return KernelStats(kernel, grid, outputs, {})
 
 
-def _by_plane(
+def by_plane(
     kernel: Kernel, device_outputs: NDArray[Any]
 ) -> tuple[dict[str, RowSummaries], dict[str, Array]]:
     """Each value's summaries and each flag's counts, with an entry per row of the grid."""

@@ -15,9 +15,11 @@ from rlvitals.tensors.engine.metrics.correction import (
     log_bound,
     score_plane,
 )
+from rlvitals.tensors.engine.metrics.correction_shards import ShardCorrectionStats
 from rlvitals.tensors.engine.metrics.correction_stats import CorrectionStats
 from rlvitals.tensors.engine.operators import constant
 from rlvitals.tensors.engine.reduction import FINITE_BINS, reduce
+from rlvitals.tensors.engine.shards import ShardGroup
 
 
 def apply_correction(
@@ -27,12 +29,14 @@ def apply_correction(
     groups: Tensor | None,
     weights: Tensor,
     kept: Tensor,
+    shards: ShardGroup | None = None,
 ) -> CorrectionStats:
     """Write `weights` and `kept`, which are shaped like the grid, and return their statistics.
 
     Args:
         inputs: The trainer's and the sampler's log-probs, then `token_kl` if a criterion reads it.
         groups: Each sequence's group index, if a criterion needs it.
+        shards: The ranks that hold the rest of each sequence, if it is cut.
     """
     kernel, token_criteria = correction.kernel, correction.token_criteria
     weight_plane = "valid" if correction.token_weights is None else "weight"
@@ -42,7 +46,8 @@ def apply_correction(
     constants = token_criteria, correction.token_weights
     outputs = reduce(kernel, grid.counted, inputs, constants, weights.dtype, copies, histograms)
 
-    sequences = _SequenceArithmetic(correction, grid, outputs)
+    whole = shards.whole_outputs(kernel.layout, grid, outputs) if shards else outputs
+    sequences = _SequenceArithmetic(correction, None if shards else grid, whole)
     for each in correction.sequence_criteria:
         results[each.name] = value = sequences.value(each, groups if each.unit == "group" else None)
         results[each.kept_flag] = keeps = _within(value, each.low, each.high)
@@ -56,13 +61,19 @@ def apply_correction(
         results["divisor"] = weights.new_full((), correction.normalize)
     if correction.normalize:
         weights.div_(results["divisor"])
+    if shards:
+        counts = shards.counts_sequences
+        return ShardCorrectionStats(correction, grid, outputs, results, whole, counts)
     return CorrectionStats(correction, grid, outputs, results)
 
 
 class _SequenceArithmetic:
-    """What the mask and the weights need of each sequence, as `[sequences, 1]`."""
+    """What the mask and the weights need of each sequence, as `[sequences, 1]`.
 
-    def __init__(self, correction: CompiledCorrection, grid: Grid, outputs: Tensor) -> None:
+    `outputs` has the rows of `grid`, or without a grid, one row for each sequence.
+    """
+
+    def __init__(self, correction: CompiledCorrection, grid: Grid | None, outputs: Tensor) -> None:
         self._layout, self._grid, self._outputs = correction.kernel.layout, grid, outputs
 
     def value(self, criterion: CompiledCriterion, groups: Tensor | None) -> Tensor:
@@ -72,7 +83,7 @@ class _SequenceArithmetic:
         """
         if criterion.reduce == "max":
             rows = self._layout.get(self._outputs, "max", criterion.plane)
-            maxima = self._grid.sequence_maxima(rows)
+            maxima = self._grid.sequence_maxima(rows) if self._grid else rows
             return maxima if groups is None else group_maxima(maxima[:, 0], groups)[:, None]
         total = self._sum(criterion.plane, groups)
         return total if criterion.reduce == "sum" else total / self._sum("valid", groups)
@@ -103,7 +114,8 @@ class _SequenceArithmetic:
         return torch.where(mean > 0, mean, 1.0)
 
     def _sum(self, plane: str, groups: Tensor | None = None) -> Tensor:
-        sums = self._grid.sequence_sums(self._layout.get(self._outputs, "sum", plane))
+        rows = self._layout.get(self._outputs, "sum", plane)
+        sums = self._grid.sequence_sums(rows) if self._grid else rows
         return sums if groups is None else group_sums(sums, groups)
 
 

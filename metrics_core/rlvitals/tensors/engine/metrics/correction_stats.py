@@ -21,7 +21,7 @@ from rlvitals.tensors.engine.metrics.correction import (
     score_plane,
 )
 from rlvitals.tensors.engine.metrics.mismatch import rejection_rates
-from rlvitals.tensors.engine.rows import RowSummaries, SequenceTable, fraction
+from rlvitals.tensors.engine.rows import Array, RowSummaries, SequenceTable, fraction
 
 
 class CorrectionStats(KernelStats):
@@ -45,11 +45,22 @@ class CorrectionStats(KernelStats):
         self._correction = correction
 
     def read(self, labels: Labels | None = None) -> Readings:
-        correction, table = self._correction, self.table()
-        criteria = correction.token_criteria + correction.sequence_criteria
-        histograms = {each.name: _histogram(each, table) for each in criteria}
+        table = self.table()
         readings = to_readings(self.metrics(table), labels)
-        return msgspec.structs.replace(readings, histograms=histograms)
+        return msgspec.structs.replace(readings, histograms=self.histograms(table, table))
+
+    def histograms(
+        self, tokens: SequenceTable, sequences: SequenceTable | None
+    ) -> dict[str, Histogram]:
+        """Each criterion's, of the tokens in one table and of the sequences in the other."""
+        return {
+            each.name: histogram(
+                *_token_bins(each, tokens),
+                np.zeros(0) if sequences is None else _sequence_bins(each, sequences),
+                each.given_bounds,
+            )
+            for each in self._correction.token_criteria + self._correction.sequence_criteria
+        }
 
     def metrics(self, table: SequenceTable) -> dict[str, RowSummaries]:
         weights = _weights(self._correction.token_weights, table)
@@ -97,21 +108,32 @@ def _weights(
     }
 
 
-def _histogram(criterion: CompiledCriterion, table: SequenceTable) -> Histogram:
-    """Non-finite tokens go into the highest bin, because every threshold rejects them."""
+def _token_bins(criterion: CompiledCriterion, table: SequenceTable) -> tuple[Array, Array]:
+    """Bins, and the number of tokens in each.
+
+    Non-finite tokens go into the highest bin, because every threshold rejects them.
+    """
     tokens, finite = table.counts["mask"], table.counts["valid"]
-    result = table.extras[criterion.name]
     if criterion.unit == "token":
-        sequence_bins = bin_of(table.values[score_plane(criterion)].high)
-        bins, counts = np.arange(LOWEST_BIN, HIGHEST_BIN, dtype=np.float64), result.copy()
+        bins = np.arange(LOWEST_BIN, HIGHEST_BIN, dtype=np.float64)
+        counts = table.extras[criterion.name].copy()
         # The device also counted padding and non-finite tokens, all in the lowest bin.
         counts[0] = finite.sum() - counts[1:].sum()
     else:
-        bins = sequence_bins = bin_of(np.abs(result) if criterion.plane == "x" else result)
-        counts = finite
-    return histogram(
-        np.append(bins, HIGHEST_BIN),
-        np.append(counts, (tokens - finite).sum()),
-        np.where(finite < tokens, HIGHEST_BIN, sequence_bins)[tokens > 0],
-        criterion.given_bounds,
-    )
+        bins, counts = bin_of(_sequence_scores(criterion, table)), finite
+    return np.append(bins, HIGHEST_BIN), np.append(counts, (tokens - finite).sum())
+
+
+def _sequence_bins(criterion: CompiledCriterion, table: SequenceTable) -> Array:
+    """The bin of each sequence that has tokens."""
+    tokens, finite = table.counts["mask"], table.counts["valid"]
+    bins = bin_of(_sequence_scores(criterion, table))
+    return np.where(finite < tokens, HIGHEST_BIN, bins)[tokens > 0]
+
+
+def _sequence_scores(criterion: CompiledCriterion, table: SequenceTable) -> Array:
+    """Each sequence's score. Under a token-level criterion, that is its tokens' highest."""
+    if criterion.unit == "token":
+        return table.values[score_plane(criterion)].high
+    value = table.extras[criterion.name]
+    return np.abs(value) if criterion.plane == "x" else value
