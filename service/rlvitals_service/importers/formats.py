@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlvitals_service.errors import SetupError
-from rlvitals_service.importers import delimited, json_rows, push_lines, tensorboard, verl_log
+from rlvitals_service.importers import delimited, json_rows, push_lines, tensorboard
+from rlvitals_service.importers.console import boxes, numbered_dicts, transformers, verl
 from rlvitals_service.importers.input_file import InputFile
 from rlvitals_service.importers.name_map import NO_NAME_MAP, NameMap
 from rlvitals_service.importers.rows import LocatedPush, LoggedRows, to_pushes
@@ -18,12 +19,19 @@ class FileFormat(NamedTuple):
     read: Callable[[InputFile], LoggedRows | Iterator[LocatedPush]]
 
 
-# The first that matches reads the file, so the binary one leads and the loosest come last. A verl
-# log has to precede tables and JSON, because a trainer's console output can hold both.
+# The first that matches reads the file, so the binary one leads and the loosest come last. Console
+# output has to precede tables and JSON, because it can hold both.
 FORMATS = (
     FileFormat("TensorBoard events", tensorboard.matches, tensorboard.read),
     FileFormat("an export of pushes", push_lines.matches, push_lines.read),
-    FileFormat("verl's console output", verl_log.matches, verl_log.read),
+    FileFormat("verl's console output", verl.matches, verl.read),
+    FileFormat("Tinker's or AReaL's console output", boxes.matches, boxes.read),
+    FileFormat(
+        "the console output of slime, miles, OpenRLHF, SkyRL, ms-swift or ROLL",
+        numbered_dicts.matches,
+        numbered_dicts.read,
+    ),
+    FileFormat("TRL's console output", transformers.matches, transformers.read),
     FileFormat("a table with a header", delimited.matches, delimited.read),
     FileFormat("JSON rows, as in a trainer_state.json", json_rows.matches, json_rows.read),
 )

@@ -80,9 +80,9 @@ class InputFile:
 
     @property
     def run_name(self) -> str:
-        """The file's name. Every trainer_state.json has the same, so that takes its folder's."""
+        """The file's name. Where every job's file has the same, it takes its folder's."""
         stem = Path(self.path.name.removesuffix(".gz")).stem
-        if stem != "trainer_state":
+        if stem not in ("trainer_state", "logging"):
             return stem
         folders = (folder.name for folder in self.path.resolve().parents)
         return next(name for name in folders if not re.fullmatch(r"checkpoint-\d+", name)) or stem

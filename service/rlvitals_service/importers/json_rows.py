@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rlvitals import dialects
-from rlvitals_service.importers import json_text, push_lines, tables
+from rlvitals_service.importers import json_text, push_lines, swift, tables
 from rlvitals_service.importers.input_file import InputFile, error_at
 from rlvitals_service.importers.rows import LocatedPush, LoggedRow, LoggedRows
 
@@ -22,7 +22,8 @@ def read(file: InputFile) -> LoggedRows | Iterator[LocatedPush]:
         history = _entries(file, document["log_history"])
         return LoggedRows(_rows(file, history), is_log=True, dialect=dialects.TRL)
     if document is None:
-        return LoggedRows(_rows(file, json_text.read_lines(file, start)), is_log=False)
+        is_log = any(swift.STEP_COLUMN in line for _, line in file.head())
+        return LoggedRows(_rows(file, json_text.read_lines(file, start)), is_log=is_log)
     entries = _entries(file, document)
     if any(isinstance(each, dict) and isinstance(each.get("records"), list) for _, each in entries):
         return push_lines.from_json(entries)

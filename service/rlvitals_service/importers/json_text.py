@@ -25,6 +25,9 @@ def is_blank_or_comment(line: str) -> bool:
 
 def read_document(file: InputFile, start: int) -> Any:
     """The file from line `start` on as one value, or None if it has a value on each line."""
+    filled = (line for n, line in file.numbered_lines() if n >= start and line.strip())
+    if next(filled, "").rstrip().endswith("}") and next(filled, None):
+        return None
     lines = file.lines[start - 1 :]
     text = "".join(lines)
     try:

@@ -3,6 +3,9 @@
 import re
 from collections.abc import Iterable
 
+NUMBER = r"[+-]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?|nan|inf(?:inity)?)"
+"""A pattern for a number as a program prints it. Match it without regard to case."""
+
 _EMPTY = {"", "-", "–", "—", "na", "n/a", "#n/a", "<na>", "null", "none", "undefined"}
 _NONFINITE = re.compile(r"[+-]?(nan|inf|infinity)")
 _SPACED_THOUSANDS = re.compile(r"(?<=\d)[ '’\u00a0\u202f\u2009](?=\d{3}(?!\d))")
@@ -24,19 +27,31 @@ def is_empty(cell: object) -> bool:
 
 
 class NumberReader:
-    """Reads the numbers of one file. Cells such as `0,5` show what `1,234` means in that file."""
+    """Reads one column. Its own cells, such as `0,5`, show what `1,234` means in it.
 
-    def __init__(self, cells: Iterable[object], delimiter: str = ",") -> None:
+    Args:
+        is_whole: The column holds whole numbers, such as steps.
+    """
+
+    def __init__(
+        self, cells: Iterable[object], delimiter: str = ",", *, is_whole: bool = False
+    ) -> None:
         marks_seen = set()
+        has_plain_integer = False
         for cell in cells:
-            if isinstance(cell, str) and ("," in cell or ("." in cell and "." not in marks_seen)):
+            if not isinstance(cell, str):
+                continue
+            has_plain_integer = has_plain_integer or cell.strip().isdecimal()
+            if "," in cell or ("." in cell and "." not in marks_seen):
                 marks = _possible_marks(_tidy(cell).removesuffix("%").rstrip())
                 if len(marks) == 1:
                     marks_seen.add(marks[0])
-        # From the mark in an ambiguous number to the file's decimal mark. One that is missing
+        # From the mark in an ambiguous number to the column's decimal mark. One that is missing
         # here stays ambiguous. Semicolons between cells hint at decimal commas.
         self._decimal_marks: dict[str, str] = {}
-        if marks_seen == {"."}:
+        if is_whole and has_plain_integer and not marks_seen:
+            self._decimal_marks = {".": "." if delimiter == "," else ",", ",": "."}
+        elif marks_seen == {"."}:
             self._decimal_marks = {".": ".", ",": "."}
         elif marks_seen == {","}:
             self._decimal_marks = {",": ","} if delimiter == "," else {".": ",", ",": ","}

@@ -155,7 +155,29 @@ def _attempts(rows: list[LoggedRow], is_log: bool) -> list[_AttemptRows]:
                 )
             attempts.append(_AttemptRows())
         attempts[-1].add(row)
+    for earlier, later in pairwise(attempts):
+        _keep_what_was_not_redone(earlier, later)
     return attempts
+
+
+def _keep_what_was_not_redone(earlier: _AttemptRows, later: _AttemptRows) -> None:
+    """Copies to `later` the values that it would hide, although the resume did not undo them.
+
+    An attempt supersedes every step from its first. But slime counts `rollout/*` by rollout and
+    `train/*` by update, so with 4 updates to a rollout, a resume at 10 redoes updates from 40 on.
+    """
+    resumed_at = min(later.steps)
+    reached = max(earlier.latest.get(name, -1) for name in later.steps[resumed_at].values)
+    if reached < 0:
+        return
+    # One counter may be a step ahead just because the job was killed in the middle of that step.
+    ahead = {name for name, step in earlier.latest.items() if step > reached + 1}
+    redone = (step for step, row in later.steps.items() if not ahead.isdisjoint(row.values))
+    end = min(redone, default=wire.MAX_INTEGER)
+    for step, row in earlier.steps.items():
+        kept = {name: value for name, value in row.values.items() if name in ahead}
+        if kept and resumed_at <= step < end:
+            later.steps.setdefault(step, replace(row, values={})).values.update(kept)
 
 
 def _push(row: LoggedRow, role: str, attempt: int) -> LocatedPush:

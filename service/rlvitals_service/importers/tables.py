@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from rlvitals import catalog, wire
 from rlvitals.catalog import TRAINER_ROLE
+from rlvitals_service.importers import swift
 from rlvitals_service.importers.input_file import error_at
 from rlvitals_service.importers.numbers import AmbiguousNumberError, NumberReader, is_empty
 from rlvitals_service.importers.rows import LoggedRow, Value
@@ -17,12 +18,13 @@ LocatedCells = tuple[str, dict[str, object]]
 # The trainer's own counter comes first: W&B's `Step` counts calls to its logger.
 STEP_COLUMNS = (
     *("train/global_step", "training/global_step", "trainer/global_step", "global_step"),
-    *("step", "steps", "_step", "iteration", "iter"),
+    *("step", "steps", "_step", "iteration", "iter", swift.STEP_COLUMN),
 )
 _TIME_COLUMNS = ("_timestamp", "timestamp", "wall_time")
 _RUN_COLUMNS = ("run", "run_name")
 _NAME_COLUMNS = ("metric", "tag", "key", "name")
 _EXPORT_COLUMNS = ("metric", "count", "sum")
+_EXPORT_FIGURES = ("sum", "variance", "min", "max", "mean_of_means")
 _WANDB_RANGE = re.compile("__(min|max)$", re.IGNORECASE)
 _WORDS = re.compile(r"[^\W_]+")
 _NOT_METRICS = {*STEP_COLUMNS, *_TIME_COLUMNS, *_RUN_COLUMNS, "_runtime", ""}
@@ -39,6 +41,7 @@ def rows(table: Sequence[LocatedCells], run: str, delimiter: str = ",") -> Itera
     """Tell the layout from the columns. `run` names the rows that don't name their own."""
     if not table:
         return
+    table = [(where, swift.metrics(cells)) for where, cells in table]
     reader = _TableReader(table, run, delimiter)
     if all(name in reader.keys for name in _EXPORT_COLUMNS):
         yield from reader.exported()
@@ -53,9 +56,7 @@ class _TableReader:
         self.table = table
         self.columns = list(dict.fromkeys(column for _, cells in table for column in cells))
         self.keys = {column_key(column): column for column in self.columns}
-        self.numbers = NumberReader(
-            (cell for _, cells in table for cell in cells.values()), delimiter
-        )
+        self.delimiter = delimiter
         self.default_run = run
         self.run_column = self.find(_RUN_COLUMNS)
         self.time_column = self.find(_TIME_COLUMNS)
@@ -64,6 +65,15 @@ class _TableReader:
             raise error_at(
                 table[0][0], "no column holds the step. Name one `step` or `global_step`."
             )
+        whole = {self.step_column, self.keys.get("count"), self.keys.get("nonfinite")}
+        self.numbers = {
+            column: NumberReader(
+                (cells.get(column) for _, cells in table),
+                delimiter,
+                is_whole=column in whole,
+            )
+            for column in self.columns
+        }
 
     def find(self, keys: Sequence[str]) -> str | None:
         """The column that has the first of these keys, as the file spells it."""
@@ -82,7 +92,7 @@ class _TableReader:
 
     def long(self, names: str) -> Iterator[LoggedRow]:
         """A row for each step and metric."""
-        for where, cells in self.table:
+        for where, cells in self._by_metric(names, [self.keys["value"]]):
             if (value := self._number(where, cells, self.keys["value"])) is not None:
                 yield self._row(where, cells, {_text(cells.get(names)): value})
 
@@ -91,7 +101,9 @@ class _TableReader:
         metrics = [_unescape(cells.get(self.keys["metric"])) for _, cells in self.table]
         derived = {each.name for each in catalog.DERIVED if each.source in metrics}
         partial = []
-        for (where, cells), metric in zip(self.table, metrics, strict=True):
+        figures = [self.keys[name] for name in _EXPORT_FIGURES if name in self.keys]
+        table = self._by_metric(self.keys["metric"], figures)
+        for (where, cells), metric in zip(table, metrics, strict=True):
             if metric not in derived:
                 row = self._row(where, cells, {metric: self._statistic(where, cells)})
                 row.run = _unescape(row.run)
@@ -105,10 +117,19 @@ class _TableReader:
                 partial[0],
             )
 
+    def _by_metric(self, names: str, columns: list[str]) -> Iterator[LocatedCells]:
+        """The rows, while `columns` are read as only the cells of that row's metric suggest."""
+        groups: defaultdict[str, list[object]] = defaultdict(list)
+        for _, cells in self.table:
+            groups[_text(cells.get(names))] += [cells.get(column) for column in columns]
+        readers = {name: NumberReader(group, self.delimiter) for name, group in groups.items()}
+        for where, cells in self.table:
+            self.numbers.update(dict.fromkeys(columns, readers[_text(cells.get(names))]))
+            yield where, cells
+
     def _statistic(self, where: str, cells: dict[str, object]) -> Value:
         total, variance, low, high, mean_of_means = (
-            self._number(where, cells, self.keys.get(name))
-            for name in ("sum", "variance", "min", "max", "mean_of_means")
+            self._number(where, cells, self.keys.get(name)) for name in _EXPORT_FIGURES
         )
         count = self._whole_number(where, cells, self.keys["count"])
         nonfinite_column = self.keys.get("nonfinite", "nonfinite")
@@ -136,7 +157,7 @@ class _TableReader:
             if column_key(name) in _NOT_METRICS or _WANDB_RANGE.search(name):
                 continue
             filled = [cells[column] for _, cells in self.table if not is_empty(cells.get(column))]
-            if any(map(self._is_number, filled)):
+            if any(self._is_number(column, cell) for cell in filled):
                 found[column] = (run.strip() or None, name.strip())
             elif filled:
                 textual.append(column)
@@ -159,9 +180,9 @@ class _TableReader:
                 )
                 return
 
-    def _is_number(self, cell: object) -> bool:
+    def _is_number(self, column: str, cell: object) -> bool:
         try:
-            return self.numbers.read(cell) is not None
+            return self.numbers[column].read(cell) is not None
         except AmbiguousNumberError:
             return True
 
@@ -171,8 +192,9 @@ class _TableReader:
         step = self._whole_number(where, cells, self.step_column or "")
         if self.run_column and not run and not (run := _text(cells.get(self.run_column))):
             raise error_at(where, f"{self.run_column!r} is empty. Name the run in every row.")
+        column = self.time_column
         try:
-            time = self.numbers.read(cells.get(self.time_column)) if self.time_column else None
+            time = self.numbers[column].read(cells.get(column)) if column else None
         except AmbiguousNumberError:  # Far too small for a Unix time.
             time = None
         return LoggedRow(where, run or self.default_run, step, values, time)
@@ -188,7 +210,7 @@ class _TableReader:
         if column is None or is_empty(cell := cells.get(column)):
             return None
         try:
-            value = self.numbers.read(cell)
+            value = self.numbers[column].read(cell)
         except AmbiguousNumberError as error:
             raise error_at(where, f"in {column!r}, {error}") from None
         if value is None:

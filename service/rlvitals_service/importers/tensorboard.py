@@ -9,6 +9,8 @@ from rlvitals_service.importers.input_file import InputFile
 from rlvitals_service.importers.rows import LoggedRow, LoggedRows
 from rlvitals_service.importers.tables import STEP_COLUMNS
 
+_LOG_FOLDERS = ("runs", "tensorboard", "tb_logs")
+
 
 def matches(file: InputFile) -> bool:
     if file.path.is_dir():
@@ -32,9 +34,37 @@ def _rows(source: InputFile) -> Iterator[LoggedRow]:
         raise SetupError(f"{path} is a folder without TensorBoard event files. Name a file in it.")
     several = len({file.parent for file in files}) > 1
     for file in files:
-        nested = several and file.parent != path
-        run = file.parent.relative_to(path).as_posix() if nested else file.parent.resolve().name
-        yield from _file_rows(source, file, run)
+        job = file.parent
+        if several and job != path and job.name in _LOG_FOLDERS:
+            job = job.parent
+        run = job.relative_to(path).as_posix() if several and job != path else _job_name(job)
+        yield from _numbered(_file_rows(source, file, run))
+
+
+def _job_name(folder: Path) -> str:
+    """The folder's name, or that of the job's folder if every job has a folder of this name."""
+    folder = folder.resolve()
+    return (folder.name in _LOG_FOLDERS and folder.parent.name) or folder.name
+
+
+def _numbered(rows: Iterator[LoggedRow]) -> Iterator[LoggedRow]:
+    """Takes the trainer's step counter out of each row, and uses it to tell steps apart.
+
+    verl's asynchronous trainer writes its last two steps under one event step. That is no resume,
+    because its own counter goes on.
+    """
+    previous: tuple[int, int, float] | None = None
+    for row in rows:
+        counters = [row.values.pop(name) for name in STEP_COLUMNS if name in row.values]
+        if counters and isinstance(counter := counters[0], float) and counter.is_integer():
+            event_step = row.step
+            if previous:
+                last_event_step, last_step, last_counter = previous
+                if last_event_step <= event_step <= last_step and counter > last_counter:
+                    row.step = last_step + int(counter - last_counter)
+            previous = event_step, row.step, counter
+        if row.values:
+            yield row
 
 
 def _file_rows(source: InputFile, file: Path, run: str) -> Iterator[LoggedRow]:
@@ -53,8 +83,6 @@ def _file_rows(source: InputFile, file: Path, run: str) -> Iterator[LoggedRow]:
 
 def _scalars(event: Any) -> Iterator[tuple[str, float]]:
     for value in event.summary.value:
-        if value.tag in STEP_COLUMNS:
-            continue
         if value.HasField("simple_value"):
             yield value.tag, value.simple_value
         elif value.HasField("tensor") and not value.tensor.tensor_shape.dim:

@@ -1,5 +1,6 @@
 """verl's console log, whose steps read `step:7 - actor/entropy:0.4 - lr:np.float64(1e-06)`."""
 
+import logging
 import re
 from collections.abc import Iterator
 
@@ -10,10 +11,11 @@ from rlvitals_service.importers.input_file import (
     warn_cut_off,
     warn_no_line_end,
 )
+from rlvitals_service.importers.numbers import NUMBER
 from rlvitals_service.importers.rows import LoggedRow, LoggedRows, Value
 
 _STEP = re.compile(r"(?<![\w/])step:(\d{1,18})(?= - |\s*$)", re.IGNORECASE)
-_NUMBER = r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|nan|inf)|true|false"
+_NUMBER = f"{NUMBER}|true|false"
 # Ray or a progress bar may go on writing after the line's last value.
 _PAIR = re.compile(
     r"(?P<name>(?:[^:]|:(?![\d-]|np\.))+): ?"
@@ -21,7 +23,13 @@ _PAIR = re.compile(
     r"(?P<rest>[\s(\[].*)?",
     re.IGNORECASE,
 )
+# What a scheduler or a shell writes when it ends a job, perhaps in the middle of a number.
+_KILL_MESSAGE = re.compile(
+    r"slurmstepd|srun: |error: \*\*\* |=>> PBS: |\*\*\* SIG[A-Z]+|Killed|Terminated|Traceback \("
+)
 _BOOLEANS = {"true": 1.0, "false": 0.0}
+
+logger = logging.getLogger(__name__)
 
 
 def matches(file: InputFile) -> bool:
@@ -41,9 +49,16 @@ def _rows(file: InputFile) -> Iterator[LoggedRow]:
     # The names that every training step has had. A last line without all of them was cut off.
     expected: set[str] | None = None
     for number, line in file.numbered_lines():
-        if not (start := _STEP.search(line)):
+        if not (start := "step:" in line.lower() and _STEP.search(line)):
             continue
         where = file.at(number)
+        if killed := _KILL_MESSAGE.search(line, start.end()):
+            # The value that the message ran into may lack digits. Those before it are whole.
+            values, _ = _values(line[start.end() : killed.start()].split(" - ")[1:-1])
+            logger.warning("%s is cut off by a kill message. Its last value was left out.", where)
+            if values:
+                yield LoggedRow(where, run, int(start[1]), values)
+            continue
         pieces = line[start.end() :].rstrip().split(" - ")[1:]
         values, unreadable = _values(pieces)
         if not line.endswith("\n"):
