@@ -93,7 +93,6 @@ def _printed(file: InputFile) -> Iterator[_PrintedDict]:
         if start["summary"] or number == first > 1:
             continue
         is_evaluation = bool(start["evaluation"])
-        next_start = _DICT.match(following)
-        is_alone = not next_start or bool(next_start["summary"] or next_start["evaluation"])
-        position = bars.position(is_evaluation=is_evaluation, is_alone=is_alone)
+        starts_batch = bool(_DICT.match(following))
+        position = bars.position(is_evaluation=is_evaluation, starts_batch=starts_batch)
         yield _PrintedDict(number, line[start.start() :], is_evaluation, position)
