@@ -117,7 +117,7 @@ def test_trl_loses_its_buffer_when_it_is_killed_and_resumes(saved, launch, total
 
 def test_trl_with_only_the_bar_before_each_dict(saved):
     text = "".join(
-        f" {step}%|▏  | {step}/100 [00:05<17:04,  5.15s/it]\n{{'loss': '0', 'reward': '{reward}'}}\n"
+        f" {step}%|▏  | {step}/100 [00:05, 5.15s/it]\n{{'loss': '0', 'reward': '{reward}'}}\n"
         for step, reward in [(10, "1.5e-01"), (20, "-2")]
     )
     assert counted(saved(text), "reward") == {10: 0.15, 20: -2}
