@@ -144,7 +144,7 @@ def _replace(owner: Any, name: str, wrapper: Any, purpose: Hook | str) -> None:
 
 
 def hooked(function: Function, hook: Hook, warnings: HookWarnings, activity: str) -> Function:
-    """Return `function` with `hook` around it."""
+    """Return `function` with `hook` around it. For a coroutine, that is around its `await`."""
 
     def start(call: PatchedCall) -> HookRun:
         yield from hook(call) or ()
@@ -183,7 +183,21 @@ def hooked(function: Function, hook: Hook, warnings: HookWarnings, activity: str
         advance(run)
         return call.result
 
-    return wrapper
+    @functools.wraps(function)
+    async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
+        call = PatchedCall(function, args, kwargs)
+        run = start(call)
+        advance(run)
+        try:
+            if not call.skip:
+                call.result = await function(*call.args, **call.kwargs)
+        except BaseException as error:
+            unwind(run, error)
+            raise
+        advance(run)
+        return call.result
+
+    return async_wrapper if inspect.iscoroutinefunction(function) else wrapper
 
 
 RecordedCalls = defaultdict[str, list[PatchedCall]]

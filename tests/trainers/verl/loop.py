@@ -4,18 +4,24 @@ What needs Ray or a GPU is stood in for: the sampler, the model's engine, the wo
 TransferQueue. Nothing here knows of the plugin.
 """
 
+import asyncio
 import sys
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import ray
 import torch
 import transfer_queue as tq
 from hydra import compose, initialize_config_module
 from tensordict import TensorDict
 from verl import DataProto
+from verl.experimental.agent_loop.agent_loop import AgentLoopBase
+from verl.experimental.fully_async_policy import fully_async_trainer
+from verl.experimental.one_step_off_policy.ray_trainer import OneStepOffRayTrainer
 from verl.trainer.distillation import distillation_ppo_loss
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 from verl.trainer.ppo.utils import Role
@@ -24,6 +30,8 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.config import ActorConfig, DistillationConfig, PolicyLossConfig
 from verl.workers.engine_workers import TrainingWorker
+from verl.workers.rollout.llm_server import LLMServerClient
+from verl.workers.rollout.replica import TokenOutput
 from verl.workers.utils.losses import ppo_loss
 
 from tests.support.needs import shared_json
@@ -53,6 +61,16 @@ SETTINGS = {
     "actor_rollout_ref.actor.clip_ratio_low": 0.1,
     "actor_rollout_ref.actor.clip_ratio_high": 0.28,
 }
+ASYNC = {
+    "one_step_off": {"actor_rollout_ref.hybrid_engine": False},
+    "fully_async": {
+        "actor_rollout_ref.hybrid_engine": False,
+        "trainer.test_freq": 1,
+        "+rollout": "{nnodes:1,n_gpus_per_node:1}",
+        "+async_training": "{trigger_parameter_sync_step:2,require_batches:2,"
+        "use_trainer_do_validate:False,staleness_threshold:1}",
+    },
+}
 
 
 def rows_of(kind):
@@ -66,6 +84,47 @@ def rows_of(kind):
 
 def source(row):
     return ("math", "code")[BATCH["group_id"][row] % 2]
+
+
+def sampler(row):
+    return f"server-{row % 3}"
+
+
+def extra_fields(row, version):
+    """Run an agent loop that asks verl's own client, with a stand-in balancer and server."""
+
+    async def answer(value):
+        return value
+
+    def remote(value):
+        return SimpleNamespace(remote=lambda **_: answer(value))
+
+    output = TokenOutput(token_ids=[0], extra_fields={"global_steps": version})
+    balancer = SimpleNamespace(
+        require_acquire_fields=remote([]),
+        require_release_fields=remote([]),
+        acquire_server=remote((sampler(row), SimpleNamespace(generate=remote(output)))),
+        release_server=mock.Mock(),
+    )
+    rollout = SimpleNamespace(name="vllm")
+    config = SimpleNamespace(actor_rollout_ref=SimpleNamespace(rollout=rollout))
+    columns = {"level": row % 2, "extra_info": {"index": 1000 + row, "topic": f"t{row % 5}"}}
+
+    async def run():
+        return await agent_loop(config, LLMServerClient(config, balancer)).run({}, **columns)
+
+    with ThreadPoolExecutor(1) as pool:  # An asynchronous trainer has this thread's event loop.
+        return pool.submit(asyncio.run, run()).result().extra_fields
+
+
+class OneTurn(AgentLoopBase):
+    async def run(self, sampling_params, **_):
+        return await self.server_manager.generate("", prompt_ids=[1], sampling_params={})
+
+
+def agent_loop(config, client, kind=OneTurn):
+    with mock.patch(f"{AgentLoopBase.__module__}.create_continuous_token_builder"):
+        return kind(SimpleNamespace(config=config), client, None, None, None, mock.Mock())
 
 
 def column(name, row):
@@ -130,6 +189,7 @@ class Workers:
             use_dynamic_bsz=True,
             clip_ratio_low=actor.clip_ratio_low,
             clip_ratio_high=actor.clip_ratio_high,
+            clip_ratio_c=actor.clip_ratio_c,
             use_kl_loss=actor.use_kl_loss,
             policy_loss=PolicyLossConfig(
                 loss_mode=actor.policy_loss.loss_mode,
@@ -169,6 +229,11 @@ class Workers:
 
     def compute_log_prob(self, batch):
         return self._infer(batch, "old_logprobs")
+
+    def save_model_to_cpu(self, _):
+        pass
+
+    restore_model_from_cpu = clear_cpu_model = save_model_to_cpu
 
     def compute_ref_log_prob(self, batch):
         return self._infer(batch, "ref_logprobs")
@@ -240,29 +305,90 @@ def _rollout(row, sampler_logprobs):
     return fields
 
 
-def _legacy(config, invalid):
+def _generate(config, invalid, version=lambda row: None):
+    """A whole batch, as verl's agent loop manager returns it."""
     rows, sampled = rows_of("legacy"), config.actor_rollout_ref.rollout.calculate_log_probs
+    fields = [_rollout(row, sampled) for row in rows]
+    tensors = {
+        name: torch.nn.utils.rnn.pad_sequence([each[name] for each in fields], True)
+        if value.ndim
+        else torch.stack([each[name] for each in fields])
+        for name, value in fields[0].items()
+    }
+    extras = [extra_fields(row, version(row)) for row in rows]
+    others = {name: np.array([each[name] for each in extras], object) for name in extras[0]}
+    others["multi_modal_inputs"] = np.array([{}] * len(rows))
+    if invalid is not None:
+        others["invalid"] = np.array([row in invalid for row in rows])
+    others |= {"acc": np.array(rows) % 2 == 1, "pred": np.array(["42"] * len(rows))}
+    meta_info = {"timing": {}, "reward_extra_keys": ["acc", "pred"]}
+    return DataProto.from_dict(tensors, others, meta_info=meta_info)
 
-    def generate(_):
-        fields = [_rollout(row, sampled) for row in rows]
-        tensors = {
-            name: torch.nn.utils.rnn.pad_sequence([each[name] for each in fields], True)
-            if value.ndim
-            else torch.stack([each[name] for each in fields])
-            for name, value in fields[0].items()
-        }
-        others = {"multi_modal_inputs": np.array([{}] * len(rows))}
-        if invalid is not None:
-            others["invalid"] = np.array([row in invalid for row in rows])
-        others |= {"acc": np.array(rows) % 2 == 1, "pred": np.array(["42"] * len(rows))}
-        meta_info = {"timing": {}, "reward_extra_keys": ["acc", "pred"]}
-        return DataProto.from_dict(tensors, others, meta_info=meta_info)
 
+def _with_prompts(kind, config):
+    rows = rows_of("legacy")
     prompts = [{"dummy": torch.zeros(1), "data_source": source(row)} for row in rows[::N]]
     roles = {Role.ActorRollout: None}
-    trainer = RayPPOTrainer(config, None, roles, None, train_dataset=prompts, val_dataset=prompts)
-    trainer.async_rollout_manager = SimpleNamespace(generate_sequences=generate)
+    return kind(config, None, roles, None, train_dataset=prompts, val_dataset=prompts)
+
+
+def _legacy(config, invalid):
+    trainer = _with_prompts(RayPPOTrainer, config)
+    trainer.async_rollout_manager = SimpleNamespace(
+        generate_sequences=lambda _: _generate(config, invalid)
+    )
     return trainer, trainer.fit
+
+
+def _one_step_off(config, invalid):
+    """Like verl's servers, the sampler gives the number that came with its latest weights."""
+    sent = []
+
+    async def generate(_):
+        return _generate(config, invalid, lambda row: sent[-1])
+
+    trainer = _with_prompts(OneStepOffRayTrainer, config)
+    trainer.checkpoint_manager = SimpleNamespace(update_weights=sent.append)
+    trainer.async_rollout_manager = SimpleNamespace(generate_sequences=generate)
+    return trainer, lambda: asyncio.run(trainer.fit())
+
+
+def _fully_async(config, invalid):
+    """The actor's class, pickled as Ray sends it. After step 1, odd rows are a version behind."""
+
+    async def take_batch():
+        newest = trainer.current_param_version
+        if newest >= trainer.total_train_steps:
+            return None, None
+        batch = _generate(config, invalid, lambda row: max(newest - row % 2, 0))
+        rows, columns = rows_of("legacy"), batch.non_tensor_batch
+        columns["uid"] = np.array([str(BATCH["group_id"][row]) for row in rows], object)
+        columns["data_source"] = np.array([source(row) for row in rows], object)
+        batch.meta_info["trajectory_param_versions"] = columns["max_global_steps"]
+        batch.meta_info["global_token_num"] = batch.batch["attention_mask"].sum(-1).tolist()
+        return 0, batch
+
+    def reset_staleness():
+        timing = Future()
+        timing.set_result({"fully_async/rollouter/idle_ratio": 0.25})
+        return SimpleNamespace(future=lambda: timing)
+
+    async def launch():  # As `fully_async_main` does.
+        await trainer._fit_update_weights()
+        await trainer._fit_validate(True)
+        await trainer.fit()
+
+    actor = fully_async_trainer.FullyAsyncTrainer.__ray_metadata__.modified_class
+    trainer = ray.cloudpickle.loads(ray.cloudpickle.dumps(actor))(config, None, {}, None)
+    trainer.set_total_train_steps(config.trainer.total_training_steps)
+    trainer._get_samples_from_queue = take_batch
+    trainer.checkpoint_manager = mock.AsyncMock()
+    trainer.message_queue_client = SimpleNamespace(get_queue_size_sync=lambda: 0)
+    trainer.rollouter = mock.Mock()
+    trainer.rollouter.reset_staleness.remote = reset_staleness
+    scores = {"val-core/math/acc/mean@1": 0.5}
+    trainer.rollouter.do_validate.remote = mock.AsyncMock(return_value=scores)
+    return trainer, lambda: asyncio.run(launch())
 
 
 def _v1(config, invalid, queue, earlier_outputs):
@@ -275,7 +401,7 @@ def _v1(config, invalid, queue, earlier_outputs):
             info |= {"acc": session % 2 == 1, "pred": "42"}
             field = _rollout(row, config.actor_rollout_ref.rollout.calculate_log_probs)
             field |= {"uid": uid, "data_source": source(session), "num_turns": 2}
-            field |= {"extra_fields": {"reward_extra_info": info}}
+            field |= {"extra_fields": {"reward_extra_info": info} | extra_fields(row, 0)}
             keys.append(f"{uid}_{session}_{index}")
             fields.append(field | {"loss_mask": field["response_mask"]})
             tag = {"response_len": len(field["responses"]), "seq_len": len(field["input_ids"])}
@@ -301,7 +427,7 @@ def train(kind, name, settings=None, *, invalid=None, earlier_outputs=None, prep
         earlier_outputs: Rows to give as an earlier output of another row's session.
         prepare: Called with the trainer before it starts.
     """
-    settings = SETTINGS | {"trainer.experiment_name": name} | (settings or {})
+    settings = SETTINGS | ASYNC.get(kind, {}) | {"trainer.experiment_name": name} | (settings or {})
     with initialize_config_module("verl.trainer.config", version_base=None):
         config = compose("ppo_trainer", [f"{key}={value}" for key, value in settings.items()])
     queue = Queue() if kind == "v1" else None
@@ -310,11 +436,15 @@ def train(kind, name, settings=None, *, invalid=None, earlier_outputs=None, prep
             calls = {"kv_batch_get": queue.get, "kv_batch_put": queue.put, "kv_clear": mock.Mock()}
             stack.enter_context(mock.patch.multiple(tq, **calls))
             trainer, fit = _v1(config, invalid, queue, earlier_outputs or {})
+        elif kind == "fully_async":
+            stack.enter_context(mock.patch.object(ray, "get", lambda _: (0, 0)))
+            trainer, fit = _fully_async(config, invalid)
         else:
-            trainer, fit = _legacy(config, invalid)
+            trainer, fit = {"legacy": _legacy, "one_step_off": _one_step_off}[kind](config, invalid)
         trainer.actor_rollout_wg = trainer.ref_policy_wg = workers = Workers(config, queue)
         trainer.ref_in_actor, trainer.distillation_config = False, workers.distillation
-        trainer.checkpoint_manager = mock.Mock(**{"update_weights.return_value": {}})
+        if kind in ("legacy", "v1"):
+            trainer.checkpoint_manager = mock.Mock(**{"update_weights.return_value": {}})
         trainer.resource_pool_manager = SimpleNamespace(get_n_gpus=lambda: RANKS)
         if prepare:
             prepare(trainer)
@@ -343,8 +473,9 @@ DISTILLED = {
 
 
 def gradients(name):
-    """The bytes of every update's gradient, under both trainers and several losses."""
+    """The bytes of every update's gradient, under each trainer and several losses."""
     cases = [("legacy", REGULARISED), ("v1", {}), ("v1", BYPASS), ("v1", DISTILLED)]
+    cases += [("one_step_off", {}), ("fully_async", BYPASS)]
     return [
         [engine.gradients for engine in train(kind, f"{name}-{index}", settings, invalid={1})]
         for index, (kind, settings) in enumerate(cases)

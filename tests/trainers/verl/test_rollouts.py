@@ -63,7 +63,9 @@ def test_each_response_is_sent_once_as_it_was_before_training(
             assert each["kept"] == list(abs(old - sampler) <= np.log(1.25))
             rewards = {"reward": batch["reward"][row], "acc": row % 2}
             assert each["rewards"] == ({} if row in (1, 2) else pytest.approx(rewards))
-            assert each["labels"] == {"data_source": loop.source(row)}
+            labels = {"data_source": loop.source(row), "sampler": loop.sampler(row)}
+            assert each["labels"] == labels | ({"version": "0"} if kind == "v1" else {})
+            assert each["id"] == str(1000 + row)
             # V1's stand-in sampler keeps the first weights, and the legacy one names none.
             assert each.get("lag") == ([step - 1] * len(old) if kind == "v1" else None)
             assert not any(each.get(name) for name in ("token_ids", "pieces", "prompt"))

@@ -1,7 +1,8 @@
-"""The role `driver`: what the legacy and V1 trainers share."""
+"""The role `driver`: what all of verl's trainers share."""
 
 import time
 from collections.abc import Callable, MutableMapping
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -9,10 +10,16 @@ from rlvitals import dialects
 from rlvitals.integrations.micro_batch import MicroBatch
 from rlvitals.integrations.on_alert import read_action
 from rlvitals.integrations.own_log import read_log
-from rlvitals.integrations.patching import HookRun, HookWarnings, PatchedCall, must_succeed
+from rlvitals.integrations.patching import Hook, HookRun, HookWarnings, PatchedCall, must_succeed
 from rlvitals.integrations.training import TrainingReporter, closing_on_error
-from rlvitals.integrations.verl.correction import read_correction
+from rlvitals.integrations.verl.correction import (
+    SETTINGS,
+    correction_detail,
+    label_mismatch,
+    read_correction,
+)
 from rlvitals.integrations.verl.launch import STEP_INFO, StepInfo
+from rlvitals.integrations.verl.origins import slice_columns
 from rlvitals.integrations.verl.responses import TokenIds, read_rollouts
 from rlvitals.integrations.verl.rollouts import (
     ESTIMATORS,
@@ -30,18 +37,21 @@ current: "VerlDriver | None" = None
 """Watches the process's latest trainer. verl's functions and logger don't say whose they are."""
 
 
-def hook_trainer(module: ModuleType, trainer: Any, load: str) -> None:
+def hook_trainer(trainer: Any, start: Hook, load: str) -> None:
     """`load` names the method that starts the workers and loads their models."""
-    patcher.hook(trainer, "__init__", _start, "config", activity="setting up the driver")
+    patcher.hook(trainer, "__init__", start, "config", activity="setting up the driver")
     patcher.hook(trainer, load, _report_failed_load)
     patcher.hook(trainer, "fit", _follow_fit)
     patcher.hook(trainer, "_save_checkpoint", _record_checkpoint)
+
+
+def hook_entropy(module: ModuleType) -> None:
     patcher.hook(module, "agg_loss", _keep_entropy, "loss_mat", "loss_mask")
 
 
 def hook_correction(module: ModuleType) -> None:
     name = "compute_rollout_correction_and_rejection_mask"
-    parameters = "old_log_prob", "rollout_log_prob", "response_mask"
+    parameters = "old_log_prob", "rollout_log_prob", "response_mask", *SETTINGS
     patcher.record(module, name, "correction", *parameters)  # For a worker, in bypass mode.
     patcher.hook(module, name, _keep_correction)
 
@@ -60,14 +70,15 @@ def watching(trainer: Any) -> "VerlDriver | None":
     return None
 
 
-def _start(call: PatchedCall) -> HookRun:
+def start(call: PatchedCall, kind: "type[VerlDriver] | None" = None) -> HookRun:
+    """A hook around a trainer's `__init__`. `kind` is for a trainer that needs a subclass."""
     global current
     yield
     call["self"]._rlvitals = None
     previous, current = current, None
     if previous:
         previous.reporter.close()
-    current = call["self"]._rlvitals = VerlDriver(call["self"], call["config"])
+    current = call["self"]._rlvitals = (kind or VerlDriver)(call["self"], call["config"])
 
 
 def _report_failed_load(call: PatchedCall) -> HookRun:
@@ -88,7 +99,7 @@ def _follow_fit(call: PatchedCall) -> HookRun:
 def _record_checkpoint(call: PatchedCall) -> HookRun:
     yield
     if driver := watching(call["self"]):
-        driver.saving.after_save()
+        driver.saving.after_save(driver.saved_step)
 
 
 def _keep_entropy(call: PatchedCall) -> None:
@@ -130,17 +141,45 @@ class VerlDriver:
             if estimator.startswith("rlvitals") and estimator not in ESTIMATORS:
                 choices = ", ".join(ESTIMATORS)
                 raise ValueError(f"adv_estimator is {estimator!r}. Choose one of {choices}.")
+            slice_columns()
             self._attempt, action = _attempt(), read_action()
             self.reporter = TrainingReporter(
                 self._run, role="driver", rank=0, world_size=1, attempt=self._attempt
             )
-        self.saving = VerlSaving(trainer, config.trainer, self.reporter, action)
         self._warnings = HookWarnings(self._run)
+        self.saving = self._make_saving(action)
         self.entropy: PatchedCall | None = None
         self.correction: PatchedCall | None = None
         self.batch_keys: Any = None
         self.fits = 0
         self._trained_step: int | None = None
+
+    @property
+    def step(self) -> int:
+        """The step that is being trained, as verl's own log numbers it."""
+        return int(self.trainer.global_steps)
+
+    @property
+    def saved_step(self) -> int:
+        """The number of the checkpoint that the trainer has just saved."""
+        return self.step
+
+    @property
+    def last_step(self) -> int:
+        return int(self.trainer.total_training_steps)
+
+    @property
+    def is_last_batch(self) -> bool:
+        """Of its step. V1 does not ask."""
+        return True
+
+    @property
+    def first_version(self) -> int | None:
+        """See `Origins.renumbered`."""
+        return None
+
+    def _make_saving(self, action: str | None) -> VerlSaving:
+        return VerlSaving(self.trainer, self._config.trainer, self.reporter, action)
 
     def begin_fit(self) -> None:
         self.fits += 1
@@ -162,6 +201,7 @@ class VerlDriver:
             call.result, call.skip = call["data"], True
         with self._warnings.catching("measuring rollouts"):
             columns = columns or read_columns()
+            columns = replace(columns, origins=columns.origins.renumbered(self.first_version))
             self._report(call["data"].batch, columns)
         if columns:
             with self._warnings.catching("logging rollouts"):
@@ -171,7 +211,7 @@ class VerlDriver:
     def tell_workers(self, extras: MutableMapping[str, Any], ends_step: bool) -> HookRun:
         """Put a `StepInfo` among a batch's `extras`, for as long as the actor is updated on it."""
         with self._warnings.catching("telling the workers the step"):
-            step = int(self.trainer.global_steps)
+            step = self.step
             is_default = isinstance(self._attempt, DefaultAttempt)
             extras[STEP_INFO] = StepInfo(
                 run=self._run,
@@ -180,8 +220,9 @@ class VerlDriver:
                 default_attempt=is_default,
                 fit=self.fits,
                 step=step,
+                first_version=self.first_version,
                 ends_step=ends_step,
-                ends_run=ends_step and step >= self.trainer.total_training_steps,
+                ends_run=ends_step and step >= self.last_step,
             )
         try:
             yield
@@ -199,19 +240,29 @@ class VerlDriver:
         self.reporter.log_evaluation(step, log.evaluation)
 
     def _report(self, batch: Any, columns: RolloutColumns) -> None:
-        step = self._trained_step = self.trainer.global_steps
-        for tokens in self._mismatch(batch), self._old_entropy():
-            if tokens:
-                tokens.slices = {"data_source": columns.sources}
-                self.reporter.log(step, tokens.stats())
+        step = self._trained_step = self.step
+        if "sampler" not in (labels := columns.origins.labels()):
+            self._warnings.absent(
+                "the slice sampler",
+                "no agent loop of verl's asked its LLMServerClient for these rollouts, or the "
+                "plugin is off in the agent loop's process.",
+            )
+        if mismatch := self._mismatch(batch):
+            label_mismatch(mismatch, columns.origins, step)
+            self.reporter.log(step, mismatch.stats())
+            with self._warnings.catching("measuring verl's thresholds"):
+                detail = correction_detail(mismatch, self.correction, columns.origins)
+                self.reporter.log(step, detail)
+        if entropy := self._old_entropy():
+            entropy.slices = labels
+            self.reporter.log(step, entropy.stats())
         scores = batch["token_level_scores"]
         self.reporter.log(step, reward_stats(scores, columns, self._config, self._warnings))
-        limit = self._config.actor_rollout_ref.rollout.response_length
-        self.reporter.log(step, length_stats(columns, limit))
+        self.reporter.log(step, length_stats(columns, self._config.actor_rollout_ref.rollout))
         self.reporter.log(step, component_stats(columns))
 
     def _log_rollouts(self, batch: Any, columns: RolloutColumns, ids: TokenIds) -> None:
-        step, settings = self.trainer.global_steps, self._config.algorithm.get("rollout_correction")
+        step, settings = self.step, self._config.algorithm.get("rollout_correction")
         rollouts = read_rollouts(
             batch,
             columns,
@@ -233,7 +284,7 @@ class VerlDriver:
             absent("rejection_fraction", "algorithm.rollout_correction is not set.")
             return MicroBatch(
                 mask=batch["response_mask"],
-                old_logp=batch["old_log_probs"],
+                recomputed_logp=batch["old_log_probs"],
                 rollout_logp=batch["rollout_log_probs"],
             )
         elif not correction.get("bypass_mode"):

@@ -12,10 +12,14 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-from rlvitals.integrations.verl import driver, launch, legacy, v1, worker
+from rlvitals.integrations.verl import asynchronous, driver, launch, legacy, origins, v1, worker
 from rlvitals.integrations.verl.seams import VERL
 
 _HOOKS: dict[str, Callable[[ModuleType], None]] = {
+    "verl.experimental.agent_loop.agent_loop": origins.hook_agent_loop,
+    "verl.experimental.fully_async_policy.fully_async_trainer": asynchronous.hook_fully_async,
+    "verl.experimental.one_step_off_policy.ray_trainer": asynchronous.hook_one_step_off,
+    "verl.experimental.separation.ray_trainer": driver.hook_entropy,
     "verl.trainer.distillation.losses": worker.hook_distillation,
     "verl.trainer.ppo.core_algos": worker.hook_algorithms,
     "verl.trainer.ppo.ray_trainer": legacy.hook,
@@ -23,6 +27,7 @@ _HOOKS: dict[str, Callable[[ModuleType], None]] = {
     "verl.trainer.ppo.v1.trainer_base": v1.hook,
     "verl.utils.tracking": driver.hook_tracking,
     "verl.workers.engine_workers": worker.hook_worker,
+    "verl.workers.rollout.llm_server": origins.hook_client,
     "verl.workers.utils.losses": worker.hook_losses,
 }
 
@@ -33,7 +38,8 @@ def install() -> None:
     for name, hook in _HOOKS.items():
         if name in sys.modules:
             hook(sys.modules[name])
-        elif not _exists(name):
+        # verl may drop what is experimental. The driver warns of whatever it then misses.
+        elif not (name.startswith("verl.experimental.") or _exists(name)):
             raise VERL.unsupported(f"the module {name} is not there")
     launch.hook(importlib.import_module("ray"))
     sys.meta_path.insert(0, _HookOnImport())

@@ -22,6 +22,7 @@ _FORWARDED = (
     "OFFLINE",
     "ON_ALERT",
     "TEXT",
+    "SLICES",
 )
 
 
@@ -33,6 +34,7 @@ class StepInfo(TypedDict):
     default_attempt: bool
     fit: int
     step: int
+    first_version: int | None
     ends_step: bool
     ends_run: bool
 

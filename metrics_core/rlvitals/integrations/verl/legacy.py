@@ -6,6 +6,7 @@ from typing import Any
 
 from rlvitals.integrations.patching import HookRun, PatchedCall
 from rlvitals.integrations.verl import driver
+from rlvitals.integrations.verl.origins import ORIGIN_KEY, VERSION_KEY, Origins
 from rlvitals.integrations.verl.responses import TokenIds
 from rlvitals.integrations.verl.rollouts import INVALID_KEY, RolloutColumns
 from rlvitals.integrations.verl.seams import patcher
@@ -16,12 +17,13 @@ def hook(module: ModuleType) -> None:
     patcher.hook(trainer, "_update_actor", _tell_workers, "batch")
     parameters = "data", "adv_estimator", "norm_adv_by_std_in_grpo"
     patcher.hook(module, "compute_advantage", _on_advantages, *parameters)
-    driver.hook_trainer(module, trainer, load="init_workers")
+    driver.hook_entropy(module)
+    driver.hook_trainer(trainer, driver.start, load="init_workers")
 
 
 def _tell_workers(call: PatchedCall) -> HookRun:
     if watcher := driver.watching(call["self"]):
-        yield from watcher.tell_workers(call["batch"].meta_info, ends_step=True)
+        yield from watcher.tell_workers(call["batch"].meta_info, watcher.is_last_batch)
 
 
 def _on_advantages(call: PatchedCall) -> None:
@@ -37,12 +39,16 @@ def _columns(data: Any) -> RolloutColumns:
     extra_keys = [key for key in data.meta_info.get("reward_extra_keys", ()) if key in columns]
     return RolloutColumns(
         groups=list(columns["uid"]),
-        sources=columns.get("data_source", missing),
         lengths=data.batch["attention_mask"][:, -width:].sum(-1).tolist(),
         flags=columns.get(INVALID_KEY, missing),
         scored_by=range(len(data)),
         reward_extras=[{key: columns[key][row] for key in extra_keys} for row in range(len(data))],
-        versions=columns.get("min_global_steps", missing),
+        total_lengths=data.batch["attention_mask"].sum(-1).tolist(),
+        origins=Origins(
+            sources=columns.get("data_source", missing),
+            notes=columns.get(ORIGIN_KEY, missing),
+            versions=columns.get(VERSION_KEY, missing),
+        ),
     )
 
 

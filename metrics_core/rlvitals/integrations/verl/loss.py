@@ -5,6 +5,7 @@ from typing import Any
 from rlvitals.integrations.micro_batch import MicroBatch
 from rlvitals.integrations.patching import HookWarnings, PatchedCall, RecordedCalls
 from rlvitals.integrations.verl.correction import read_correction
+from rlvitals.integrations.verl.origins import ORIGIN_KEY, VERSION_KEY, Origins
 
 
 def read_loss(loss: PatchedCall, calls: RecordedCalls, warnings: HookWarnings) -> MicroBatch:
@@ -21,7 +22,6 @@ def read_loss(loss: PatchedCall, calls: RecordedCalls, warnings: HookWarnings) -
             warnings.absent("rejection_fraction", "distillation discards the rejection.")
 
     config, entropy = policy["config"], loss.kwargs["model_output"].get("entropy")
-    batch.slices = {"data_source": loss.kwargs["data"].get_non_tensor("data_source", None)}
     batch.logp, batch.old_logp = policy["log_prob"], policy["old_log_prob"]
     batch.ref_logp = next((call["ref_logprob"] for call in calls["reference"]), None)
     aligned_entropy = (call.result for call in calls["aligned"] if call["tensor"] is entropy)
@@ -31,15 +31,32 @@ def read_loss(loss: PatchedCall, calls: RecordedCalls, warnings: HookWarnings) -
         config.clip_ratio if config.clip_ratio_high is None else config.clip_ratio_high,
     )
     if (mode := _loss_mode(config, only_distils)) in ("vanilla", "ppo_clip"):
-        batch.advantages = policy["advantages"]
+        batch.advantages, batch.dual_clip = policy["advantages"], config.get("clip_ratio_c", 3.0)
+    elif mode == "gspo":
+        batch.advantages, batch.level = policy["advantages"], "sequence"
     else:
-        warnings.absent("clipfrac", f"the loss {mode!r} does not clip tokens as PPO does.")
+        warnings.absent("clipfrac", f"the loss {mode!r} clips neither as PPO nor as GSPO does.")
     # The loss per token is what went into the average that the policy loss returned.
     averaged = (call["loss_mat"] for call in calls["aggregated"] if call.result is policy.result[0])
     batch.loss = next(averaged, None)
     if batch.loss is None:
         warnings.absent("policy_loss", "this loss_mode has no loss per token.")
     return batch
+
+
+def read_origins(loss: PatchedCall) -> Origins:
+    """V1 keeps an agent loop's `extra_fields` together, and the others make a column of each."""
+    data = loss.kwargs["data"]
+
+    def column(name: str) -> list[Any]:
+        return data.get(name).tolist() if name in data else [None] * len(data)
+
+    def extra(name: str) -> list[Any]:
+        if "extra_fields" in data:
+            return [(fields or {}).get(name) for fields in column("extra_fields")]
+        return column(name)
+
+    return Origins(column("data_source"), extra(ORIGIN_KEY), extra(VERSION_KEY))
 
 
 def _only_distils(loss: PatchedCall) -> bool:

@@ -55,8 +55,7 @@ def read_rollouts(
         """verl pads to the longest response allowed, which may be far more than most need."""
         return None if values is None else values[inside]
 
-    # verl numbers weights by the step that made them, so the freshest are those of `step - 1`.
-    lags = [math.nan if each is None else step - 1 - each for each in columns.versions]
+    lags = columns.origins.lags(step)
     return Rollouts(
         packed(batch["old_log_probs"]),
         None if bypass else packed(batch.get("rollout_log_probs", None)),
@@ -64,10 +63,11 @@ def read_rollouts(
         entropy=packed(entropy["loss_mat"]) if entropy else None,
         tokens=torch.cat(list(ids.responses)),
         kept=packed(kept),
-        lag=None if all(map(math.isnan, lags)) else torch.tensor(lags)[:, None],
+        lag=None if lags is None else torch.tensor(lags)[:, None],
         rewards=_rewards(batch["token_level_scores"], columns),
         groups=columns.groups,
-        labels={"data_source": columns.sources},
+        ids=columns.origins.ids,
+        labels=columns.origins.mismatch_labels(),
         prompts=ids.prompts,
         cu_seqlens=[0, *accumulate(columns.lengths)],
     )

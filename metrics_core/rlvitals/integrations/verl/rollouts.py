@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rlvitals.dialects import component_name
 from rlvitals.integrations.patching import HookWarnings, PatchedCall
+from rlvitals.integrations.verl.origins import Origins
 from rlvitals.stats import Stats
 from rlvitals.tensors.advantages import group_advantages
 from rlvitals.tensors.measure import measure
@@ -35,16 +36,16 @@ class RolloutColumns:
         scored_by: The row that stands for this row's rollout, since an agent loop may give
             several. None for padding.
         reward_extras: What the reward function returned beside each row's score.
-        versions: The step that made the oldest weights that sampled each row, or None.
+        total_lengths: Of the prompt and the response together.
     """
 
     groups: Sequence[Any]
-    sources: Sequence[Any]
     lengths: Sequence[int]
     flags: Sequence[Any]
     scored_by: Sequence[int | None]
     reward_extras: Sequence[Mapping[str, Any]]
-    versions: Sequence[int | None]
+    total_lengths: Sequence[int]
+    origins: Origins
 
     @property
     def final_rows(self) -> list[int]:
@@ -104,7 +105,7 @@ def reward_stats(
             )
         stats = measure({"reward": rewards}, valid[:, None])
         stats += measure(shares, torch.ones_like(valid)[:, None])
-    return stats.label({"data_source": [columns.sources[row] for row in final_rows]})
+    return stats.label(columns.origins.labels(final_rows))
 
 
 def component_stats(columns: RolloutColumns) -> Stats:
@@ -113,7 +114,7 @@ def component_stats(columns: RolloutColumns) -> Stats:
     stats, valid = Stats(), columns.valid(rows)
     for key, scores in reward_components(columns, rows).items():
         stats += measure({component_name(key): scores}, (valid & scores.isfinite())[:, None])
-    return stats.label({"data_source": [columns.sources[row] for row in rows]})
+    return stats.label(columns.origins.labels(rows))
 
 
 def reward_components(columns: RolloutColumns, rows: list[int]) -> dict[str, Tensor]:
@@ -140,8 +141,13 @@ def _teaches_nothing(rewards: list[float], groups: list[Any]) -> Tensor:
     return torch.tensor([idle[group] for group in groups])
 
 
-def length_stats(columns: RolloutColumns, limit: int) -> Stats:
+def length_stats(columns: RolloutColumns, settings: Any) -> Stats:
+    """`settings` is the section `rollout` of verl's config."""
     lengths = torch.tensor(columns.lengths)
+    truncated = lengths >= settings.response_length
+    if context := settings.get("max_model_len"):
+        spare = 1 if settings.name == "sglang" else 0  # verl leaves SGLang one token of room.
+        truncated |= torch.tensor(columns.total_lengths) >= context - spare
     real = torch.tensor([final is not None for final in columns.scored_by])
-    values = {"response_length": lengths, "truncated_fraction": lengths >= limit}
-    return measure(values, real[:, None]).label({"data_source": columns.sources})
+    values = {"response_length": lengths, "truncated_fraction": truncated}
+    return measure(values, real[:, None]).label(columns.origins.labels())

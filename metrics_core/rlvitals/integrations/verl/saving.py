@@ -53,8 +53,8 @@ class VerlSaving:
             self._own_last_step = self._trainer.total_training_steps
             self._trainer.total_training_steps = step + 1
 
-    def after_save(self) -> None:
-        step, folder = self._trainer.global_steps, self._settings.default_local_dir
+    def after_save(self, step: int) -> None:
+        folder = self._settings.default_local_dir
         path = str(Path(folder, f"global_step_{step}").absolute())
         self._reporter.checkpoint(step, path)
         # The workers do the deleting, on disks that the driver may not see.

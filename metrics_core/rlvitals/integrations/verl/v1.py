@@ -6,6 +6,7 @@ from typing import Any
 
 from rlvitals.integrations.patching import HookRun, PatchedCall
 from rlvitals.integrations.verl import driver
+from rlvitals.integrations.verl.origins import ORIGIN_KEY, VERSION_KEY, Origins
 from rlvitals.integrations.verl.responses import TokenIds
 from rlvitals.integrations.verl.rollouts import INVALID_KEY, RolloutColumns
 from rlvitals.integrations.verl.seams import patcher
@@ -17,7 +18,8 @@ def hook(module: ModuleType) -> None:
     patcher.hook(trainer, "_compute_advantage", _keep_batch_keys, "batch")
     parameters = "data", "adv_estimator", "norm_adv_by_std_in_grpo"
     patcher.hook(module, "compute_advantage_for_multi_trajectories", _on_advantages, *parameters)
-    driver.hook_trainer(module, trainer, load="init")
+    driver.hook_entropy(module)
+    driver.hook_trainer(trainer, driver.start, load="init")
 
 
 def _tell_workers(call: PatchedCall) -> HookRun:
@@ -60,12 +62,16 @@ def _columns(batch: Any) -> RolloutColumns:
     )
     return RolloutColumns(
         groups=groups,
-        sources=sources,
         lengths=[tag["response_len"] for tag in batch.tags],
         flags=[_flag(flag, extra or {}) for flag, extra in zip(flags, extras, strict=True)],
         scored_by=_final_rows(batch),
         reward_extras=[(extra or {}).get("reward_extra_info") or {} for extra in extras],
-        versions=[tag.get("min_global_steps") for tag in batch.tags],
+        total_lengths=[tag["seq_len"] for tag in batch.tags],
+        origins=Origins(
+            sources=sources,
+            notes=[(extra or {}).get(ORIGIN_KEY) for extra in extras],
+            versions=[tag.get(VERSION_KEY) for tag in batch.tags],
+        ),
     )
 
 

@@ -15,8 +15,9 @@ from rlvitals.integrations.patching import (
     recording,
 )
 from rlvitals.integrations.training import closing_on_error
+from rlvitals.integrations.verl.correction import correction_detail, label_mismatch
 from rlvitals.integrations.verl.launch import STEP_INFO, StepInfo
-from rlvitals.integrations.verl.loss import read_loss
+from rlvitals.integrations.verl.loss import read_loss, read_origins
 from rlvitals.integrations.verl.seams import patcher
 from rlvitals.reporting.identity import DefaultAttempt
 from rlvitals.reporting.reporter import Reporter
@@ -78,7 +79,7 @@ class VerlWorker:
     def __init__(self, worker: Any, info: StepInfo) -> None:
         self.launch = info["run"], info["attempt"], info["fit"]
         self.update = 0
-        self._step = info["step"]
+        self._step, self._first_version = info["step"], info["first_version"]
         self._warnings = HookWarnings(info["run"])
         self._saw_policy_loss = False
         self._reporter: Reporter | None = None
@@ -129,4 +130,13 @@ class VerlWorker:
         if calls["policy"] and self._reporter:
             self._saw_policy_loss = True
             batch = read_loss(call, calls, self._warnings)
-            self._reporter.log(self._step, batch.stats(), {"update": self.update})
+            origins = read_origins(call).renumbered(self._first_version)
+            if calls["correction"]:
+                label_mismatch(batch, origins, self._step)
+            else:
+                batch.slices = origins.labels()
+            update = {"update": self.update}
+            self._reporter.log(self._step, batch.stats(), update)
+            if batch.kept is not None:
+                stats = correction_detail(batch, calls["correction"][-1], origins)
+                self._reporter.log(self._step, stats, update)
