@@ -22,7 +22,10 @@ LAG_LABEL = "lag"
 CRITERION_PREFIX = "rejection_fraction/"
 COMPONENT_PREFIX = "reward/"
 """Starts the name of one part of the reward or, in an evaluation, of one score."""
-FORMERLY_CUSTOM = ("grad_norm", "lr")
+FORMERLY_CUSTOM = (
+    *("grad_norm", "lr", "repetition_fraction"),
+    *("clipfrac_dual", "staleness", "weight_truncated_fraction"),
+)
 """Metrics that joined the catalog after a release, and so keep the names that they had there."""
 
 

@@ -15,6 +15,7 @@ AREAL = replace(
         "ppo_actor/task_reward/avg": "reward",
         "ppo_actor/update/entropy/avg": "entropy",
         "ppo_actor/update/clip_ratio/avg": "clipfrac",
+        "ppo_actor/update/dual_clip_ratio/avg": "clipfrac_dual",
         # These compare the sampler with the policy of each update, so they include its drift.
         "ppo_actor/update/compute_logp/kl_div_direct/avg": "k1",
         "ppo_actor/update/compute_logp/kl_div_taylor/avg": "k2",

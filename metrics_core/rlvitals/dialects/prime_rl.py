@@ -20,6 +20,8 @@ PRIME_RL = replace(
         "agg/all/[^/]+/reward/mean": "reward",
         "agg/all/num_output_tokens/mean": "response_length",
         "agg/all/[^/]+/is_truncated/mean": "truncated_fraction",
+        "off_policy/mean": "staleness",
+        # Earlier versions'.
         "entropy/mean": "entropy",
         "reward(/all)?/mean": "reward",
         "(completion|decode)_len(/all)?/mean": "response_length",

@@ -20,6 +20,7 @@ SKYRL = replace(
         # Shares of sequences. Beside a sequence mask, the outlier mask's own share is left out.
         "policy/loss_metrics/(geo|product)_sequence_mask_masked_ratio": "seq_rejection_fraction",
         "policy/loss_metrics/outlier_seq_masked_ratio": "seq_rejection_fraction",
+        "async/staleness_mean": "staleness",  # Counted from when each group was scheduled.
         "policy/grad_norm": "grad_norm",
         "policy/policy_lr": "lr",
     },

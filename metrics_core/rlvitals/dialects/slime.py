@@ -25,6 +25,7 @@ SLIME = replace(
         "mis_k3_kl": "k3",
         "train_rollout_kl": "k3",  # In miles. Each token's is capped at 10.
         "mis_kl": "k1",
+        "tis_clipfrac": "weight_truncated_fraction",  # Capped, or under IcePop zeroed.
         "grad_norm": "grad_norm",
         "lr-pg_0": "lr",
         # `eval/<data set>` is a mean reward. Others add `-truncated_ratio`, `-pass@1` or `/`.

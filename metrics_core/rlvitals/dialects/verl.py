@@ -28,6 +28,7 @@ VERL = Dialect(
     copies={
         r"actor/grad[_ ]norm": "grad_norm",
         "actor/lr": "lr",
+        "actor/pg_clipfrac_lower": "clipfrac_dual",
         "actor/entropy_loss": "entropy",  # The mean entropy, before its coefficient.
         "actor/[^/]+/entropy": "entropy",  # Some recipes put a scope in between.
         # Each data source has one core score: `acc` if its reward function gives that.
