@@ -41,8 +41,9 @@ __all__ = [
     "recognise",
 ]
 
+# Where two tables have a source for one metric, that of the earlier table is copied.
 DIALECTS = (
-    *(VERL, TRL, SLIME, AREAL, SWIFT, UNSLOTH, TINKER, PRIME_RL, NEMO_RL, SKYRL, OPENRLHF, ROLL),
+    *(VERL, TRL, SLIME, AREAL, TINKER, PRIME_RL, SWIFT, UNSLOTH, NEMO_RL, SKYRL, OPENRLHF, ROLL),
     *(VERL_REWRITTEN, TRL_REWRITTEN),
 )
 
