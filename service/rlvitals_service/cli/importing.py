@@ -50,7 +50,9 @@ def import_file(
             each.name: coverage({name: role.metrics for name, role in each.roles.items()})
             for each in runs
         }
-        results = [each.describe() | {"watched": covered[each.name].watched} for each in runs]
+        results: list[dict[str, Any]] = [
+            each.describe() | {"watched": covered[each.name].watched} for each in runs
+        ]
         if client:
             added = _send(client, runs, progress, task)
             results = [each | {"added": added[each["run"]]} for each in results]

@@ -89,9 +89,9 @@ def _only_copies(source: RecordSource, record: wire.Record, stored: _StepValues)
     )
 
 
-def _mean(stat: wire.Stat | float) -> float | None:
+def _mean(stat: object) -> float | None:
     assert isinstance(stat, wire.Stat)
-    return (stat.sum or 0.0) / stat.count if stat.count else None
+    return float(stat.sum or 0.0) / stat.count if stat.count else None
 
 
 def _without_repeats(entries: Iterable[SourcedRecord]) -> Iterator[SourcedRecord]:
