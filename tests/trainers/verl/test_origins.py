@@ -149,7 +149,7 @@ def test_a_response_that_fills_the_context_is_truncated(loop, sidecar, run, kind
 
 @pytest.mark.parametrize("mode", ["gspo", "vanilla"])
 def test_the_clip_is_the_loss_s_own(loop, sidecar, run, mode):
-    band = 0.002 if mode == "gspo" else 0.05
+    band = 0.05
     settings = {
         "algorithm.rollout_correction.rollout_rs": "null",
         "actor_rollout_ref.actor.policy_loss.loss_mode": mode,

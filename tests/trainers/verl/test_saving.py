@@ -9,7 +9,7 @@ from tests.support.alarm import raise_critical_alert
 from tests.support.needs import eventually
 
 
-@pytest.mark.parametrize("kind", ["legacy", "v1"])
+@pytest.mark.parametrize("kind", ["legacy", "v1", "one_step_off"])
 @pytest.mark.parametrize(
     ("action", "last_step", "saved", "kept"),
     [("off", 7, [3, 6, 7], [7]), ("save", 7, [3, 5, 6, 7], [6, 7]), ("stop", 5, [3, 5], [3, 5])],
@@ -55,3 +55,16 @@ def test_it_acts_on_the_next_step_and_displaces_no_checkpoint(
 
     # The critic's trouble begins at its step 60, so each new checkpoint is the last before it.
     eventually(lambda: named() == [str(tmp_path / f"global_step_{kept[-1]}")])
+
+
+def test_a_fully_asynchronous_checkpoint_is_named_by_its_version(loop, run, tmp_path):
+    noted = mock.Mock()
+
+    def prepare(trainer):
+        trainer.actor_rollout_wg.save_checkpoint = mock.Mock()
+        trainer._rlvitals.reporter.checkpoint = noted
+
+    settings = {"trainer.save_freq": 1, "trainer.default_local_dir": tmp_path}
+    loop.train("fully_async", run, settings, prepare=prepare)
+    expected = [mock.call(step, str(tmp_path / f"global_step_{step}")) for step in (1, 2)]
+    assert noted.call_args_list == expected

@@ -125,10 +125,10 @@ def _note_origin(call: PatchedCall) -> HookRun:
         yield
     finally:
         _servers.reset(token)
-    note = None
+    sampler = SEVERAL_SAMPLERS if len(servers) > 1 else next(iter(servers), None)
+    note: dict[str, Any] = {"sampler": sampler, "id": None, "slices": {}}
     with plugin_warnings.catching("reading a prompt's columns"):
-        sampler = SEVERAL_SAMPLERS if len(servers) > 1 else next(iter(servers), None)
-        note = {"sampler": sampler, **_describe_prompt(call.kwargs)}
+        note |= _describe_prompt(call.kwargs)
     # Every output gets the key, because verl can join only batches that have the same columns.
     for output in call.result if isinstance(call.result, list) else [call.result]:
         output.extra_fields[ORIGIN_KEY] = note
