@@ -26,12 +26,12 @@ FORMATS = (
     FileFormat("an export of pushes", push_lines.matches, push_lines.read),
     FileFormat("verl's console output", verl.matches, verl.read),
     FileFormat("Tinker's or AReaL's console output", boxes.matches, boxes.read),
+    FileFormat("TRL's console output", transformers.matches, transformers.read),
     FileFormat(
         "the console output of slime, miles, OpenRLHF, SkyRL, ms-swift or ROLL",
         numbered_dicts.matches,
         numbered_dicts.read,
     ),
-    FileFormat("TRL's console output", transformers.matches, transformers.read),
     FileFormat("a table with a header", delimited.matches, delimited.read),
     FileFormat("JSON rows, as in a trainer_state.json", json_rows.matches, json_rows.read),
 )

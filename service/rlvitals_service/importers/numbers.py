@@ -57,6 +57,13 @@ class NumberReader:
             self._decimal_marks = {",": ","} if delimiter == "," else {".": ",", ",": ","}
         elif not marks_seen and delimiter != ";":
             self._decimal_marks = {".": "."}
+        elif not marks_seen:
+            self._decimal_marks = {",": ","}
+        self._is_guessing = not marks_seen and self._decimal_marks == {",": ","}
+
+    def is_guess(self, cell: object) -> bool:
+        """Whether only the semicolons say that this cell's comma is a decimal mark."""
+        return self._is_guessing and isinstance(cell, str) and "," in cell
 
     def read(self, cell: object) -> float | None:
         """The cell's number, or None if it holds something else."""

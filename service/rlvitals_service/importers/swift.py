@@ -16,7 +16,7 @@ def metrics(row: dict[str, _Cell]) -> dict[str, _Cell | str]:
         return {}
     if not isinstance(progress := row.get(STEP_COLUMN), str):
         return {**row}
-    is_training = row.get("loss") not in (None, "")
+    is_training = "loss" in row and row["loss"] != ""
     kept = {
         name: cell
         for name, cell in row.items()

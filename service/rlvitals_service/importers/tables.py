@@ -57,6 +57,7 @@ class _TableReader:
         self.columns = list(dict.fromkeys(column for _, cells in table for column in cells))
         self.keys = {column_key(column): column for column in self.columns}
         self.delimiter = delimiter
+        self.guessed_columns: set[str] = set()
         self.default_run = run
         self.run_column = self.find(_RUN_COLUMNS)
         self.time_column = self.find(_TIME_COLUMNS)
@@ -213,6 +214,15 @@ class _TableReader:
             value = self.numbers[column].read(cell)
         except AmbiguousNumberError as error:
             raise error_at(where, f"in {column!r}, {error}") from None
+        if self.numbers[column].is_guess(cell) and column not in self.guessed_columns:
+            self.guessed_columns.add(column)
+            logger.warning(
+                "%s: in %r, %r was read as a decimal, as is usual between semicolons. If its comma "
+                "separates thousands, save the file without such separators.",
+                where,
+                column,
+                cell,
+            )
         if value is None:
             raise error_at(where, f"{column!r} is {str(cell)[:40]!r}. Give a number, or nothing.")
         return value

@@ -193,7 +193,7 @@ def test_spellings_of_one_table(saved, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("step;a\n1;1,234\n", "line 2: in 'a', '1,234' could be"),
+        ("step\ta\n1\t1,234\n", "line 2: in 'a', '1,234' could be"),
         ("step;a\n1;1.234\n", "line 2: in 'a', '1.234' could be"),
         ("step,a\n1,0,5\n", "line 2: it has 3 cells"),
         ("step,a,b\n1,5\n2,3,4\n", "line 2: it has 2 cells"),

@@ -153,15 +153,29 @@ def test_other_trainers_console_lines(saved, text):
 
 
 def test_a_broken_dict_costs_only_its_line(saved, caplog):
-    path = saved("step 1: {'a': nan}\nstep 2: {'a': 1WARNING: x\nstep 3: {'a': -inf}\n")
-    [(first, nan), last] = logged(path)["a"]
+    path = saved("step 1: {'loss': nan}\nstep 2: {'loss': 1WARNING: x\nstep 3: {'loss': -inf}\n")
+    [(first, nan), last] = logged(path)["loss"]
     assert (first, math.isnan(nan), last) == (1, True, (3, -math.inf))
     assert "line 2 is cut off or mixed with other output" in caplog.text
 
 
-def test_a_dict_quoted_in_json_lines_is_only_text(saved):
-    row = {"step": 3, "a": 1, "note": "step 9: {'loss': 5, 'epoch': 1}"}
-    assert logged(saved(json.dumps(row) + "\n")) == {"a": [(3, 1)]}
+@pytest.mark.parametrize("label", ["", "step 9: "])
+@pytest.mark.parametrize(
+    "text",
+    ['{"step": 3, "a": 1, "b": "NOTE"}\n', 'step,a,b\n3,1,"NOTE"\n', "step\ta\tb\n3\t1\tNOTE\n"],
+)
+def test_a_dict_in_a_cell_is_only_text(saved, text, label):
+    path = saved(text.replace("NOTE", label + "{'loss': 5, 'epoch': 1}"))
+    assert logged(path) == {"a": [(3, 1)]}
+
+
+def test_a_printed_response_does_not_decide_the_format(saved, launch):
+    text = "Step 1: {'a/b': 2}\n" + launch([1, 2], 2, every=1)
+    assert counted(saved(text), "reward") == {1: 0.01, 2: 0.02}
+
+
+def test_a_dict_with_its_own_step(saved):
+    assert logged(saved("{'loss': 0.5, 'step': 7}\n")) == {"loss": [(7, 0.5)]}
 
 
 @pytest.mark.parametrize(
@@ -246,3 +260,9 @@ def test_one_column_never_changes_how_another_is_read(saved, text):
 def test_another_column_does_not_settle_an_ambiguous_number(saved):
     with pytest.raises(SetupError, match="line 2: in 'tokens', '1,234' could be"):
         logged(saved("step\ttokens\tgpus\n1\t1,234\t0,1\n"))
+
+
+def test_between_semicolons_a_comma_is_a_decimal_mark_with_a_warning(saved, caplog):
+    assert logged(saved("step;a\n1;1,234\n2;1,198\n")) == {"a": [(1, 1.234), (2, 1.198)]}
+    assert caplog.text.count("was read as a decimal") == 1
+    assert "line 2: in 'a', '1,234'" in caplog.text

@@ -16,14 +16,23 @@ _LABEL = re.compile(
     r"(?<![\w/])(?:[Ss]tep|rollout|perf|eval|passrate|multi_turn) (\d{1,18}): (?=\{'|$)"
 )
 _DICT_START = re.compile(r"""\{['"]""")
-_OWN_STEP = re.compile(r"""(['"])(?:global_step/max_steps|system/step)\1: ['"]?(\d{1,18})""")
-_COUNTERS = {"train/step", "rollout/step", "eval/step", "system/step", "global_step"}
+_OWN_STEP = re.compile(
+    r"""(?:'(?:global_step/max_steps|global_step|step)'|"system/step"): """
+    r"'?(\d{1,18})(?:\.0)?[/',}]"
+)
+_COUNTERS = {"train/step", "rollout/step", "eval/step", "system/step", "global_step", "step"}
 _RAY_PREFIX = re.compile(r"^\([^()]*pid=[^()]*\) ")
 _MAX_DICT_LINES = 5000
 
 
 def matches(file: InputFile) -> bool:
-    return any(dicts.numbers(dicts.parse(text) or {}) for _, _, text in _printed(file))
+    # A model's response may hold a numbered dict too, but hardly one with a metric's name.
+    return any(
+        "/" in name or "loss" in name
+        for _, _, text in _printed(file)
+        if text.rstrip().endswith(("}", "]"))
+        for name in dicts.numbers(dicts.parse(text) or {})
+    )
 
 
 def read(file: InputFile) -> LoggedRows:
@@ -57,8 +66,8 @@ def _printed(file: InputFile) -> Iterator[tuple[int, int, str]]:
             if parts:
                 yield number - 1, step, "".join(parts)
             step, parts = None, []
-        # A line that starts like JSON belongs to JSON Lines, whatever text it quotes.
-        if ": " not in line or line.lstrip().startswith(('{"', '"', "[{")):
+        # In a row of JSON or of a table, a dict is only text.
+        if ": " not in line or "\t" in line or line.lstrip().startswith(('{"', '"', "[{")):
             continue
         if ("{'" in line or line.endswith(": \n")) and (label := _LABEL.search(line)):
             if text := line[label.end() :].strip():
@@ -70,6 +79,6 @@ def _printed(file: InputFile) -> Iterator[tuple[int, int, str]]:
             and (start := _DICT_START.search(line))
             and (own := _OWN_STEP.search(line, start.start()))
         ):
-            yield number, int(own[2]), line[start.start() :]
+            yield number, int(own[1]), line[start.start() :]
     if step is not None and parts:
         yield number, step, "".join(parts)

@@ -14,6 +14,8 @@ from rlvitals_service.importers.rows import LoggedRow, LoggedRows
 
 # PPO's dict starts with `eps`, and the summary at the end of training with `train_runtime`.
 _DICT = re.compile(r"\{'(?:loss|eps|(?P<evaluation>eval_[^']*)|(?P<summary>train_runtime))': ")
+# After a quote or a tab, a dict is a cell of a table. After `step 7: `, it is another trainer's.
+_NOT_A_PREFIX = re.compile(r'["\t]|[a-z] \d+: $')
 
 logger = logging.getLogger(__name__)
 
@@ -26,14 +28,15 @@ class _PrintedDict(NamedTuple):
 
 
 def matches(file: InputFile) -> bool:
-    return any(
-        (start := _DICT.search(line))
-        and not line.lstrip().startswith(('{"', '"'))
-        and "step" not in (entries := dicts.parse(line[start.start() :]) or {})
-        and len(dicts.numbers(entries)) > 1
-        for _, line in file.numbered_lines()
-        if "{'" in line
-    )
+    return any(_is_a_dict_without_step(line) for _, line in file.numbered_lines() if "{'" in line)
+
+
+def _is_a_dict_without_step(line: str) -> bool:
+    if not (start := _DICT.search(line)) or _NOT_A_PREFIX.search(line, 0, start.start()):
+        return False
+    entries = dicts.parse(line[start.start() :]) or {}
+    has_step = any(name.partition("/")[0] in ("step", "global_step") for name in entries)
+    return len(dicts.numbers(entries)) > 1 and not has_step
 
 
 def read(file: InputFile) -> LoggedRows:
