@@ -18,6 +18,7 @@ from rlvitals_service.cli.runs import delete, export, runs
 from rlvitals_service.cli.serve import serve
 from rlvitals_service.cli.show import show
 from rlvitals_service.cli.sync import sync
+from rlvitals_service.cli.watch import watch
 from rlvitals_service.cli.whatif import whatif
 from rlvitals_service.errors import SetupError
 
@@ -32,6 +33,7 @@ app.command()(backtest)
 app.command()(whatif)
 app.command()(diagnose)
 app.command("import")(import_file)
+app.command()(watch)
 app.command()(sync)
 app.command()(export)
 app.command()(delete)

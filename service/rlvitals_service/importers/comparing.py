@@ -21,10 +21,16 @@ _StepValues = dict[tuple[int, int], dict[tuple[str, str], float | None]]
 """For each attempt and step, the mean of each role's metrics. None is not finite."""
 
 
-def missing(run: ImportedRun, stored: Iterable[wire.Push]) -> list[SourcedRecord]:
+class DifferentRunError(SetupError):
+    """The sidecar has another run under the same name."""
+
+
+def missing(
+    run: ImportedRun, stored: Iterable[wire.Push], *, is_same_run: bool = False
+) -> list[SourcedRecord]:
     """The records that the stored run lacks, each with a `seq` so that a retry is safe.
 
-    The file and the stored run are the same run only if one has all of the other's values.
+    Unless they are known to be, the two are the same run only if one has all of the other's values.
     Comparing values instead of files also covers a log that was saved another way, a step that was
     half written, and an import that was interrupted.
     """
@@ -58,9 +64,10 @@ def missing(run: ImportedRun, stored: Iterable[wire.Push]) -> list[SourcedRecord
             next_seq[_process(source)] += 1
         wanted.append((source, new))
     differing = [entry for entry in wanted if not _only_copies(*entry, stored_steps)]
-    if differing and unmatched.total():  # Each side has values that the other lacks.
+    # Each side has values that the other lacks.
+    if differing and unmatched.total() and not is_same_run:
         source, record = differing[0]
-        raise SetupError(
+        raise DifferentRunError(
             f"The sidecar has a different run named {run.name!r}: they part at step {record.step} "
             f"of {source.role!r}. Give another name with --run, or `rlvitals delete` that run."
         )

@@ -44,7 +44,7 @@ def read(
     file = InputFile(path, encoding)
     has_records = False
     try:
-        found = _format_of(file).read(file)
+        found = format_of(file).read(file)
         if isinstance(found, LoggedRows):
             found = to_pushes(found, name_map)
         else:
@@ -58,10 +58,9 @@ def read(
         raise SetupError(f"{path} holds no values. Give a file with steps and numbers.")
 
 
-def _format_of(file: InputFile) -> FileFormat:
-    for file_format in FORMATS:
-        if file_format.matches(file):
-            return file_format
+def format_of(file: InputFile) -> FileFormat:
+    if file_format := next((each for each in FORMATS if each.matches(file)), None):
+        return file_format
     if file.encoding:
         encoding_cure = f"Also check that it is saved as {file.encoding}, as --encoding says."
     else:

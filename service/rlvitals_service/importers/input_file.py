@@ -1,5 +1,6 @@
 """The file that is being imported, and the messages that point at a place in it."""
 
+import codecs
 import gzip
 import io
 import logging
@@ -25,6 +26,20 @@ _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 logger = logging.getLogger(__name__)
 
 
+class Place(str):
+    """A line of a file, as a message names it."""
+
+    line: int
+
+
+class PlacedError(SetupError):
+    """A fault at one place in a file."""
+
+    def __init__(self, where: str, problem: str) -> None:
+        super().__init__(f"{where}: {problem}")
+        self.where = where
+
+
 @dataclass
 class InputFile:
     """A file or folder to import."""
@@ -35,22 +50,15 @@ class InputFile:
 
     def numbered_lines(self) -> Iterator[tuple[int, str]]:
         """Streams the lines, without colour codes or Markdown fences. The last may lack its end."""
-        encoding = self.encoding or self._detected_encoding
+        encoding = self._own_encoding
         try:
             with self._open() as file, io.TextIOWrapper(file, encoding, "replace") as text:
                 for number, line in enumerate(text, 1):
                     if "\ufffd" in line:
                         self._warn_of_invalid_bytes(number, encoding)
-                    # Files joined with `cat` have a byte-order mark at the start of each part.
-                    line = _TERMINAL_CODES.sub("", line).lstrip("\ufeff")
-                    yield number, "\n" if line.startswith("```") else line
-        except (LookupError, ValueError) as error:
-            is_known = isinstance(error, UnicodeError)
-            problem = error if is_known else f"{encoding!r} is not a known text encoding"
-            raise SetupError(
-                f"Can't read {self.path}: {problem}. Give the file's encoding with --encoding, "
-                "such as utf-8, gbk or shift_jis."
-            ) from None
+                    yield number, clean_line(line)
+        except UnicodeError as error:
+            raise self._encoding_error(str(error)) from None
 
     def numbered_events(self, event_file: Path) -> Iterator[tuple[int, Any]]:
         """Streams the TensorBoard events of this file, or of one in this folder."""
@@ -76,7 +84,14 @@ class InputFile:
         return list(islice(filled, _HEAD_LINES))
 
     def at(self, line_number: int) -> str:
-        return f"{self.path}, line {line_number}"
+        place = Place(f"{self.path}, line {line_number}")
+        place.line = line_number
+        return place
+
+    @property
+    def is_compressed(self) -> bool:
+        with self.path.open("rb") as file:
+            return file.read(2) == _GZIP_MAGIC
 
     @property
     def run_name(self) -> str:
@@ -89,8 +104,7 @@ class InputFile:
 
     @contextmanager
     def _open(self) -> Iterator[BinaryIO]:
-        with self.path.open("rb") as file:
-            opener = gzip.open if file.read(2) == _GZIP_MAGIC else open
+        opener = gzip.open if self.is_compressed else open
         try:
             with opener(self.path, "rb") as content:
                 if content.read(4) in _WORKBOOK_MAGIC:
@@ -105,9 +119,19 @@ class InputFile:
             ) from None
 
     @cached_property
-    def _detected_encoding(self) -> str:
+    def _own_encoding(self) -> str:
         with self._open() as file:
-            encoding = detect_encoding(file)
+            return self.encoding_of(file)
+
+    def encoding_of(self, content: BinaryIO) -> str:
+        """Python's standard name for the encoding that was given, or else for that of `content`."""
+        if self.encoding:
+            try:
+                return codecs.lookup(io.TextIOWrapper(io.BytesIO(), self.encoding).encoding).name
+            except (LookupError, ValueError):
+                problem = f"{self.encoding!r} is not a known text encoding"
+                raise self._encoding_error(problem) from None
+        encoding = codecs.lookup(detect_encoding(content)).name
         # Any bytes pass for Windows-1252, so this may well be another country's encoding.
         if not encoding.startswith("utf"):
             logger.warning(
@@ -117,6 +141,12 @@ class InputFile:
             )
         return encoding
 
+    def _encoding_error(self, problem: str) -> SetupError:
+        return SetupError(
+            f"Can't read {self.path}: {problem}. Give the file's encoding with --encoding, "
+            "such as utf-8, gbk or shift_jis."
+        )
+
     def _warn_of_invalid_bytes(self, line_number: int, encoding: str) -> None:
         if not self._warned_of_invalid_bytes:
             self._warned_of_invalid_bytes = True
@@ -124,12 +154,21 @@ class InputFile:
                 "%s is not valid %s. Invalid bytes were read as U+FFFD. If names look wrong, give "
                 "the file's encoding with --encoding.",
                 self.at(line_number),
-                encoding.replace("_", "-"),
+                encoding,
             )
 
 
+def clean_line(line: str) -> str:
+    """Without colour codes, and empty if it is a Markdown fence."""
+    if "\x1b" in line:
+        line = _TERMINAL_CODES.sub("", line)
+    # Files joined with `cat` have a byte-order mark at the start of each part.
+    line = line.lstrip("\ufeff")
+    return "\n" if line.startswith("```") else line
+
+
 def error_at(where: str, problem: str) -> SetupError:
-    return SetupError(f"{where}: {problem}")
+    return PlacedError(where, problem)
 
 
 def warn_cut_off(where: str) -> None:

@@ -77,19 +77,17 @@ def to_pushes(logged: LoggedRows, name_map: NameMap = NO_NAME_MAP) -> Iterator[L
         {n for rows in runs.values() for r in rows if not r.role for n in r.values}
     )
     for run_rows in runs.values():
-        for role, role_rows in _by_role(run_rows, dialect, name_map).items():
+        used = {name for row in run_rows for name in row.values}
+        for role, role_rows in by_role(run_rows, name_map.recognise(used, dialect)).items():
             ordered = role_rows if is_log else _in_order(role_rows, role)
             for number, attempt in enumerate(_attempts(ordered, is_log)):
                 for step in sorted(attempt.steps):
-                    yield _push(attempt.steps[step], role, number)
+                    yield to_push(attempt.steps[step], role, number)
 
 
-def _by_role(
-    rows: list[LoggedRow], dialect: dialects.Dialect | None, name_map: NameMap = NO_NAME_MAP
-) -> dict[str, list[LoggedRow]]:
+def by_role(rows: list[LoggedRow], dialect: dialects.Dialect) -> dict[str, list[LoggedRow]]:
     """Translate the names, and split each row among the roles that they belong to."""
     used = {name for row in rows for name in row.values}
-    dialect = name_map.recognise(used, dialect)
     translated = {name: dialect.translate(name) for name in used}
     copies = {name: copy for name in used if (copy := dialect.find_copy(name))}
     roles: defaultdict[str, list[LoggedRow]] = defaultdict(list)
@@ -180,7 +178,7 @@ def _keep_what_was_not_redone(earlier: _AttemptRows, later: _AttemptRows) -> Non
             later.steps.setdefault(step, replace(row, values={})).values.update(kept)
 
 
-def _push(row: LoggedRow, role: str, attempt: int) -> LocatedPush:
+def to_push(row: LoggedRow, role: str, attempt: int) -> LocatedPush:
     for name in (row.run, role, *row.values):
         if problem := name_problem(name):
             raise error_at(row.where, problem)

@@ -17,10 +17,11 @@ _BATCH_RECORDS = 2000
 _GIVE_UP_SECONDS = 300
 
 
-def stored(client: Client, run: str) -> Iterator[wire.Push]:
-    """Every record that the sidecar holds under this name."""
+def stored(client: Client, run: str, first_step: int | None = None) -> Iterator[wire.Push]:
+    """The records that the sidecar holds under this name."""
+    query = {"run": run, "format": "jsonl", "from": first_step}
     try:
-        with client.open("GET", "/v1/export", run=run, format="jsonl") as reply:
+        with client.open("GET", "/v1/export", **query) as reply:
             yield from map(msgspec.json.Decoder(wire.Push).decode, filter(None, reply))
     except RefusedError as error:
         if error.status != 404:
