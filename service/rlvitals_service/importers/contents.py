@@ -88,20 +88,21 @@ class ImportedRun:
                 f"a run's role may have at most {MAX_METRICS:,} metric names and "
                 f"{MAX_LABELS} slice labels. Keep steps and ids out of names.",
             )
-        for sent, readings in zip(push.records, checked.readings, strict=True):
-            role.steps.add(sent.step)
-            first_step = role.first_steps.get(push.attempt, sent.step)
-            role.first_steps[push.attempt] = min(sent.step, first_step)
-            # In the form that an export has, so that the two can be compared.
-            record = wire.to_record(
-                sent.step,
-                readings,
-                seq=sent.seq,
-                last=sent.last,
-                time=sent.time,
-                merged=sent.merged,
-            )
+        for record in records_of(checked):
+            role.steps.add(record.step)
+            first_step = role.first_steps.get(push.attempt, record.step)
+            role.first_steps[push.attempt] = min(record.step, first_step)
             self.entries.append((source, record))
+
+
+def records_of(checked: CheckedPush) -> list[wire.Record]:
+    """In the form that an export has, so that the two can be compared. JSON can hold it."""
+    return [
+        wire.to_record(
+            sent.step, readings, seq=sent.seq, last=sent.last, time=sent.time, merged=sent.merged
+        )
+        for sent, readings in zip(checked.push.records, checked.readings, strict=True)
+    ]
 
 
 def read_checked(

@@ -187,8 +187,9 @@ def _note_push(entry: RosterEntry, push: wire.Push, now: float, has_new_records:
     is_live = push.sent_at is not None or push.next_seq is None
     is_heartbeat = is_live and not (push.records or push.checkpoints or push.closed or push.error)
     sender.heartbeats = bool(sender.heartbeats) or is_heartbeat
-    if push.started is None and has_new_records:
-        # Without `started`, records after the ending can only be from a new process.
+    is_followed_log = push.started == 0 and not push.imported
+    if (push.started is None or is_followed_log) and has_new_records:
+        # Without a known start, records after the ending can only be from a new process.
         sender.closed, sender.error = False, None
     sender.error = push.error or sender.error
     sender.closed = (push.closed or bool(sender.closed)) and sender.error is None

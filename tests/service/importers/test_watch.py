@@ -14,6 +14,7 @@ import pytest
 from rlvitals_service.cli.importing import import_file
 from rlvitals_service.client import Client
 from rlvitals_service.errors import SetupError
+from rlvitals_service.importers import upload
 from rlvitals_service.importers.following.journal import Journal
 from rlvitals_service.importers.following.watcher import Watcher
 from rlvitals_service.importers.input_file import InputFile
@@ -65,7 +66,7 @@ class Following:
         return {point["step"]: point["sum"] for point in points}
 
     def attempts(self):
-        return {point["attempt"] for point in self.sidecar.points(self.run, "entropy")}
+        return {push.attempt for push in upload.stored(Client(self.sidecar.url), self.run)}
 
 
 @pytest.fixture
@@ -255,6 +256,19 @@ def test_another_run_of_the_same_name_is_refused(following):
     with pytest.raises(SetupError, match="has a different run named"):
         following.write(lines(1, 2))
     assert following.values() == {1: 9}
+
+
+def test_a_run_that_a_watcher_finished_goes_on_under_the_next(following):
+    def state():
+        runs = following.sidecar.get("/v1/runs")["runs"]
+        return next(each["state"] for each in runs if each["run"] == following.run)
+
+    following.write(lines(1))
+    following.watcher.finish()
+    assert state() == "finished"
+    following.restart()
+    following.write(lines(2))
+    assert (state(), following.values()) == ("running", plainly(1, 2))
 
 
 def test_a_second_watcher_is_refused(following):

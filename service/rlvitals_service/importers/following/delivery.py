@@ -43,7 +43,7 @@ class Delivery:
             has_sent = sum(map(self._send_batch, self._journal.state.runs)) > 0
             if monotonic() >= self._heartbeat_at:
                 for run, name, role in self._open_roles():
-                    self._send(wire.Push(run, [], name, attempt=role.open_attempt or 0))
+                    self._send(_heartbeat(run, name, role))
                     self._heartbeat_at = monotonic() + self._heartbeat_seconds
         except comparing.DifferentRunError:
             raise
@@ -62,7 +62,7 @@ class Delivery:
         """Say that no more is coming, so that the silence raises no alert."""
         with self._journal.transaction(), suppress(SetupError):
             for run, name, role in self._open_roles():
-                self._send(wire.Push(run, [], name, attempt=role.open_attempt or 0, closed=True))
+                self._send(replace(_heartbeat(run, name, role), closed=True))
                 role.open_attempt = None
 
     def _open_roles(self) -> Iterator[tuple[str, str, WatchedRole]]:
@@ -92,7 +92,7 @@ class Delivery:
         with self._journal.transaction():
             self._journal.remove(run, last_id)
             for push in pushes.values():
-                if push.started is None and push.world_size == 1:  # An export has its own ending.
+                if not push.started and push.world_size == 1:  # An export has its own ending.
                     self._journal.state.runs[run].roles[push.role].open_attempt = push.attempt
         return True
 
@@ -113,7 +113,7 @@ class Delivery:
                 self._journal.remove(run, last_id)
                 for source, record in missing:
                     unpooled = sorted(unsent.roles[source.role].unpooled & record.stats.keys())
-                    fields = source._asdict() | {"started": source.started or None}
+                    fields = source._asdict()
                     self._journal.add(wire.Push(run, [record], unpooled=unpooled, **fields))
             watched.is_ours = True
 
@@ -124,3 +124,7 @@ class Delivery:
         for warning in sorted(set(reply.warnings) - self._warned):
             self._warned.add(warning)
             logger.warning("%s", warning)
+
+
+def _heartbeat(run: str, name: str, role: WatchedRole) -> wire.Push:
+    return wire.Push(run, [], name, attempt=role.open_attempt or 0, started=0.0)

@@ -12,7 +12,7 @@ from rlvitals import dialects, wire
 from rlvitals_service.client import Client
 from rlvitals_service.decoding import decode
 from rlvitals_service.errors import SetupError
-from rlvitals_service.importers import formats, tensorboard
+from rlvitals_service.importers import contents, formats, tensorboard
 from rlvitals_service.importers.following import live_rows
 from rlvitals_service.importers.following.delivery import Delivery
 from rlvitals_service.importers.following.event_tail import EventTail
@@ -135,13 +135,16 @@ class Watcher:
             pushes = [(where, push) for where, push in found if self._is_new(push)]
         for where, push in self._chosen(pushes):
             try:
-                metrics = check_push(push).metrics
+                checked = check_push(push)
             except wire.PushError as error:
                 logger.warning("Left out: %s: %s", where, error)
                 continue
             run = self.state.runs.setdefault(push.run, WatchedRun())
             role = run.roles.setdefault(push.role, WatchedRole())
-            role.metrics |= metrics
+            role.metrics |= checked.metrics
+            push.records = contents.records_of(checked)
+            # As in an import, a log is one process, whose start is unknown.
+            push.started = push.started or 0.0
             for record in push.records:
                 if record.seq is None:
                     record.seq, role.next_seq = role.next_seq, role.next_seq + 1
