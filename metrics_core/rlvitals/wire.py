@@ -80,6 +80,7 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
         merged: The record covers several ranks.
         slice: Labels that apply to every observation in it.
         worst: The sequences with the highest k3.
+        unpooled: As the push's field, for a sender that learns of such metrics as it goes.
     """
 
     step: Natural
@@ -91,6 +92,7 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     stats: dict[Name, Stat | Number] = {}
     histograms: Annotated[dict[Name, Histogram], Meta(max_length=32)] = {}
     worst: Annotated[list[Outlier], Meta(max_length=100)] = []
+    unpooled: list[Name] = []
 
 
 class Checkpoint(msgspec.Struct, omit_defaults=True, gc=False):

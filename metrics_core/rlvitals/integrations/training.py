@@ -7,6 +7,7 @@ from typing import Any
 from rlvitals.catalog import EVAL_ROLE
 from rlvitals.integrations.patching import HookRun
 from rlvitals.reporting.identity import DefaultAttempt
+from rlvitals.reporting.records import LoggedAverages
 from rlvitals.reporting.reporter import Reporter
 from rlvitals.rollouts.pieces import PieceDecoder
 
@@ -42,7 +43,7 @@ class TrainingReporter(Reporter):
                 token=destination.token,
                 spool_dir=destination.spool_root,
             )
-        self._evaluations.log(step, values)
+        self._evaluations.log(step, LoggedAverages(values))
         self._evaluations.end_step(step)
 
     def flush(self, timeout: float | None = 10.0) -> bool:

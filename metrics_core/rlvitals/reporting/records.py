@@ -25,6 +25,10 @@ makes it, and a named one is slower to make.
 """
 
 
+class LoggedAverages(dict[str, Any]):
+    """A trainer's own averages, which came without counts. Their records say so."""
+
+
 class LoggedRollouts(NamedTuple):
     """Stands in an entry in place of the statistics. Its types need NumPy, so they are not named.
 
@@ -52,6 +56,7 @@ def to_records(entries: Iterable[Entry], warnings: WarnOnce) -> Iterator[wire.Re
     """Merge the entries of each step and slice, but never across the end of a step."""
     groups: dict[_StepAndSlice, list[Readings]] = {}
     times: dict[_StepAndSlice, float] = {}
+    unpooled: set[str] = set()
     for raw_step, stats, labels, when, *_ in entries:
         try:
             step = whole_number("the step", raw_step)
@@ -60,28 +65,32 @@ def to_records(entries: Iterable[Entry], warnings: WarnOnce) -> Iterator[wire.Re
                 group = step, slice_labels(labels, warnings)
                 groups.setdefault(group, []).append(readings)
                 times[group] = when
+                if isinstance(stats, LoggedAverages):
+                    unpooled.update(readings.stats)
                 continue
         except Exception as error:
             warnings.lose("bad call", f"ignored a call to log or end_step: {error}")
             continue
-        records = _merge_groups(groups, times)
+        records = _merge_groups(groups, times, unpooled)
         if not records or records[-1].step != step:
             records.append(wire.Record(step))
         records[-1].last, records[-1].time = True, when
         yield from records
-    yield from _merge_groups(groups, times)
+    yield from _merge_groups(groups, times, unpooled)
 
 
 def merge_records(records: Iterable[wire.Record]) -> list[wire.Record]:
     """Pool the records of each step and slice. None of them may end a step."""
     groups: dict[_StepAndSlice, list[Readings]] = {}
     times: dict[_StepAndSlice, float] = {}
+    unpooled: set[str] = set()
     for record in records:
+        unpooled.update(record.unpooled)
         group = record.step, tuple((name, str(text)) for name, text in record.slice.items())
         unsliced = msgspec.structs.replace(record, slice={})
         groups.setdefault(group, []).append(wire.to_readings(unsliced))
         times[group] = record.time or 0.0
-    return _merge_groups(groups, times)
+    return _merge_groups(groups, times, unpooled)
 
 
 def to_checkpoints(entries: Iterable[Entry], warnings: WarnOnce) -> Iterator[wire.Checkpoint]:
@@ -95,7 +104,9 @@ def to_checkpoints(entries: Iterable[Entry], warnings: WarnOnce) -> Iterator[wir
 
 
 def _merge_groups(
-    groups: dict[_StepAndSlice, list[Readings]], times: dict[_StepAndSlice, float]
+    groups: dict[_StepAndSlice, list[Readings]],
+    times: dict[_StepAndSlice, float],
+    unpooled: set[str],
 ) -> list[wire.Record]:
     """Pool each group into records, and empty `groups`."""
     records = []
@@ -108,6 +119,8 @@ def _merge_groups(
             del stats[:_MAX_STATS_PER_RECORD]
         record.stats = dict(stats)
         records.append(record)
+    for record in records if unpooled else ():
+        record.unpooled = sorted(unpooled.intersection(record.stats))
     groups.clear()
     return records
 

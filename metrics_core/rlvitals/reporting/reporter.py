@@ -15,7 +15,7 @@ import msgspec
 from rlvitals import wire
 from rlvitals.reporting import files, identity, sharing
 from rlvitals.reporting.pipeline import Pipeline
-from rlvitals.reporting.records import END_OF_STEP, LoggedRollouts
+from rlvitals.reporting.records import END_OF_STEP, LoggedAverages, LoggedRollouts
 from rlvitals.reporting.timeline import Marker
 from rlvitals.reporting.values import snapshot, snapshot_stats
 from rlvitals.stats import Stats
@@ -107,6 +107,8 @@ class Reporter:
             return
         if type(stats) is dict or not _is_rollouts(stats):
             copy, size = snapshot_stats(stats)
+            if type(stats) is LoggedAverages and type(copy) is dict:
+                copy = LoggedAverages(copy)
             entry = snapshot(step), copy, snapshot(slice), time.time(), member.history
             pipeline.put(entry, _ENTRY_BYTES + size)
             return

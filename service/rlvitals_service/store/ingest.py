@@ -143,7 +143,8 @@ def _accept(
     if saved := [c for c in push.checkpoints if c.seq is None or _take_seq(c.seq, entry, aliases)]:
         checkpoints.add(tx, stream, entry.sender, saved, now)
 
-    stream.contents.unpooled |= checked.metrics.intersection(push.unpooled)
+    unpooled = {name for each in (push, *push.records) for name in each.unpooled}
+    stream.contents.unpooled |= checked.metrics.intersection(unpooled)
     if push.imported and not stream.contents.imported:
         stream.contents.import_began = log.head(tx)
     elif stream.contents.imported and not push.imported:
