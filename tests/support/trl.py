@@ -138,6 +138,9 @@ class Expected:
     def add_clipped(self, ratio, advantage, low, high):
         above, below = advantage > 0 and ratio > 1 + high, advantage < 0 and ratio < 1 - low
         self.add(clipfrac=above or below, clipfrac_high=above, clipfrac_low=below)
+        if delta := getattr(self.trainer.args, "delta", None):
+            self.add(clipfrac_dual=advantage < 0 and ratio > delta)
+            ratio = min(ratio, delta)
         return -advantage * (1 + high if above else 1 - low if below else ratio)
 
 

@@ -9,6 +9,12 @@ from typing import Any
 from rlvitals.integrations.versions import installed_version, tested_versions
 
 
+class UnsupportedTrainerError(RuntimeError):
+    """The installed trainer can't be watched. `reason` is the cause alone, without the advice."""
+
+    reason = ""
+
+
 @dataclass(frozen=True)
 class Seams:
     """Checks one trainer's seams. The checks raise, so use them at set-up only.
@@ -50,11 +56,13 @@ class Seams:
         """The error to raise when the installed trainer can't be watched."""
         version = installed_version(self.trainer)
         installed = f"{self.trainer} {version}" if version else f"this {self.trainer}"
-        return RuntimeError(
+        error = UnsupportedTrainerError(
             f"rlvitals can't watch {installed}: {reason}. It is tested with {self.trainer} "
             f"{self.tested or tested_versions(self.trainer)}. Use that, upgrade rlvitals, or log "
             "through rlvitals.Reporter yourself."
         )
+        error.reason = reason
+        return error
 
 
 def _mentions(function: Any, name: str) -> bool:

@@ -5,6 +5,8 @@ from importlib import metadata
 
 TESTED = {
     "trl": ("1.12", "1.20"),
+    "ms-swift": ("4.6",),
+    "unsloth": ("2026.10",),
     "verl": ("0.9.1",),
     "slime": ("0.3.0", "0.3.1"),
     "areal": ("1.0.4", "2.0.0"),

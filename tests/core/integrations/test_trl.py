@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import random
+import re
 import subprocess
 import sys
 import weakref
@@ -13,11 +14,15 @@ import pytest
 import trl
 
 import rlvitals as rv
+from rlvitals_service.cli import main
 from tests.support.needs import ROOT, free_port, missing
+from tests.support.patience import ROLLOUTS, stretch
+from tests.support.slices import slice_points
 from tests.support.syncs import host_syncs
 from tests.support.trl import (
     EOS,
     LONGEST,
+    PROMPTS,
     ExpectedOfGroups,
     assert_reported,
     group_trainer,
@@ -91,9 +96,10 @@ def test_figures_are_pooled_and_training_is_unchanged(
         {"importance_sampling_level": "sequence", "loss_type": "grpo"},
         {"loss_type": "cispo", "epsilon_high": 1.05},
         {"loss_type": "sapo"},
+        {"delta": 1.07},
         {"gradient_checkpointing": True, "steps_per_generation": 6},
     ],
-    ids=["on-policy", "gspo", "cispo", "sapo", "recomputed"],
+    ids=["on-policy", "gspo", "cispo", "sapo", "delta", "recomputed"],
 )
 def test_other_losses_and_schedules(options, tmp_path, train, sidecar, run):
     expected = train(group_trainer(tmp_path, max_steps=2, **options))
@@ -261,13 +267,21 @@ def test_a_subclass_that_calls_trls_loss_is_watched(tmp_path, train, sidecar, ru
     assert_reported(sidecar, run, train(group_trainer(tmp_path, subclass=Scaled, max_steps=1)))
 
 
-def test_a_subclass_with_its_own_loss_is_refused(tmp_path, sidecar, run):
+def test_a_subclass_with_its_own_loss_keeps_its_pooled_rewards(tmp_path, sidecar, run, warnings):
     class Own(trl.GRPOTrainer):
         def compute_loss(self, model, inputs, **_):
+            self._metrics["train"]["entropy"].append(0.25)
             return model(inputs["prompt_ids"]).logits.mean()
 
-    with pytest.raises(RuntimeError, match=r"Own\.compute_loss does not call GRPOTrainer's"):
-        rv.attach(group_trainer(tmp_path, subclass=Own), run, sidecar.url)
+    trainer = group_trainer(tmp_path, subclass=Own, max_steps=2)
+    with rv.attach(trainer, run, sidecar.url) as reporter:
+        trainer.train()
+        assert reporter.flush(60)
+    (warning,) = warnings()
+    assert "Own.compute_loss does not call GRPOTrainer's" in warning
+    points = sidecar.points(run, "entropy")
+    assert [(each["state"], each["mean"]) for each in points] == [("complete", 0.25)] * 2
+    assert [each["count"] for each in sidecar.points(run, "response_length")] == [12]
 
 
 @pytest.mark.parametrize(
@@ -280,14 +294,79 @@ def test_a_subclass_with_its_own_loss_is_refused(tmp_path, sidecar, run):
         ("get_tp_size", lambda self: 2, "tensor parallelism"),
     ],
 )
-def test_a_moved_seam_fails_at_set_up(name, value, message, tmp_path, monkeypatch, sidecar, run):
+def test_a_moved_seam_is_named_once(
+    name, value, message, tmp_path, monkeypatch, sidecar, run, warnings
+):
     trainer = group_trainer(tmp_path)
     trainer.args.use_liger_kernel = True  # Harmless unless the release has a Liger loss.
     monkeypatch.setattr(trl.GRPOTrainer, name, value, raising=False)
-    before = dict(vars(trainer))
-    with pytest.raises(RuntimeError, match=rf"can't watch trl 1\.\d+.*{message}.*tested with"):
-        rv.attach(trainer, run, sidecar.url)
-    assert vars(trainer) == before
+    rv.attach(trainer, run, sidecar.url).close()
+    (warning,) = warnings()
+    assert re.search(f"{message}.*own log is reported", warning)
+
+
+def test_without_tensors_the_log_has_the_names_of_an_import(tmp_path, monkeypatch, sidecar, run):
+    trainer = group_trainer(
+        tmp_path, max_steps=3, logging_steps=2, eval_strategy="steps", eval_steps=2
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(trl.GRPOTrainer, "get_tp_size", lambda self: 2, raising=False)
+        reporter = rv.attach(trainer, run, sidecar.url)
+    with reporter:
+        trainer.train()
+    trainer.state.save_to_json(tmp_path / "trainer_state.json")
+    imported = f"{run}-imported"
+    path = str(tmp_path / "trainer_state.json")
+    monkeypatch.setattr(
+        "sys.argv", ["rlvitals", "import", path, "--run", imported, "--url", sidecar.url]
+    )
+    with pytest.raises(SystemExit, match="0"):
+        main()
+
+    def values(run, role):
+        roles = sidecar.get("/v1/runs", run=run)["runs"][0]["roles"]
+        names = next(each["metrics"] for each in roles if each["role"] == role)
+        return {
+            name: [(p["step"], p["mean"]) for p in sidecar.points(run, name, role=role)]
+            for name in names
+        }
+
+    assert values(run, "eval") == values(imported, "eval")
+    live, from_file = values(run, "trainer"), values(imported, "trainer")
+    for name in "reward", "entropy", "clipfrac", "reward/letters", "grad_norm", "trl/kl":
+        assert live[name] == from_file[name] != []
+    assert sidecar.get("/v1/series", run=run, metric="entropy")["pooled"] is False
+
+
+@pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
+def test_slices_follow_each_row_through_the_shuffle(kind, tmp_path, monkeypatch, sidecar, run):
+    stretch(monkeypatch, ROLLOUTS)
+    trainer = group_trainer(tmp_path, kind, max_steps=2, shuffle_dataset=False)
+    tasks = ["math", "code"] * 8
+    trainer.train_dataset = trainer.train_dataset.add_column("task", tasks)
+    lengths = {"math": [], "code": []}
+
+    def note(result, prompts):
+        for prompt, ids in zip(prompts, result[1], strict=True):
+            lengths[tasks[PROMPTS.index(prompt)]].append(len(ids))
+
+    spy(trainer, "_generate", note)
+    with pytest.raises(ValueError, match="'tsak', but the data set's columns are prompt, task"):
+        rv.attach(trainer, run, sidecar.url, slices=["tsak"])
+    with rv.attach(trainer, run, sidecar.url, slices=["task"], text=True) as reporter:
+        trainer.train()
+        assert reporter.flush(60)
+
+    for task, own in lengths.items():
+        (point,) = slice_points(sidecar, run, "response_length", task=task)
+        assert (point["count"], point["mean"]) == (len(own), pytest.approx(sum(own) / len(own)))
+        assert slice_points(sidecar, run, "invalid_fraction", task=task)[0]["count"] == len(own)
+        points = slice_points(sidecar, run, "entropy", task=task)
+        assert [each["count"] for each in points] == [sum(own)] * 2
+    responses = sidecar.get("/v1/rollouts", run=run)["rollouts"]
+    assert len(responses) == 12
+    for each in responses:
+        assert each["labels"]["task"] == tasks[PROMPTS.index(each["prompt"].strip())]
 
 
 def test_another_object_is_refused(sidecar, run):

@@ -5,12 +5,17 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from rlvitals import catalog, dialects
+from rlvitals import catalog
+from rlvitals.dialects import Dialect
 from rlvitals.integrations.own_log import read_log
 from rlvitals.integrations.patching import HookWarnings
 from rlvitals.integrations.training import TrainingReporter
+from rlvitals.reporting.records import LoggedAverages
 from rlvitals.rollouts import Rollouts
 from rlvitals.stats import Stats
+
+_OF_OPTIMIZER = {"grad_norm", "lr"}
+_OF_SAMPLING = ("reward", "response_length", "truncated_fraction", "zero_advantage_fraction")
 
 
 class AttachedReporter(TrainingReporter):
@@ -36,10 +41,20 @@ class AttachedReporter(TrainingReporter):
 
 
 class StepCallback(TrainerCallback):  # type: ignore[misc]
-    """Knows which step is under way, and ends it once TRL's own scalars for it have come."""
+    """Knows which step is under way, and ends it once the trainer's own scalars for it have come.
 
-    def __init__(self, trainer: Any, run: str, url: str | None, text: bool | None) -> None:
-        self._trainer = trainer
+    Attributes:
+        columns: The data set's columns to slice by.
+        pools_rewards: Whether hooks report rewards and lengths. If not, they come from the log.
+        pools_tokens: Likewise, for the metrics of the loss.
+    """
+
+    def __init__(
+        self, trainer: Any, dialect: Dialect, run: str, url: str | None, text: bool | None
+    ) -> None:
+        self._trainer, self._dialect = trainer, dialect
+        self.columns: tuple[str, ...] = ()
+        self.pools_rewards = self.pools_tokens = False
         self.reporter = AttachedReporter(run, url, text, trainer.processing_class)
         self.warnings = HookWarnings(run)
         self._open_step: int | None = None
@@ -63,7 +78,9 @@ class StepCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         with self.warnings.catching("ending a step"):
-            if self._latest_step < state.global_step:
+            if not self.pools_tokens:  # The step needs every rank's end, even if it logs nothing.
+                self._open_step = state.global_step
+            elif self._latest_step < state.global_step:
                 message = "a step went by unseen. Does other code replace TRL's?"
                 self.warnings.warn("bypassed", message)
             if not control.should_log:  # Otherwise TRL's scalars are about to come.
@@ -80,15 +97,18 @@ class StepCallback(TrainerCallback):  # type: ignore[misc]
         self._end_step()
 
     def _copy_log(self, step: int, logged: Mapping[str, Any]) -> None:
-        log = read_log("trl", dialects.TRL, logged)
-        # The reward's components are pooled from the rollouts themselves.
-        optimizer = {
-            name: value
-            for name, value in log.copies.items()
-            if not name.startswith(catalog.COMPONENT_PREFIX)
-        }
+        log = read_log("trl", self._dialect, logged)
+        optimizer = {name: log.equivalents[name] for name in _OF_OPTIMIZER & log.equivalents.keys()}
         self.reporter.log(step, log.own | optimizer)
+        if averages := {n: value for n, value in log.equivalents.items() if self._is_missing(n)}:
+            self.reporter.log(step, LoggedAverages(averages))
         self.reporter.log_evaluation(step, log.evaluation)
+
+    def _is_missing(self, metric: str) -> bool:
+        """Whether only the log has the metric. Otherwise its figure must not join the hooks'."""
+        if metric in _OF_SAMPLING or metric.startswith(catalog.COMPONENT_PREFIX):
+            return not self.pools_rewards
+        return not self.pools_tokens and metric not in _OF_OPTIMIZER
 
     def _end_step(self) -> None:
         # Ending a step that this launch did not train would supersede an earlier launch's.

@@ -35,6 +35,8 @@ class PpoHooks:
         self._train = method_code(trainer, base, "train", uses=_NAMES)
 
     def install(self, callback: "StepCallback") -> None:
+        callback.pools_rewards = callback.pools_tokens = True
+
         @contextmanager
         def then_read(block: AbstractContextManager[None]) -> Iterator[None]:
             with block:
@@ -50,6 +52,8 @@ class PpoHooks:
 
     def _read(self, callback: "StepCallback", local: Locals) -> None:
         callback.absent("k3 or rejection_fraction", "TRL's PPO has no separate sampler to judge.")
+        if callback.columns:
+            callback.absent("slices", "TRL's PPO keeps no column but input_ids.")
         callback.log(self._micro_batch(local), {"update": local["ppo_epoch_idx"]})
         is_first_of_step = not any(local[name] for name in _LOOP_COUNTERS)
         if is_first_of_step:

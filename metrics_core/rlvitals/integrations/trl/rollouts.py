@@ -11,15 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlvitals import wire
-from rlvitals.dialects import component_name
 from rlvitals.integrations.micro_batch import MicroBatch
+from rlvitals.integrations.trl.columns import SliceValues, of_rows
 from rlvitals.integrations.trl.frames import Locals
+from rlvitals.integrations.trl.rewards import GatheredRewards, rewards_by_name
 from rlvitals.rollouts import Rollouts
-from rlvitals.rollouts.packing import MAX_NAMED_VALUES
-from rlvitals.rollouts.response import TOTAL_REWARD
 
-_REWARDS, _GROUPS = "rlvitals_rewards", "rlvitals_groups"
+_REWARDS, _GROUPS, _ROWS = "rlvitals_rewards", "rlvitals_groups", "rlvitals_rows"
 
 
 def without_padding(prompt_ids: Tensor, is_padding: Tensor) -> Tensor:
@@ -33,29 +31,39 @@ class GroupRollouts:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._groups_sampled = self._micro_batches_left = self._sampled_at = 0
+        self._slices: SliceValues = {}
 
-    def sampled(self, local: Locals, totals: Tensor, truncated: Sequence[bool]) -> Rollouts | None:
+    def sampled(
+        self,
+        local: Locals,
+        gathered: GatheredRewards,
+        truncated: Sequence[bool],
+        slices: SliceValues,
+    ) -> Rollouts | None:
         """Note a new generation, and return those of its responses that the loss will never see.
 
         Args:
             local: The variables of the method that samples.
-            totals: The reward of each of this rank's responses, or NaN.
-            truncated: Whether each of them was cut off.
+            truncated: Whether each of this rank's responses was cut off.
         """
-        trainer, parts, mine = self._trainer, local["rewards_per_func"], local["process_slice"]
+        trainer, self._slices = self._trainer, slices
         self._micro_batches_left = trainer.args.steps_per_generation
         self._sampled_at = trainer.state.global_step
-        rewards = torch.cat([totals[:, None], parts[mine]], dim=1)
         # One step may hold several generations, so their groups' numbers must differ.
-        places = torch.arange(len(parts), device=parts.device)[mine]
-        groups = self._groups_sampled + places // local["num_generations"]
-        self._groups_sampled += len(parts) // local["num_generations"]
+        rewards, groups = gathered.table(), gathered.groups(self._groups_sampled)
+        self._groups_sampled += gathered.group_count
         output = local["output"]
         if output["completion_ids"] is local["completion_ids"]:  # A subclass may change the rows.
             output[_REWARDS], output[_GROUPS] = rewards, groups
+            if slices:  # On the host, so that reading them back waits for nothing.
+                output[_ROWS] = torch.arange(len(truncated))
         if trainer.mask_truncated_completions and any(truncated):
             return self._masked_responses(local, truncated, rewards, groups)
         return None
+
+    def slices_of(self, inputs: dict[str, Any]) -> SliceValues | None:
+        """The labels of a micro-batch's rows."""
+        return of_rows(self._slices, inputs[_ROWS].numpy()) if _ROWS in inputs else None
 
     def trained(self, inputs: dict[str, Any], batch: MicroBatch) -> Rollouts | None:
         """A micro-batch's responses, unless it has been trained on before."""
@@ -64,6 +72,7 @@ class GroupRollouts:
         self._micro_batches_left -= 1
         # TRL keeps the old log-probs across an update, but not their entropy.
         is_same_policy = self._trainer.state.global_step == self._sampled_at
+        rewards = inputs.get(_REWARDS)
         return Rollouts(
             batch.old_logp,
             batch.rollout_logp,
@@ -71,8 +80,9 @@ class GroupRollouts:
             entropy=batch.entropy if is_same_policy else None,
             tokens=inputs["completion_ids"],
             kept=batch.kept,
-            rewards=self._by_name(inputs[_REWARDS]) if _REWARDS in inputs else None,
+            rewards=None if rewards is None else rewards_by_name(self._trainer, rewards),
             groups=inputs.get(_GROUPS),
+            labels=batch.slices,
             prompts=without_padding(inputs["prompt_ids"], inputs["prompt_mask"] == 0),
         )
 
@@ -91,17 +101,8 @@ class GroupRollouts:
             [mask[: len(ids)] for mask, ids in zip(written, tokens, strict=True)],
             tokens=tokens,
             kept=False,
-            rewards=self._by_name(rewards),
+            rewards=rewards_by_name(self._trainer, rewards),
+            labels=self._slices,
             groups=groups,
             prompts=without_padding(local["prompt_ids"], local["prompt_mask"] == 0),
         )
-
-    def _by_name(self, rewards: Tensor) -> dict[str, Tensor]:
-        totals, *parts = rewards.unbind(1)
-        columns = {TOTAL_REWARD: totals}
-        for place, function in enumerate(self._trainer.reward_func_names[: MAX_NAMED_VALUES - 1]):
-            name = component_name(function)
-            if name in columns:  # Such as two lambdas.
-                name = component_name(f"{place}/{function}")
-            columns[wire.safe_label(name)] = parts[place]
-        return columns
