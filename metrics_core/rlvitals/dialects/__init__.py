@@ -16,6 +16,7 @@ from rlvitals.dialects.openrlhf import OPENRLHF
 from rlvitals.dialects.plain import PLAIN
 from rlvitals.dialects.prime_rl import PRIME_RL
 from rlvitals.dialects.roll import ROLL
+from rlvitals.dialects.scripts import SCRIPTS
 from rlvitals.dialects.skyrl import SKYRL
 from rlvitals.dialects.slime import SLIME
 from rlvitals.dialects.swift import SWIFT
@@ -44,7 +45,7 @@ __all__ = [
 # Where two tables have a source for one metric, that of the earlier table is copied.
 DIALECTS = (
     *(VERL, TRL, SLIME, AREAL, TINKER, PRIME_RL, SWIFT, UNSLOTH, NEMO_RL, SKYRL, OPENRLHF, ROLL),
-    *(VERL_REWRITTEN, TRL_REWRITTEN),
+    *(VERL_REWRITTEN, TRL_REWRITTEN, SCRIPTS),
 )
 
 

@@ -10,7 +10,7 @@ from rlvitals.dialects.plain import PLAIN
 
 AREAL = replace(
     PLAIN,
-    signature=r"^(ppo_actor|eval-rollout)/",
+    signature=r"^(ppo_actor|grpo_actor|eval-rollout)/",
     copies={
         "ppo_actor/task_reward/avg": "reward",
         "ppo_actor/update/entropy/avg": "entropy",
@@ -25,5 +25,12 @@ AREAL = replace(
         "rollout/([^/]+)_reward": r"reward/\1",
         "eval-rollout/reward": "eval:reward",
         "eval-rollout/([^/]+)_reward": r"eval:reward/\1",
+        # Earlier versions'.
+        "grpo_actor/task_reward/avg": "reward",
+        "grpo_actor/entropy/avg": "entropy",
+        "grpo_actor/clip_ratio/avg": "clipfrac",
+        "grpo_actor/dual_clip_ratio/avg": "clipfrac_dual",
+        "grpo_actor/grad_norm": "grad_norm",
+        "grpo_actor/lr": "lr",
     },
 )

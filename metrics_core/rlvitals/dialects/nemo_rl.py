@@ -16,5 +16,6 @@ NEMO_RL = replace(
         "approx_entropy": "entropy",  # Estimated from the sampled tokens, with importance weights.
         "mean_gen_tokens_per_sample": "response_length",
         "truncation_rate": "truncated_fraction",
+        "validation/accuracy": "eval:reward",  # The mean reward, whatever its range.
     },
 )

@@ -9,7 +9,8 @@ from rlvitals.dialects.plain import PLAIN
 
 PRIME_RL = replace(
     PLAIN,
-    signature=r"^(mismatch_kl/|is_masked/|is_truncated/|entropy/all/|optim/grad_norm$|train/agg/)",
+    signature=r"^(mismatch_kl/|is_masked/|is_truncated/|entropy/all/|optim/grad_norm$|train/agg/"
+    r"|mismatch_kl$|max_off-policy$)",
     copies={
         "mismatch_kl(/all)?/mean": "k3",
         "is_masked/mean": "rejection_fraction",  # By its trust region around the sampler.
@@ -26,5 +27,8 @@ PRIME_RL = replace(
         "reward(/all)?/mean": "reward",
         "(completion|decode)_len(/all)?/mean": "response_length",
         "is_truncated(/all)?/mean": "truncated_fraction",
+        # On its console.
+        "mismatch_kl": "k3",
+        "truncation": "truncated_fraction",
     },
 )

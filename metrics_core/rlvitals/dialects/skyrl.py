@@ -23,5 +23,10 @@ SKYRL = replace(
         "async/staleness_mean": "staleness",  # Counted from when each group was scheduled.
         "policy/grad_norm": "grad_norm",
         "policy/policy_lr": "lr",
+        "eval/all/avg_score": "eval:reward",
+        "eval/([^/]+)/avg_score": r"eval:reward/\1",
+        # Earlier versions'.
+        "policy/ppo_clip_ratio": "clipfrac",
+        "policy/raw_grad_norm": "grad_norm",
     },
 )

@@ -1,12 +1,19 @@
 """The formats that can be imported. A file's content, and not its name, says which it has."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from rlvitals_service.errors import SetupError
 from rlvitals_service.importers import delimited, json_rows, push_lines, tensorboard
-from rlvitals_service.importers.console import boxes, numbered_dicts, transformers, verl
+from rlvitals_service.importers.console import (
+    boxes,
+    nemo_rl,
+    numbered_dicts,
+    step_lines,
+    transformers,
+    verl,
+)
 from rlvitals_service.importers.input_file import InputFile
 from rlvitals_service.importers.name_map import NO_NAME_MAP, NameMap
 from rlvitals_service.importers.rows import LocatedPush, LoggedRows, to_pushes
@@ -17,6 +24,8 @@ class FileFormat(NamedTuple):
     """How the error for an unknown file lists this format."""
     matches: Callable[[InputFile], bool]
     read: Callable[[InputFile], LoggedRows | Iterator[LocatedPush]]
+    landmarks: Callable[[Sequence[str]], list[int]] | None = None
+    """The indices of the old lines that are still needed to read a growing file's new ones."""
 
 
 # The first that matches reads the file, so the binary one leads and the loosest come last. Console
@@ -32,6 +41,8 @@ FORMATS = (
         numbered_dicts.matches,
         numbered_dicts.read,
     ),
+    FileFormat("NeMo-RL's console output", nemo_rl.matches, nemo_rl.read, nemo_rl.landmarks),
+    FileFormat("lines like prime-rl's `Step 7 | Loss 0.1`", step_lines.matches, step_lines.read),
     FileFormat("a table with a header", delimited.matches, delimited.read),
     FileFormat("JSON rows, as in a trainer_state.json", json_rows.matches, json_rows.read),
 )
@@ -68,5 +79,5 @@ def format_of(file: InputFile) -> FileFormat:
     raise SetupError(
         f"{file.path} is not a verl log or any other format that can be imported: "
         f"{'; '.join(each.description for each in FORMATS)}. In a table, name a column `step` or "
-        f"`global_step`. {encoding_cure}"
+        f"`global_step`. A log must reach its first step's metrics. {encoding_cure}"
     )

@@ -76,6 +76,7 @@ class StretchReader:
             context.recent = [] if found else _last(lines)
             return found
 
+        seen = lines
         rows = [(_line_of(row.where, new), row) for row in found.rows]
         numbers = sorted({number for number, _ in rows})
         if numbers and not (found.is_log or context.last_row or context.header):
@@ -87,7 +88,14 @@ class StretchReader:
             lines = [line for line in lines if line.number >= start]
         added = [row for number, row in rows if number > context.last_row]
         context.recent, context.last_row = _last(lines), max([context.last_row, *numbers])
+        context.recent[:0] = self._landmarks(seen[: len(seen) - len(context.recent)])
         return replace(found, rows=added)
+
+    def _landmarks(self, dropped: list[Line]) -> list[Line]:
+        for each in formats.FORMATS:
+            if each.landmarks and each.description == self._context.format:
+                return [dropped[index] for index in each.landmarks([line.text for line in dropped])]
+        return []
 
     def _read_around_bad_lines(self, lines: list[Line]) -> tuple[Found, list[Line]]:
         """What the lines hold, and the lines without those that had to be left out."""
