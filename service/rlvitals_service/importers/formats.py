@@ -72,6 +72,8 @@ def read(
 def format_of(file: InputFile) -> FileFormat:
     if file_format := next((each for each in FORMATS if each.matches(file)), None):
         return file_format
+    if not any(line.strip() for _, line in file.numbered_lines()):
+        raise SetupError(f"{file.path} is empty. Give a file with steps and numbers.")
     if file.encoding:
         encoding_cure = f"Also check that it is saved as {file.encoding}, as --encoding says."
     else:

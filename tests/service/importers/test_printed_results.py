@@ -39,10 +39,17 @@ def test_prime_rls_trainer_and_orchestrator(stored, colon):
 
 def test_a_scripts_step_lines(stored, caplog):
     found = stored(
-        "[Step 1/9] | avg_reward=-0.5\n[Eval] step 1 | reward=0.25\nStep 2/9 | avg_reward=0.1"
+        "[Step\u00a01/9] | avg_reward=-0.5\n[Eval] step 1 | reward=0.25\n"
+        "Step 2/9 | loss=3 | avg_reward=0.1"
     )
     assert (found["reward"], found["eval:reward"]) == ({1: -0.5}, {1: 0.25})
-    assert "line 3" in caplog.text
+    assert found["loss"] == {2: 3}
+    assert "line 3 has no line end" in caplog.text
+
+
+def test_an_empty_log_is_called_empty(stored):
+    with pytest.raises(SetupError, match="is empty"):
+        stored("\n")
 
 
 @pytest.mark.parametrize("line", ["Epoch 2 | Step 1 | loss 0.5", "Step 1 | apples 3 | pears 4"])

@@ -210,7 +210,8 @@ def test_spellings_of_one_table(saved, text):
         ('{"loss": 1}\n', "no column holds the step"),
         ("step:1 - a:1\nstep:2 - a:1step:3 - a:2\n", "line 2: 'a:1step:3' is not"),
         ("step,a\n", "holds no values"),
-        ("", "is not a verl log"),
+        ("", "is empty"),
+        ("Loading the model\n", "is not a verl log"),
     ],
 )
 def test_what_is_ambiguous_names_the_line_and_the_cause(saved, text, message):

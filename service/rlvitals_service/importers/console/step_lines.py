@@ -1,10 +1,11 @@
 """A line for each step, as prime-rl and many scripts print it: `Step 7 | Loss 0.1 | LR: 1e-06`."""
 
+import logging
 import re
 from collections.abc import Iterator
 
 from rlvitals.dialects.dialect import snake_case
-from rlvitals_service.importers.input_file import InputFile, warn_cut_off
+from rlvitals_service.importers.input_file import InputFile
 from rlvitals_service.importers.numbers import NUMBER
 from rlvitals_service.importers.rows import LoggedRow, LoggedRows, Value
 
@@ -19,6 +20,8 @@ _NOT_A_PREFIX = re.compile(r'["\t]|\bmicro[ -]$|\bepoch\b', re.IGNORECASE)
 _EVALUATION = re.compile(r"\b(eval(uation)?|val(idation)?|test)\W*$", re.IGNORECASE)
 _USUAL_NAME = re.compile("loss|reward|entropy")
 
+logger = logging.getLogger(__name__)
+
 
 def matches(file: InputFile) -> bool:
     return any(_USUAL_NAME.search(name) for row in _rows(file) for name in row.values)
@@ -31,15 +34,16 @@ def read(file: InputFile) -> LoggedRows:
 def _rows(file: InputFile, *, warn: bool = False) -> Iterator[LoggedRow]:
     run = file.run_name
     for number, line in file.numbered_lines():
-        if " | " not in line or not (step := _STEP.search(line)):
+        if "|" not in line or not (step := _STEP.search(line := line.replace("\u00a0", " "))):
             continue
         before, cells = line[: step.start()], line[step.end() :].split("|")
         if _NOT_A_PREFIX.search(before):
             continue
         if not line.endswith("\n"):
+            cells.pop()
             if warn:
-                warn_cut_off(file.at(number))
-        elif values := _values(cells, "eval/" if _EVALUATION.search(before) else ""):
+                logger.warning("%s has no line end. Its last value was left out.", file.at(number))
+        if values := _values(cells, "eval/" if _EVALUATION.search(before) else ""):
             yield LoggedRow(file.at(number), run, int(step[1]), values)
 
 
