@@ -27,7 +27,7 @@ class MicroBatch:
     """The tensors of one micro-batch. A metric whose inputs are None is not reported.
 
     Tensors have a value per token: padded `[sequences, tokens]`, or packed with `cu_seqlens`. Those
-    from `kept` to `clipped_high` may also be `[sequences, 1]`, which gives every token its
+    from `kept` to `clipped_dual` may also be `[sequences, 1]`, which gives every token its
     sequence's value.
 
     Mismatch, rejection and weights cover all of `mask`, as in `rlvitals.correct`. Drift, clipping,
@@ -57,6 +57,7 @@ class MicroBatch:
         clipped: For any other clip, the trainer's own flags of where it binds.
         clipped_low: Where it binds from below, if the trainer tells the sides apart.
         clipped_high: Where it binds from above, likewise.
+        clipped_dual: Where the dual clip binds, likewise.
     """
 
     mask: Tensor
@@ -83,10 +84,17 @@ class MicroBatch:
     clipped: Tensor | None = None
     clipped_low: Tensor | None = None
     clipped_high: Tensor | None = None
+    clipped_dual: Tensor | None = None
 
     def keep_only(self, kept: Tensor) -> None:
         """Reject the tokens at which `kept` is zero, besides those that are rejected already."""
         self.kept = kept if self.kept is None else (self.kept != 0) & (kept != 0)
+
+    def split_clipped(self, ratio: Tensor) -> None:
+        """Tell the sides of `clipped` apart, by the ratio that a PPO-style loss clipped."""
+        if self.clipped is not None:
+            binds, is_high = self.clipped != 0, ratio > 1
+            self.clipped_high, self.clipped_low = binds & is_high, binds & ~is_high
 
     def stats(self) -> Stats:
         """Measure the micro-batch, without waiting for the device."""
@@ -131,6 +139,7 @@ class MicroBatch:
             clipfrac=self.clipped,
             clipfrac_low=self.clipped_low,
             clipfrac_high=self.clipped_high,
+            clipfrac_dual=self.clipped_dual,
         )
 
     def _measure(self, mask: Tensor, **values: Tensor | None) -> Stats:

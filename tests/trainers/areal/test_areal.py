@@ -191,12 +191,38 @@ def test_sapo_without_a_recomputed_policy(launch, sidecar, run):
     assert_pooled(sidecar, run, 0, values)
 
 
-def test_gspo_clips_whole_sequences(launch, sidecar, run):
-    launch(importance_sampling_level="sequence", eps_clip=0.001, eps_clip_higher=None)
+@pytest.mark.parametrize("level", ["token", "sequence"])
+def test_sequence_and_dual_clips(launch, sidecar, run, level):
+    launch(importance_sampling_level=level, eps_clip=0.001, eps_clip_higher=None, c_clip=1.01)
     t = tokens(0)
-    ratio = t.each(lambda s: (s.logp - s.old)[s.mask == 1].mean()).exp()
-    clipped = torch.where(t.advantages > 0, ratio > 1.001, ratio < 0.999)
-    assert_pooled(sidecar, run, 0, {"clipfrac": clipped, "clipfrac_high": None})
+    sequence_drift = t.each(lambda s: (s.logp - s.old)[s.mask == 1].mean())
+    ratio = (t.logp - t.old if level == "token" else sequence_drift).exp()
+    high, low = (t.advantages > 0) & (ratio > 1.001), (t.advantages < 0) & (ratio < 0.999)
+    dual = (t.advantages < 0) & (ratio > 1.01)
+    assert high.any() and low.any() and dual.any()
+    values = {"clipfrac_high": high, "clipfrac_low": low, "clipfrac_dual": dual}
+    values |= {"clipfrac": high | low, "ratio_outside_fraction": (ratio - 1).abs() > 0.001}
+    assert_pooled(sidecar, run, 0, values)
+
+
+@pytest.mark.skipif(not hasattr(config.PPOActorConfig, "use_cispo_loss"), reason="needs AReaL 2")
+def test_cispo(launch, sidecar, run):
+    watched, warnings = launch(use_cispo_loss=True, **REJECT)
+    assert watched == launch(use_cispo_loss=True, watches=0, **REJECT)[0]
+    assert ["CISPO has its own clip" in text for text in warnings] == [True]
+    t = tokens(0)
+    ratio, rho = (t.logp - t.old).exp(), (t.old - t.sampled).exp()
+    kept, clipped = (rho >= 0.8) & (rho <= 1.3), ratio.clamp(0.9, 1.28)
+    loss = -clipped * t.advantages * t.logp * rho
+    values = {"clipfrac": (clipped != ratio)[kept], "policy_loss": loss[kept]}
+    assert_pooled(sidecar, run, 0, expected(0) | values)
+
+
+def test_clamped_weights_count_as_truncated(launch, sidecar, run):
+    launch(rejection_sampling=config.RejectionSamplingConfig(action="clamp", upper=1.3, lower=0.8))
+    rho = (tokens(0).old - tokens(0).sampled).exp()
+    truncated = {"weight_truncated_fraction": (rho < 0.8) | (rho > 1.3)}
+    assert_pooled(sidecar, run, 0, truncated | {"is_weight": rho.clamp(0.8, 1.3)})
 
 
 @pytest.mark.parametrize("level", ["token", "sequence"])

@@ -8,6 +8,7 @@ import sys
 from argparse import Namespace
 from importlib import import_module
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -26,6 +27,7 @@ DEFAULTS = {
     "tis_clip": 1.3,
     "tis_clip_low": 0.8,
     "rollout_top_p": 1.0,
+    "qkv_format": "thd",
     "rollout_temperature": 1.0,
     "log_probs_chunk_size": -1,
     "data_pad_size_multiplier": 4,
@@ -42,9 +44,10 @@ class Args(Namespace):
             raise AttributeError(name)
 
 
-class _Megatron:
+class _StandIns:
     def find_spec(self, name, path=None, target=None):
-        return ModuleSpec(name, self, is_package=True) if name.startswith("megatron") else None
+        is_stood_in = name.startswith(("megatron", "torch_memory_saver", "sglang"))
+        return ModuleSpec(name, self, is_package=True) if is_stood_in else None
 
     def create_module(self, spec):
         return MagicMock(__path__=[], __spec__=spec)
@@ -53,13 +56,19 @@ class _Megatron:
         pass
 
 
-sys.meta_path.insert(0, _Megatron())
+sys.meta_path.insert(0, _StandIns())
 mpu = import_module("megatron.core").mpu
 loss, model, data, shards = (
     import_module(f"slime.backends.megatron_utils.{name}")
     for name in ("loss", "model", "data", "cp_utils")
 )
-metrics = import_module("slime.observability.train_metric_utils")
+IS_RELEASE = not find_spec("slime.observability")
+"""Whether this is v0.3.0 or v0.3.1, whose actor has its own references to the log functions."""
+metrics = import_module(
+    "slime.backends.megatron_utils.actor"
+    if IS_RELEASE
+    else "slime.observability.train_metric_utils"
+)
 torch.compiler.set_stance("force_eager")  # Compiling for each forked rank would take minutes.
 
 
@@ -153,6 +162,12 @@ def _rollout_data(rollout_id, without):
         "num_microbatches": [2, 1],
         "global_batch_sizes": [4, 4],
     }
+    if IS_RELEASE:
+        fields["raw_reward"] = [s.reward for s in samples(rollout_id)]
+        del fields["local_raw_reward"]
+    if not hasattr(loss, "compute_cispo_loss"):  # v0.3.0
+        fields["group_mask_sums"] = fields.pop("rollout_mask_sums")
+        del fields["source_names"]
     return {name: value for name, value in fields.items() if name not in without}
 
 
@@ -180,6 +195,7 @@ def train(args, rollouts=(0, 1), without=()):
     model.get_args, model.get_forward_backward_func = lambda: args, lambda: schedule
     model.DDP, data.PackedSeqParams = type("DDP", (), {}), SimpleNamespace
     data.accelerator = SimpleNamespace(device=lambda: "cpu", current_device=lambda: "cpu")
+    torch.cuda.current_device, torch.Tensor.cuda = lambda: "cpu", lambda self: self
     optimizer = MagicMock(step=step, param_groups=[])
     for rollout_id in rollouts:
         rollout = _rollout_data(rollout_id, without)

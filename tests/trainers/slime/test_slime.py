@@ -22,6 +22,7 @@ if not find_spec("slime"):
 
 job = import_module("tests.trainers.slime.slime_job")
 REJECT = {"use_tis": True, "custom_tis_function_path": f"{job.__name__}.reject"}
+HAS_CISPO = hasattr(job.loss, "compute_cispo_loss")
 
 
 def init(args):
@@ -148,6 +149,7 @@ def test_built_in_corrections_give_weights_and_reject_nothing(launch, sidecar, r
         weights = weights * (weights == tokens.rho)
     expected = tokens.expected(tokens.mask, weights)
     on = weights[tokens.mask]
+    expected["weight_truncated_fraction"] = ((tokens.rho < 0.8) | (tokens.rho > 1.3))[tokens.mask]
     assert_pooled(sidecar, run, 0, expected | {"is_weight": on, "zero_weight_fraction": on == 0})
 
 
@@ -170,12 +172,43 @@ def test_weights_are_measured_before_rejection(launch, sidecar, run):
     assert_pooled(sidecar, run, 0, {"is_weight": tokens.rho.clamp(0.8, 1.3)[tokens.mask]})
 
 
-def test_gspo_clips_whole_sequences(launch, sidecar, run):
-    launch({"cp": 2}, advantage_estimator="gspo", eps_clip=0.001, eps_clip_high=0.001)
+@pytest.mark.parametrize(("estimator", "cp"), [("gspo", 1), ("gspo", 2), ("grpo", 2)])
+def test_sequence_and_dual_clips(launch, sidecar, run, estimator, cp):
+    clips = {"eps_clip": 0.001, "eps_clip_high": 0.001, "eps_clip_c": 1.01}
+    launch({"cp": cp}, advantage_estimator=estimator, **clips)
     tokens = Tokens(0)
-    ratio, on = tokens.each(sequence_drift).exp(), tokens.mask
-    clipped = torch.where(tokens.advantages > 0, ratio > 1.001, ratio < 0.999)
-    assert_pooled(sidecar, run, 0, {"clipfrac": clipped[on], "clipfrac_high": None})
+    drift = tokens.each(sequence_drift) if estimator == "gspo" else tokens.logp - tokens.old
+    ratio, sign = drift.exp()[tokens.mask], tokens.advantages[tokens.mask]
+    high, low = (sign > 0) & (ratio > 1.001), (sign < 0) & (ratio < 0.999)
+    dual, outside = (sign < 0) & (ratio > 1.01), (ratio - 1).abs() > 0.001
+    assert high.any() and low.any() and dual.any()
+    expected = {
+        "clipfrac": high | low,
+        "clipfrac_high": high,
+        "clipfrac_low": low,
+        "clipfrac_dual": None if job.IS_RELEASE else dual,  # A release never applies it.
+        "ratio_outside_fraction": None if (estimator, cp) == ("gspo", 2) else outside,
+    }
+    assert_pooled(sidecar, run, 0, expected)
+
+
+@pytest.mark.skipif(not HAS_CISPO, reason="this slime has no CISPO")
+def test_cispo_counts_every_truncated_ratio(launch, sidecar, run):
+    launch(advantage_estimator="cispo")
+    tokens = Tokens(0)
+    ratio = (tokens.logp - tokens.old).exp()[tokens.mask]
+    assert_pooled(sidecar, run, 0, {"clipfrac": (ratio < 0.9) | (ratio > 1.28)})
+
+
+def test_actors_that_are_killed_after_each_rollout_raise_no_alert(launch, sidecar, run):
+    """As `--release-train` does. A forked rank ends without exit hooks, like a killed actor."""
+    for step in range(3):
+        launch({"dp": 2}, rollouts=(step,), num_rollout=9, release_train=True, **REJECT)
+        (described,) = [each for each in sidecar.get("/v1/runs")["runs"] if each["run"] == run]
+        assert described["state"] == "finished"  # An open sender would turn `silent`.
+    points = sidecar.points(run, "k3")
+    assert [(p["step"], p["state"]) for p in points] == [(n, "complete") for n in range(3)]
+    assert sidecar.get("/v1/alerts", run=run)["alerts"] == []
 
 
 def test_the_samplers_log_probs_may_be_the_old_policys(launch, sidecar, run):
@@ -238,7 +271,7 @@ def test_a_renamed_flag_gives_one_warning(launch):
 @pytest.mark.parametrize("name", ["compute_policy_loss", "policy_loss_function"])
 def test_a_moved_seam_fails_at_set_up(monkeypatch, name):
     monkeypatch.setattr(job.loss, name, lambda: None)
-    with pytest.raises(RuntimeError, match=f"can't watch .*{name}.*624b824"):
+    with pytest.raises(RuntimeError, match=f"can't watch .*{name}.*0.3.1"):
         init(job.Args(wandb_group="a"))
 
 
@@ -277,8 +310,9 @@ def test_each_response_is_sent_once_as_it_was_before_training(launch, sidecar, r
             assert each["kept"] == response(s, kept)
             in_first_update = s.index < 2 * dp
             assert each["entropy"] == (response(s, s.entropy) if in_first_update else None)
-            assert each["reward"] == s.reward
-            assert each["labels"] == {"source": ("math", "code")[s.index // 4]}
+            assert each["reward"] == (None if job.IS_RELEASE else s.reward)
+            if HAS_CISPO:  # The same release began to name sources.
+                assert each["labels"] == {"source": ("math", "code")[s.index // 4]}
             assert each["token_ids"] is each["pieces"] is each["prompt"] is None
         groups = [each["group"] for each, _ in found if each["rank"] == 0]
         assert groups == [0] * (4 // dp) + [1] * (4 // dp)

@@ -18,13 +18,13 @@ def read_loss(
     data, surrogate = loss["input_data"], calls["surrogate"][-1]
     logp, computed = surrogate["logprobs"], surrogate.result[1]
     low, high = loss["eps_clip"], loss["eps_clip_higher"]
-    is_ppo = "proximal_logprobs" in surrogate
+    clips = "proximal_logprobs" in surrogate
     batch = MicroBatch(
         mask=data["loss_mask"] != 0,
         cu_seqlens=data.get("cu_seqlens") if logp.ndim == 1 else None,
         whole_sequences=logp.ndim == 2 or data.get("cu_seqlens") is not None,
         logp=logp,
-        old_logp=surrogate["proximal_logprobs" if is_ppo else "old_logprobs"],
+        old_logp=surrogate["proximal_logprobs" if clips else "old_logprobs"],
         ref_logp=data.get("ref_logp"),
         entropy=loss["entropy"],
         clip=(low, low if high is None else high),
@@ -37,17 +37,24 @@ def read_loss(
     if only_distils:
         batch.loss = None
         warnings.absent("clipfrac and policy_loss", "distillation discards the PPO loss.")
-    elif not is_ppo:
+    elif not clips:
         warnings.absent("clipfrac", "SAPO does not clip.")
-    elif surrogate["importance_sampling_level"] == "token":
-        batch.advantages = surrogate["advantages"]
-    else:
+    elif loss.get("use_cispo_loss"):
         batch.clipped = computed["clip_mask"]
-        warnings.absent("clipfrac_high and clipfrac_low", "GSPO clips whole sequences.")
+        warnings.absent("clipfrac_high and clipfrac_low", "CISPO has its own clip.")
+    elif surrogate["importance_sampling_level"] == "token":
+        batch.advantages, batch.dual_clip = surrogate["advantages"], surrogate["c_clip"]
+    else:
+        # AReaL's GSPO also averages each sequence's advantages, so only its own flags are right.
+        batch.level, batch.clipped = "sequence", computed["clip_mask"]
+        batch.split_clipped(computed["importance_weight"])
+        if surrogate["c_clip"] is not None:
+            batch.clipped_dual = computed["dual_clip_mask"]
 
     if calls["rejection"] and not only_distils:
         rejection = calls["rejection"][-1]
-        batch.kept, batch.weights = rejection.result.loss_mask, _weights(rejection)
+        batch.kept = rejection.result.loss_mask
+        batch.weights, batch.weight_truncated = _weights(rejection)
     elif "m2_threshold" in loss and loss["m2_threshold"] is not None:
         batch.kept = surrogate["loss_mask"]
     elif calls["rejection"]:
@@ -59,17 +66,22 @@ def read_loss(
     return batch
 
 
-def _weights(rejection: PatchedCall) -> Tensor:
-    """The weights before rejection. AReaL returns 0 for a rejected token, so we work those out."""
+def _weights(rejection: PatchedCall) -> tuple[Tensor, Tensor]:
+    """The weights before rejection, and where a bound changed them.
+
+    AReaL returns 0 for a rejected token, so we work its weight out.
+    """
     config, result = rejection["config"], rejection.result
     log_ratio = rejection["proximal_logprobs"].float() - rejection["old_logprobs"].float()
     log_ratio = log_ratio.nan_to_num(0.0, 0.0, 0.0)
     if config.level == "sequence" and config.metric == "ratio":
         log_ratio = _sequence_means(log_ratio, rejection["loss_mask"] != 0, rejection["cu_seqlens"])
-    weights = log_ratio.exp()
+    weights = unbounded = log_ratio.exp()
     if config.action != "mask":
         weights = weights.clamp(config.lower, config.upper)
-    return torch.where(result.loss_mask != 0, result.behave_imp_weight, weights)
+    return torch.where(
+        result.loss_mask != 0, result.behave_imp_weight, weights
+    ), weights != unbounded
 
 
 def _sequence_means(values: Tensor, mask: Tensor, cu_seqlens: Tensor) -> Tensor:

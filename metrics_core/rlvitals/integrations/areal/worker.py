@@ -114,6 +114,8 @@ class ArealWorker:
         patcher.hook(actor, "grpo_loss_fn", _measure_loss, activity="measuring a micro-batch")
         patcher.record(actor, "ppo_actor_loss_fn", "surrogate")
         patcher.record(actor, "sapo_loss_fn", "surrogate")
+        if hasattr(actor, "cispo_loss_fn"):
+            patcher.record(actor, "cispo_loss_fn", "surrogate")
         patcher.record(import_module(FUNCTIONAL), "apply_rejection_sampling", "rejection")
 
     def _note_groups(self, call: PatchedCall) -> HookRun:

@@ -38,11 +38,7 @@ def read_loss(
         clip=(surrogate["eps_clip"], surrogate["eps_clip_high"]),
         loss=surrogate.result[0],
     )
-    if args.advantage_estimator in ("gspo", "cispo"):
-        batch.clipped = surrogate.result[1]
-        warnings.absent("clipfrac_high and clipfrac_low", "this loss has its own clip.")
-    else:
-        batch.advantages = surrogate["advantages"]
+    _read_clip(batch, args.advantage_estimator, surrogate, warnings)
     if sampled is None:
         warnings.absent("k3", "the rollouts have no rollout_log_probs.")
     if not whole_sequences:
@@ -53,12 +49,31 @@ def read_loss(
 
     for correction in calls["correction"]:
         batch.loss, batch.weights = correction.result[0], _weights(correction, warnings)
+        if batch.weights is not None:
+            batch.weight_truncated = correction.result[2].get("tis_clipfrac")
         batch.keep_only(_local_mask(correction.result[1], data))
     for opsm in calls["opsm"]:
         batch.keep_only(opsm.result[0])
     if batch.kept is None:
         warnings.absent("rejection_fraction", "no TIS function or OPSM mask was seen in the loss.")
     return batch
+
+
+def _read_clip(
+    batch: MicroBatch, estimator: str, surrogate: PatchedCall, warnings: HookWarnings
+) -> None:
+    if estimator == "cispo":
+        batch.clipped = surrogate.result[1]
+        warnings.absent("clipfrac_high and clipfrac_low", "CISPO has its own clip.")
+    elif estimator == "gspo":
+        # slime's own ratio is that of the whole sequence, also in a shard, and before rejection.
+        ratio, dual_clip = (-surrogate["ppo_kl"]).exp(), surrogate["eps_clip_c"]
+        batch.level, batch.clipped = "sequence", surrogate.result[1]
+        batch.split_clipped(ratio)
+        if dual_clip is not None:
+            batch.clipped_dual = (surrogate["advantages"] < 0) & (ratio > dual_clip)
+    else:
+        batch.advantages, batch.dual_clip = surrogate["advantages"], surrogate["eps_clip_c"]
 
 
 def _weights(correction: PatchedCall, warnings: HookWarnings) -> Tensor | None:
@@ -79,7 +94,9 @@ def _local_mask(masks: list[Tensor], data: dict[str, Any]) -> Tensor:
     """Cut whole masks to this context-parallel rank's shards, as the log-probs are."""
     shard = import_module(CONTEXT_PARALLEL).slice_log_prob_with_cp
     rows = zip(masks, data["total_lengths"], data["response_lengths"], strict=True)
-    return torch.cat([shard(*row) for row in rows]) != 0
+    # Up to v0.3.0, `--qkv-format bshd` pads all sequences to one length before it cuts them.
+    padding = ("bshd", data["max_seq_lens"][0]) if data.get("max_seq_lens") else ()
+    return torch.cat([shard(*row, *padding) for row in rows]) != 0
 
 
 def _joined(tensors: list[Tensor] | None) -> Tensor | None:

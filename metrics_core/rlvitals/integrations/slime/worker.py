@@ -19,13 +19,12 @@ from rlvitals.integrations.patching import (
 from rlvitals.integrations.slime.loss import read_loss
 from rlvitals.integrations.slime.responses import SlimeSamples
 from rlvitals.integrations.slime.seams import (
-    LOGGING,
     LOSS,
-    METRICS,
     MODEL,
     PROCESSING,
     SLIME,
     check_seams,
+    logging_modules,
 )
 from rlvitals.integrations.training import closing_on_error
 from rlvitals.reporting import identity
@@ -76,19 +75,22 @@ class SlimeWorker:
         self._slice: dict[str, int] | None = None
         self._samples: SlimeSamples | None = None
 
-        loss, model, metrics, logging = map(import_module, (LOSS, MODEL, METRICS, LOGGING))
+        loss, model = map(import_module, (LOSS, MODEL))
+        metrics, logging = logging_modules()
         patcher = Patcher(SLIME, self._warnings)
         patcher.record(loss, "get_log_probs_and_entropy", "scores")
         patcher.record(loss, "compute_policy_loss", "surrogate")
-        patcher.record(loss, "compute_cispo_loss", "surrogate")
+        if hasattr(loss, "compute_cispo_loss"):
+            patcher.record(loss, "compute_cispo_loss", "surrogate")
         patcher.record(loss, "compute_opsm_mask", "opsm")
         patcher.record(loss, "vanilla_tis_function", "correction")
         patcher.hook(loss, "load_function", self._record_custom_correction)
-        patcher.hook(metrics, "log_rollout_data", self._begin_rollout)
         patcher.hook(model, "train_one_step", self._begin_update)
         patcher.hook(model, "loss_function", self._measure_loss, activity="measuring a micro-batch")
         patcher.hook(logging, "log", self._copy_scalars)
-        patcher.hook(metrics, "log_perf_data", self._end_rollout)
+        for module in metrics:
+            patcher.hook(module, "log_rollout_data", self._begin_rollout)
+            patcher.hook(module, "log_perf_data", self._end_rollout)
         for name in "setup_model_and_optimizer", "load_checkpoint", "train_one_step":
             patcher.hook(model, name, self._report_failure)
 
@@ -132,6 +134,10 @@ class SlimeWorker:
             )
 
     def _measure_samples(self, data: dict[str, Any]) -> None:
+        if "local_raw_reward" not in data and "raw_reward" in data:
+            # Up to v0.3.1 every rank has the whole batch's rewards, and can't tell its own.
+            is_first = self._mpu.get_data_parallel_rank(with_context_parallel=True) == 0
+            data = data | {"local_raw_reward": data["raw_reward"] if is_first else []}
         for metric, column in _SAMPLE_COLUMNS.items():
             if column not in data:
                 self._warnings.absent(metric, f"slime's training data has no {column!r}.")
@@ -175,8 +181,10 @@ class SlimeWorker:
         step, self._step = self._step, None
         if self._reporter and step is not None:
             self._reporter.end_step(step)
-            if step + 1 == self._args.num_rollout:  # Ray may kill us without an exit hook.
+            # Ray kills this process without an exit hook: with `--release-train`, every time.
+            if step + 1 == self._args.num_rollout or getattr(self._args, "release_train", False):
                 self._reporter.close()
+                self._reporter = None
 
     def _log(self, stats: Any) -> None:
         if self._reporter and self._step is not None:
