@@ -15,6 +15,7 @@ from unittest.mock import MagicMock
 import torch
 import torch.distributed as dist
 
+GPU_ONLY = "megatron", "torch_memory_saver", "sglang", "slime.backends.megatron_utils.kernels"
 VOCABULARY = 11
 LENGTHS = [(3, 9), (2, 1), (14, 2), (4, 17), (2, 6), (5, 12), (3, 4), (6, 23)]
 TABLE = torch.randn(VOCABULARY, VOCABULARY, generator=torch.Generator().manual_seed(0))
@@ -46,7 +47,7 @@ class Args(Namespace):
 
 class _StandIns:
     def find_spec(self, name, path=None, target=None):
-        is_stood_in = name.startswith(("megatron", "torch_memory_saver", "sglang"))
+        is_stood_in = name.startswith(GPU_ONLY)
         return ModuleSpec(name, self, is_package=True) if is_stood_in else None
 
     def create_module(self, spec):
