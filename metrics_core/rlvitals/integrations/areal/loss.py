@@ -39,7 +39,7 @@ def read_loss(
         warnings.absent("clipfrac and policy_loss", "distillation discards the PPO loss.")
     elif not clips:
         warnings.absent("clipfrac", "SAPO does not clip.")
-    elif loss.get("use_cispo_loss"):
+    elif "use_cispo_loss" in loss and loss["use_cispo_loss"]:
         batch.clipped = computed["clip_mask"]
         warnings.absent("clipfrac_high and clipfrac_low", "CISPO has its own clip.")
     elif surrogate["importance_sampling_level"] == "token":
@@ -79,9 +79,8 @@ def _weights(rejection: PatchedCall) -> tuple[Tensor, Tensor]:
     weights = unbounded = log_ratio.exp()
     if config.action != "mask":
         weights = weights.clamp(config.lower, config.upper)
-    return torch.where(
-        result.loss_mask != 0, result.behave_imp_weight, weights
-    ), weights != unbounded
+    truncated = weights != unbounded
+    return torch.where(result.loss_mask != 0, result.behave_imp_weight, weights), truncated
 
 
 def _sequence_means(values: Tensor, mask: Tensor, cu_seqlens: Tensor) -> Tensor:
