@@ -135,6 +135,13 @@ def test_heavy_tails_everywhere_blame_no_task(watched, store, seed):
         ("sampler", [2], "that sampler's weights"),
         ("turn", [1], "how that turn is joined"),
         ("task", [4], "chat template"),
+        ("lag", [0], "A lag of 0 is not stale"),
+        ("update", [0], "chat template"),
+        ("turn", [0], "chat template"),
+        ("version", [2], "that policy version"),
+        ("weightVersion", [2], "that policy version"),
+        ("prompt_version", [2], "chat template"),
+        ("unit_conversion", [2], "chat template"),
     ],
 )
 def test_advice_fits_the_label(watched, store, label, bad, words):

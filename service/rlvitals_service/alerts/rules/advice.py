@@ -1,10 +1,13 @@
 """What to check when a change is confined to a slice, by the plain meaning of its label."""
 
 import re
+from collections.abc import Collection
 
-from rlvitals_service.alerts.location import is_version
-
-_LAG = re.compile(r"(^|[\W_])(lag|staleness)($|[\W_])", re.IGNORECASE)
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
+_OF_THE_POLICY = {"policy", "model", "weight", "weights", "param", "actor", "sampler", "rollout"}
+"""With one of these words a version is the policy's, which `prompt_version` is not."""
+_COUNTED_FROM_ZERO = {"lag", "turn", "update"}
+"""At 0 nothing is stale, no turn came before and no update was taken, so none is the cause."""
 _BY_LABEL = {
     "lag": "Check how far the samplers lag behind the trainer: sync weights more often, "
     "or drop older rollouts.",
@@ -17,8 +20,23 @@ _BY_LABEL = {
 }
 
 
-def for_label(label: str) -> str | None:
-    """None for a label with no meaning of its own."""
-    if _LAG.search(label):
-        return _BY_LABEL["lag"]
-    return _BY_LABEL.get("version" if is_version(label) else label.lower())
+def for_slices(label: str, values: Collection[str]) -> str | None:
+    """None for a label with no meaning of its own, or if its meaning can't explain these values."""
+    meaning = _meaning(label)
+    if meaning in _COUNTED_FROM_ZERO and "0" in values:
+        return None
+    return _BY_LABEL.get(meaning)
+
+
+def includes_fresh_samples(label: str, values: Collection[str]) -> bool:
+    """Whether one of the slices is lag 0, where the sampler is not behind."""
+    return _meaning(label) == "lag" and "0" in values
+
+
+def _meaning(label: str) -> str:
+    words = {word.lower() for word in _WORD.findall(label)}
+    if words & {"lag", "staleness"}:
+        return "lag"
+    if "version" in words and (len(words) == 1 or words & _OF_THE_POLICY):
+        return "version"
+    return label.lower()

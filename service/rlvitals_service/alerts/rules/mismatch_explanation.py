@@ -8,7 +8,7 @@ from rlvitals_service.alerts.detectors.detector import Detector
 from rlvitals_service.alerts.evidence import RANK_LABEL, Evidence, add_up
 from rlvitals_service.alerts.location import Location
 from rlvitals_service.alerts.rules import causes, update
-from rlvitals_service.alerts.rules.advice import for_label
+from rlvitals_service.alerts.rules.advice import for_slices, includes_fresh_samples
 from rlvitals_service.alerts.rules.signals import KL_RISES, SEQUENCE_MASK_RATE
 
 _STEADY = 1.3  # Under this multiple of its usual level, a measure of the gap explains little.
@@ -88,9 +88,10 @@ def advise_on_mismatch(location: Location, evidence: Evidence) -> str:
         return "Check what depends on position: a sliding window, position ids and context length."
     if first.label == RANK_LABEL:
         return f"Check that {its} sampler gets new weights."
-    return (
-        for_label(first.label) or f"Check {its} chat template, tokenisation and sampling settings."
-    )
+    if includes_fresh_samples(first.label, first.values):
+        return f"A lag of 0 is not stale. {_CHECK_SAMPLERS}"
+    advice = for_slices(first.label, first.values)
+    return advice or f"Check {its} chat template, tokenisation and sampling settings."
 
 
 def advise_on_correction(location: Location, evidence: Evidence) -> str:

@@ -12,7 +12,7 @@ from rlvitals_service.alerts.detectors.scales import Observation
 from rlvitals_service.alerts.detectors.track import Track
 from rlvitals_service.alerts.evidence import Evidence
 from rlvitals_service.alerts.rules import mismatch, policy, rollouts
-from rlvitals_service.alerts.rules.advice import for_label
+from rlvitals_service.alerts.rules.advice import for_slices
 from rlvitals_service.alerts.rules.base import Explanation
 from rlvitals_service.alerts.rules.parts import (
     Decline,
@@ -105,7 +105,7 @@ class SliceRule(ManySeriesRule):
             summary += f" {phrases.listing('Also failing: the slice', others)}."
         if (total := evidence.step.stats.get(metric)) and total.mean is not None:
             summary += f" Over all slices it is {phrases.value(metric, total.mean)}."
-        explanation = explain_decline(first, summary, for_label(label) or advice)
+        explanation = explain_decline(first, summary, for_slices(label, values) or advice)
         return replace(explanation, suspects=[{label: value} for value in values])
 
 

@@ -6,7 +6,7 @@ from rlvitals_service.alerts import phrases
 from rlvitals_service.alerts.detectors.detector import Detector
 from rlvitals_service.alerts.evidence import Evidence
 from rlvitals_service.alerts.location import Location
-from rlvitals_service.alerts.rules.advice import for_label
+from rlvitals_service.alerts.rules.advice import for_slices
 from rlvitals_service.alerts.rules.series import SeriesRule
 from rlvitals_service.alerts.rules.signals import (
     KL_RISES,
@@ -63,7 +63,8 @@ def advise_on_updates(location: Location, evidence: Evidence) -> str:
         return advice
     if first := location.likeliest:
         # Every part shares the one optimiser, so its settings would not single any out.
-        return for_label(first.label) or "Check the data there: its advantages and old_logp."
+        advice = for_slices(first.label, first.values)
+        return advice or "Check the data there: its advantages and old_logp."
     return update_cause(evidence) or _CHECK_UPDATES
 
 
