@@ -20,10 +20,11 @@ RULES = [
 ]
 
 
-def test_a_partial_rollout_is_stale_only_in_its_old_tokens():
-    lag = torch.tensor([[4, 4, 0, 0], [0, 0, 0, 0]])
-    zeros, mask = torch.zeros(2, 4), torch.ones(2, 4)
-    found = rv.correct(0.5 * (lag == 4), zeros, mask, rv.Correction(), lag=lag).stats.summaries()
+@pytest.mark.parametrize("given_as", [torch.tensor, list])
+def test_a_partial_rollout_is_stale_only_in_its_old_tokens(given_as):
+    lag = given_as([[4, 4, 0, 0], [0, 0, 0, 0]])
+    x, mask = torch.tensor([[0.5, 0.5, 0, 0], [0, 0, 0, 0]]), torch.ones(2, 4)
+    found = rv.correct(x, 0 * x, mask, rv.Correction(), lag=lag).stats.summaries()
     k3 = {bucket: part.mean for bucket, part in found["k3"].by["lag"].items()}
     assert k3 == pytest.approx({"0": 0, "4+": math.exp(0.5) - 1.5}, 1e-5)
     assert (found["staleness"].mean, found["seq_rejection_fraction"].count) == (1, 2)
@@ -77,6 +78,8 @@ def test_one_lag_serves_for_all_and_a_wrong_shape_is_refused():
     assert rv.mismatch_stats(ones, ones, ones, lag=2).summaries()["k3"].by["lag"].keys() == {"2-3"}
     with pytest.raises(ValueError, match=r"lag has shape \(3,\).*each of 2 sequences"):
         rv.mismatch_stats(ones, ones, ones, lag=[0, 1, 2])
+    with pytest.raises(ValueError, match="lag has 6 tokens in 2 ragged sequences"):
+        rv.mismatch_stats(ones, ones, ones, lag=[[0, 1], [0, 1, 2, 3]])
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (2, 0)])

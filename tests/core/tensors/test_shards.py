@@ -52,8 +52,10 @@ def correction_case(seed):
 def correct(seed, shards):
     layout, batch, correction, owners = correction_case(seed)
     x, kl, mask = ([seq[name] for seq in batch] for name in ("x", "kl", "mask"))
+    lags = [[(row + token) % 6 for token in range(len(each))] for row, each in enumerate(x)]
     if shards:
-        x, kl, mask = (cut(rows, owners, dist.get_rank()) for rows in (x, kl, mask))
+        x, kl, mask, lags = (cut(rows, owners, dist.get_rank()) for rows in (x, kl, mask, lags))
+    lag = arrange(layout, lags) if seed % 3 else list(range(len(x)))
     fixed = rv.correct(
         arrange(layout, x, F64),
         arrange(layout, [[0] * len(row) for row in x], F64),
@@ -61,6 +63,7 @@ def correct(seed, shards):
         correction,
         groups=[seq["group"] for seq in batch],
         token_kl=arrange(layout, kl, F64),
+        lag=lag,
         shards=shards,
         **options(layout, mask),
     )
@@ -174,6 +177,7 @@ def test_masks_weights_and_statistics_are_the_whole_batchs(ranks):
             for row, expected in zip(own_weights, cut(weights, owners, rank), strict=True):
                 assert row == pytest.approx(expected, 1e-10, 0), seed
         pooled = pool([readings for *_, readings in found])
+        del pooled.stats["staleness"]  # The next test compares it.
         assert pooled.stats.keys() >= values.keys()
         for name, summary in pooled.stats.items():
             assert_summarises(summary, values[name], 1e-10, name)

@@ -170,7 +170,17 @@ class Grid:
         shape = value.data.shape
         if self._ragged:
             return shape in ((self.tokens,), (1, self.tokens))
-        return value.offsets is None and shape == self._first.data.shape
+        if value.offsets is None:
+            return shape == self._first.data.shape
+        return self._has_padded_rows(value.offsets) and shape == (self.tokens,)
+
+    def _has_padded_rows(self, offsets: Tensor) -> bool:
+        """Whether these are the rows of the padded batch, as in `[[4, 4, 0], [0, 0, 0]]`."""
+        shape = self._first.data.shape
+        if len(shape) != 2 or not offsets.is_cpu or torch.compiler.is_compiling():
+            return False
+        rows, width = shape
+        return rows > 0 and np.array_equal(offsets.numpy(), np.arange(rows + 1) * width)
 
     def is_per_sequence(self, value: Unpacked) -> bool:
         shapes = ((self.sequences,), (self.sequences, 1))
@@ -182,6 +192,8 @@ class Grid:
             raise self.shape_error(
                 value, "If it includes the prompt, slice it to the response tokens."
             )
+        if value.offsets is not None and not self._ragged:
+            value = Unpacked(value.name, value.data.reshape(self._first.data.shape))
         if value.offsets is not None and value.offsets is not self._given_offsets:
             self._keep_offsets(value.offsets, value.name)
         data = self.to_device(value.data)
