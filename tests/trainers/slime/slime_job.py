@@ -73,6 +73,15 @@ metrics = import_module(
 torch.compiler.set_stance("force_eager")  # Compiling for each forked rank would take minutes.
 
 
+def _cross_entropy(logits, tokens, group):
+    """Stands in for Megatron's, from which v0.3.0 takes its log-probs."""
+    return -logits.log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+
+
+_fusions = import_module("megatron.core.fusions.fused_cross_entropy")
+_fusions.fused_vocab_parallel_cross_entropy = _cross_entropy
+
+
 def samples(rollout_id):
     rng = torch.Generator().manual_seed(rollout_id)
     made = []
