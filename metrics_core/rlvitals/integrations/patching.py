@@ -48,6 +48,10 @@ class PatchedCall:
         given = self._bound.arguments | self.kwargs
         return given[name] if name in given else self._bound.signature.parameters[name].default
 
+    def get(self, name: str) -> Any:
+        """The argument, or None if this version of the function has no such parameter."""
+        return self[name] if name in self else None  # noqa: SIM401
+
     def __setitem__(self, name: str, value: Any) -> None:
         self._bound.arguments[name] = value
         self.args, self.kwargs = self._bound.args, self._bound.kwargs

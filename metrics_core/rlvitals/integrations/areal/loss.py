@@ -39,7 +39,7 @@ def read_loss(
         warnings.absent("clipfrac and policy_loss", "distillation discards the PPO loss.")
     elif not clips:
         warnings.absent("clipfrac", "SAPO does not clip.")
-    elif "use_cispo_loss" in loss and loss["use_cispo_loss"]:
+    elif loss.get("use_cispo_loss"):
         batch.clipped = computed["clip_mask"]
         warnings.absent("clipfrac_high and clipfrac_low", "CISPO has its own clip.")
     elif surrogate["importance_sampling_level"] == "token":
@@ -55,7 +55,7 @@ def read_loss(
         rejection = calls["rejection"][-1]
         batch.kept = rejection.result.loss_mask
         batch.weights, batch.weight_truncated = _weights(rejection)
-    elif "m2_threshold" in loss and loss["m2_threshold"] is not None:
+    elif loss.get("m2_threshold") is not None:
         batch.kept = surrogate["loss_mask"]
     elif calls["rejection"]:
         warnings.absent("rejection_fraction", "distillation discards rejection_sampling.")
