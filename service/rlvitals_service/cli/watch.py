@@ -42,6 +42,7 @@ def watch(
     mapped: MappedNames = None,
 ) -> None:
     """Follow a trainer's log as it grows, with live alerts. Stop it with Ctrl-C."""
+    from rlvitals_service.alerts.coverage import coverage
     from rlvitals_service.importers.following import journal
     from rlvitals_service.importers.following.watcher import Watcher
     from rlvitals_service.importers.input_file import InputFile
@@ -63,6 +64,10 @@ def watch(
             print(f"Records not sent yet: {unsent:,}. Repeat the command to send them.")
         if not kept.state.runs:
             raise SetupError(f"{path} gave no values. `rlvitals import --dry-run` on it says why.")
+        for name, watched in kept.state.runs.items():
+            metrics = {role: each.metrics for role, each in watched.roles.items()}
+            if problem := coverage(metrics).problem(name):
+                raise SetupError(problem)
 
 
 def _follow(watcher: "Watcher", report: "_Report") -> None:

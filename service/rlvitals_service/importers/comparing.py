@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -10,6 +11,7 @@ from rlvitals import catalog, wire
 from rlvitals.summary import Summary, merge_named
 from rlvitals_service.errors import SetupError
 from rlvitals_service.importers.contents import ImportedRun, RecordSource, SourcedRecord, source_of
+from rlvitals_service.importers.spilling import SpillingList
 
 # Records without a `seq` are numbered from here: above any number that a reporter counts up to,
 # and below the numbers that an export gives them.
@@ -27,29 +29,28 @@ class DifferentRunError(SetupError):
 
 def missing(
     run: ImportedRun, stored: Iterable[wire.Push], *, is_same_run: bool = False
-) -> list[SourcedRecord]:
+) -> SpillingList[SourcedRecord]:
     """The records that the stored run lacks, each with a `seq` so that a retry is safe.
 
     Unless they are known to be, the two are the same run only if one has all of the other's values.
     Comparing values instead of files also covers a log that was saved another way, a step that was
     half written, and an import that was interrupted.
     """
-    in_file = list(_without_repeats(run.entries))
-    in_sidecar = [(source_of(push), record) for push in stored for record in push.records]
+    in_file = SpillingList(_without_repeats(run.entries))
+    in_sidecar = SpillingList((source_of(push), each) for push in stored for each in push.records)
     next_seq: defaultdict[tuple[str, int, float], int] = defaultdict(lambda: _FIRST_SEQ)
-    for source, record in (*in_file, *in_sidecar):
+    for source, record in chain(in_file, in_sidecar):
         if record.seq is not None and record.seq < _EXPORT_SEQ:
             next_seq[_process(source)] = max(next_seq[_process(source)], record.seq + 1)
-    equal_steps = _equal_compacted_steps(in_file, in_sidecar)
-    in_sidecar = [entry for entry in in_sidecar if _step_key(*entry) not in equal_steps]
+    equal_steps = _equal_compacted_steps(in_file, in_sidecar) if in_sidecar else set()
+    if equal_steps:
+        in_sidecar = SpillingList(e for e in in_sidecar if _step_key(*e) not in equal_steps)
     unmatched = Counter(
         fingerprint for entry in in_sidecar for _, fingerprint in _fingerprints(*entry)
     )
     stored_markers = {(source, record.step, record.last) for source, record in in_sidecar}
 
-    stored_steps = _values_by_step(in_sidecar)
-
-    wanted = []
+    wanted = SpillingList[SourcedRecord]()
     for source, record in in_file:
         if _step_key(source, record) in equal_steps:
             continue
@@ -63,10 +64,12 @@ def missing(
             new = replace(new, seq=next_seq[_process(source)])
             next_seq[_process(source)] += 1
         wanted.append((source, new))
-    differing = [entry for entry in wanted if not _only_copies(*entry, stored_steps)]
+    if is_same_run or not unmatched.total():
+        return wanted
+    stored_steps = _values_by_step(in_sidecar)
     # Each side has values that the other lacks.
-    if differing and unmatched.total() and not is_same_run:
-        source, record = differing[0]
+    if differing := next((each for each in wanted if not _only_copies(*each, stored_steps)), None):
+        source, record = differing
         raise DifferentRunError(
             f"The sidecar has a different run named {run.name!r}: they part at step {record.step} "
             f"of {source.role!r}. Give another name with --run, or `rlvitals delete` that run."
@@ -74,7 +77,7 @@ def missing(
     return wanted
 
 
-def _values_by_step(entries: list[SourcedRecord]) -> _StepValues:
+def _values_by_step(entries: Iterable[SourcedRecord]) -> _StepValues:
     steps: _StepValues = defaultdict(dict)
     for source, record in entries:
         for name, stat in record.stats.items():
@@ -112,14 +115,14 @@ def _without_repeats(entries: Iterable[SourcedRecord]) -> Iterator[SourcedRecord
 
 
 def _equal_compacted_steps(
-    in_file: list[SourcedRecord], in_sidecar: list[SourcedRecord]
+    in_file: SpillingList[SourcedRecord], in_sidecar: SpillingList[SourcedRecord]
 ) -> set[StepKey]:
     """The steps whose ranks one side has merged, and whose totals are the same on both."""
     compacted = {
-        _step_key(source, record) for source, record in (*in_file, *in_sidecar) if record.merged
+        _step_key(source, record) for source, record in chain(in_file, in_sidecar) if record.merged
     }
 
-    def totals(entries: list[SourcedRecord]) -> dict[StepKey, dict[str, Summary]]:
+    def totals(entries: Iterable[SourcedRecord]) -> dict[StepKey, dict[str, Summary]]:
         parts = defaultdict(list)
         for source, record in entries:
             if (key := _step_key(source, record)) in compacted:
@@ -130,6 +133,8 @@ def _equal_compacted_steps(
         counts = (a.count, a.nonfinite) == (b.count, b.nonfinite)
         return counts and math.isclose(a.sum, b.sum, abs_tol=1e-9 * a.count)
 
+    if not compacted:
+        return set()
     left, right = totals(in_file), totals(in_sidecar)
     return {
         key

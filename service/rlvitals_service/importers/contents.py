@@ -13,6 +13,7 @@ from rlvitals_service.importers import formats
 from rlvitals_service.importers.input_file import error_at
 from rlvitals_service.importers.name_map import NO_NAME_MAP, NameMap
 from rlvitals_service.importers.rows import name_problem
+from rlvitals_service.importers.spilling import SpillingList
 from rlvitals_service.intake.check import CheckedPush, check_push
 from rlvitals_service.intake.limits import MAX_LABELS, MAX_METRICS
 
@@ -46,7 +47,7 @@ class ImportedRole:
 @dataclass
 class ImportedRun:
     name: str
-    entries: list[SourcedRecord] = field(default_factory=list)
+    entries: SpillingList[SourcedRecord] = field(default_factory=SpillingList)
     roles: defaultdict[str, ImportedRole] = field(default_factory=lambda: defaultdict(ImportedRole))
     closable: set[RecordSource] = field(default_factory=set)
     """The processes that ended a step or closed. Closing others would complete unfinished steps."""

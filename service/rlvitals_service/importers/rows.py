@@ -1,7 +1,7 @@
 """From the rows that a reader found to pushes: names, roles, and resumes."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
@@ -9,6 +9,7 @@ from rlvitals import dialects, wire
 from rlvitals.catalog import EVAL_ROLE, TRAINER_ROLE
 from rlvitals_service.importers.input_file import error_at
 from rlvitals_service.importers.name_map import NO_NAME_MAP, NameMap
+from rlvitals_service.importers.spilling import SpillingList
 
 Value = float | wire.Stat
 """A float is an average that the trainer took, and whose count is unknown."""
@@ -46,7 +47,10 @@ class LoggedRows:
 class _AttemptRows:
     """The rows of one launch of the job. A resume starts another."""
 
-    steps: dict[int, LoggedRow] = field(default_factory=dict)
+    rows: SpillingList[LoggedRow]
+    """Those of every launch."""
+    steps: dict[int, list[int]] = field(default_factory=dict)
+    """Where in `rows` each step's values are."""
     latest: dict[str, int] = field(default_factory=dict)
     """Each metric's last step. A file may list all steps of one metric before the next metric."""
 
@@ -54,43 +58,55 @@ class _AttemptRows:
         return any(self.latest.get(name, -1) > row.step for name in row.values)
 
     def conflicting_metric(self, row: LoggedRow) -> str | None:
-        """A metric that already has another value at this step."""
-        logged = self.steps[row.step].values if row.step in self.steps else {}
+        """A metric that already has another value at this step, if the row does not go back."""
+        if not any(self.latest.get(name) == row.step for name in row.values):
+            return None
+        logged = self.joined(row.step).values
         # As text, a NaN equals itself.
         return next(
             (n for n, v in row.values.items() if n in logged and str(logged[n]) != str(v)), None
         )
 
-    def add(self, row: LoggedRow) -> None:
-        self.steps.setdefault(row.step, row).values.update(row.values)
+    def add(self, index: int, row: LoggedRow) -> None:
+        self.steps.setdefault(row.step, []).append(index)
         self.latest.update(dict.fromkeys(row.values, row.step))
+
+    def joined(self, step: int) -> LoggedRow:
+        first, *others = (self.rows[index] for index in self.steps[step])
+        for row in others:
+            first.values.update(row.values)
+        return first
 
 
 def to_pushes(logged: LoggedRows, name_map: NameMap = NO_NAME_MAP) -> Iterator[LocatedPush]:
     """A push for each step of each role and attempt."""
     rows, is_log, dialect = logged.rows, logged.is_log, logged.dialect
-    runs: defaultdict[str, list[LoggedRow]] = defaultdict(list)
+    runs: defaultdict[str, SpillingList[LoggedRow]] = defaultdict(SpillingList)
+    names: defaultdict[str, set[str]] = defaultdict(set)
+    mappable: set[str] = set()
     for row in rows:
         row.run = dialects.normalise(row.run)
         runs[row.run].append(row)
-    name_map.check_found(
-        {n for rows in runs.values() for r in rows if not r.role for n in r.values}
-    )
-    for run_rows in runs.values():
-        used = {name for row in run_rows for name in row.values}
-        for role, role_rows in by_role(run_rows, name_map.recognise(used, dialect)).items():
+        names[row.run].update(row.values)
+        if not row.role:
+            mappable.update(row.values)
+    name_map.check_found(mappable)
+    for run, used in names.items():
+        roles = by_role(runs.pop(run), used, name_map.recognise(used, dialect))
+        for role, role_rows in roles.items():
             ordered = role_rows if is_log else _in_order(role_rows, role)
             for number, attempt in enumerate(_attempts(ordered, is_log)):
                 for step in sorted(attempt.steps):
-                    yield to_push(attempt.steps[step], role, number)
+                    yield to_push(attempt.joined(step), role, number)
 
 
-def by_role(rows: list[LoggedRow], dialect: dialects.Dialect) -> dict[str, list[LoggedRow]]:
-    """Translate the names, and split each row among the roles that they belong to."""
-    used = {name for row in rows for name in row.values}
+def by_role(
+    rows: Iterable[LoggedRow], used: Collection[str], dialect: dialects.Dialect
+) -> dict[str, SpillingList[LoggedRow]]:
+    """Translate the names that are `used`, and split each row among the roles they belong to."""
     translated = {name: dialect.translate(name) for name in used}
     copies = {name: copy for name in used if (copy := dialect.find_copy(name))}
-    roles: defaultdict[str, list[LoggedRow]] = defaultdict(list)
+    roles: defaultdict[str, SpillingList[LoggedRow]] = defaultdict(SpillingList)
     for row in rows:
         parts: defaultdict[str, dict[str, Value]] = defaultdict(dict)
         for name, value in row.values.items():
@@ -116,33 +132,36 @@ def by_role(rows: list[LoggedRow], dialect: dialects.Dialect) -> dict[str, list[
     return roles
 
 
-def _in_order(rows: list[LoggedRow], role: str) -> list[LoggedRow]:
+def _in_order(rows: SpillingList[LoggedRow], role: str) -> SpillingList[LoggedRow]:
     """Undo a descending sort. Any other disorder could also be a resume, so it is refused."""
+    if all(a.step <= b.step for a, b in pairwise(rows)):
+        return rows
     if sum(len(row.values) for row in rows) > len({(r.step, n) for r in rows for n in r.values}):
         return rows  # Only a resume repeats steps.
     if role == EVAL_ROLE or all(a.step >= b.step for a, b in pairwise(rows)):
-        return sorted(rows, key=lambda row: row.step)
-    seen = _AttemptRows()
-    for row in rows:
+        order = sorted(range(len(rows)), key=lambda index: rows[index].step)
+        return SpillingList(rows[index] for index in order)
+    seen = _AttemptRows(rows)
+    for index, row in enumerate(rows):
         if seen.goes_back(row):
             raise error_at(
                 row.where,
                 f"the step goes back to {row.step} but none is repeated, so this may be a resume "
                 "or another order. Sort the rows by step, without any that a resume undid.",
             )
-        seen.add(replace(row, values=dict(row.values)))
+        seen.add(index, row)
     return rows
 
 
-def _attempts(rows: list[LoggedRow], is_log: bool) -> list[_AttemptRows]:
+def _attempts(rows: SpillingList[LoggedRow], is_log: bool) -> list[_AttemptRows]:
     """Split the rows wherever the job resumed: a step goes back, or gets another value."""
-    attempts = [_AttemptRows()]
+    attempts = [_AttemptRows(rows)]
     # A log can redo its latest step after a crash, but not most of its steps.
     allowed = max(3, len({row.step for row in rows}) // 2) if is_log else 0
     redone = set()
-    for row in rows:
+    for index, row in enumerate(rows):
         if attempts[-1].goes_back(row):
-            attempts.append(_AttemptRows())
+            attempts.append(_AttemptRows(rows))
         elif name := attempts[-1].conflicting_metric(row):
             redone.add(row.step)
             if len(redone) > allowed:
@@ -151,8 +170,8 @@ def _attempts(rows: list[LoggedRow], is_log: bool) -> list[_AttemptRows]:
                     f"step {row.step} already has another value of {name!r}. Keep one for each "
                     "step, or tell a table's runs apart with a `run` column.",
                 )
-            attempts.append(_AttemptRows())
-        attempts[-1].add(row)
+            attempts.append(_AttemptRows(rows))
+        attempts[-1].add(index, row)
     for earlier, later in pairwise(attempts):
         _keep_what_was_not_redone(earlier, later)
     return attempts
@@ -165,17 +184,20 @@ def _keep_what_was_not_redone(earlier: _AttemptRows, later: _AttemptRows) -> Non
     `train/*` by update, so with 4 updates to a rollout, a resume at 10 redoes updates from 40 on.
     """
     resumed_at = min(later.steps)
-    reached = max(earlier.latest.get(name, -1) for name in later.steps[resumed_at].values)
+    reached = max(earlier.latest.get(name, -1) for name in later.joined(resumed_at).values)
     if reached < 0:
         return
     # One counter may be a step ahead just because the job was killed in the middle of that step.
     ahead = {name for name, step in earlier.latest.items() if step > reached + 1}
-    redone = (step for step, row in later.steps.items() if not ahead.isdisjoint(row.values))
+    if not ahead:
+        return
+    redone = (step for step in later.steps if not ahead.isdisjoint(later.joined(step).values))
     end = min(redone, default=wire.MAX_INTEGER)
-    for step, row in earlier.steps.items():
-        kept = {name: value for name, value in row.values.items() if name in ahead}
-        if kept and resumed_at <= step < end:
-            later.steps.setdefault(step, replace(row, values={})).values.update(kept)
+    for step in (step for step in earlier.steps if resumed_at <= step < end):
+        row = earlier.joined(step)
+        if kept := {name: value for name, value in row.values.items() if name in ahead}:
+            later.steps.setdefault(step, []).append(len(later.rows))
+            later.rows.append(replace(row, values=kept))
 
 
 def to_push(row: LoggedRow, role: str, attempt: int) -> LocatedPush:

@@ -10,6 +10,7 @@ from rlvitals import wire
 from rlvitals.http import Backoff
 from rlvitals_service.client import Client, RefusedError
 from rlvitals_service.importers.contents import ImportedRun, RecordSource, SourcedRecord
+from rlvitals_service.importers.spilling import SpillingList
 
 # A statistic takes over 20 bytes, so this also keeps a push under 30,000 values.
 _BATCH_BYTES = 512 * 1024
@@ -28,7 +29,7 @@ def stored(client: Client, run: str, first_step: int | None = None) -> Iterator[
             raise
 
 
-def batches(run: ImportedRun, entries: list[SourcedRecord]) -> Iterator[wire.Push]:
+def batches(run: ImportedRun, entries: SpillingList[SourcedRecord]) -> Iterator[wire.Push]:
     """Pushes in which the ranks advance together. Each process's last push closes it."""
     last_index = {source: index for index, (source, _) in enumerate(entries)}
     waiting: defaultdict[RecordSource, list[wire.Record]] = defaultdict(list)

@@ -327,3 +327,19 @@ def test_the_command_reports_its_names_notifies_and_finishes_the_run(new_sidecar
     assert process.returncode == 0
     assert "The rules watch, in trainer: reward" in output
     assert sidecar.get("/v1/runs")["runs"][0]["state"] == "finished"
+
+
+def test_the_command_fails_if_the_rules_watched_nothing(sidecar, run, tmp_path):
+    path = tmp_path / "job.jsonl"
+    path.write_text('{"step": 1, "my_figure": 0.5}\n')
+    words = ["watch", path, "--url", sidecar.url, "--run", run]
+    with subprocess.Popen(
+        [sys.executable, "-m", "rlvitals_service", *words], stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            eventually(lambda: sidecar.points(run, "my_figure"))
+        finally:
+            process.send_signal(signal.SIGTERM)
+        errors = process.communicate(timeout=PATIENCE)[1]
+    assert process.returncode == 2
+    assert "No rule watches any name" in errors

@@ -81,7 +81,7 @@ def to_pushes(
 def _by_role(logged: list[LoggedRow], dialect: dialects.Dialect) -> list[tuple[str, LoggedRow]]:
     """A row whose names can't be translated costs only itself."""
     try:
-        roles = rows.by_role(logged, dialect)
+        roles = rows.by_role(logged, {name for row in logged for name in row.values}, dialect)
     except SetupError as error:
         if len(logged) > 1:
             return [part for row in logged for part in _by_role([row], dialect)]
