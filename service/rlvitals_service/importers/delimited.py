@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Iterator
+from itertools import chain, islice, pairwise
 
 from rlvitals_service.importers import json_text, tables
 from rlvitals_service.importers.input_file import (
@@ -22,7 +23,7 @@ def matches(file: InputFile) -> bool:
 def read(file: InputFile) -> LoggedRows:
     # A title may mention a step too, so the header is the widest such line, and then the first.
     _, start, delimiter = max(_possible_headers(file), key=lambda h: (h[0], -h[1], h[2]))
-    table = list(_split_rows(file, start, delimiter))
+    table = _split_rows(file, start, delimiter)
     return LoggedRows(tables.rows(table, file.run_name, delimiter), is_log=False)
 
 
@@ -39,27 +40,45 @@ def _possible_headers(file: InputFile) -> list[tuple[int, int, str]]:
     ]
 
 
+class _Lines:
+    """Streams the lines from `start` on to a CSV reader, and keeps those of its current row."""
+
+    def __init__(self, file: InputFile, start: int) -> None:
+        self._lines = (line for _, line in islice(file.numbered_lines(), start - 1, None))
+        self._row: list[str] = []
+        self.is_at_end = False
+
+    def __iter__(self) -> Iterator[str]:
+        for line, following in pairwise(chain(self._lines, [""])):
+            self._row.append(line)
+            self.is_at_end = not following
+            yield line
+
+    def take_row(self) -> list[str]:
+        row, self._row = self._row, []
+        return row
+
+
 def _split_rows(file: InputFile, start: int, delimiter: str) -> Iterator[tables.LocatedCells]:
     """The rows under the header on line `start`, without blanks, comments or repeated headers."""
-    lines = file.lines[start - 1 :]
+    lines = _Lines(file, start)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    has_line_end = lines[-1].endswith("\n")
     try:
         header = [_column_name(cell) for cell in next(reader)]
         named = [name for name in header if name]
         if repeated := next((name for name in named if named.count(name) > 1), None):
             raise error_at(file.at(start), f"two columns are {repeated!r}. Rename or drop one.")
         width = max((index + 1 for index, name in enumerate(header) if name), default=0)
-        lines_read = reader.line_num
+        lines_read = len(lines.take_row())
         for cells in reader:
             # A quoted cell may hold line breaks, so a row can span several lines.
-            where, row_lines = file.at(start + lines_read), lines[lines_read : reader.line_num]
+            where, row_lines = file.at(start + lines_read), lines.take_row()
             lines_read = reader.line_num
             if not "".join(cells).strip() or list(map(_column_name, cells)) == header:
                 continue
             if row_lines[0].startswith("#") and len(cells) < width:
                 continue
-            is_last = lines_read == len(lines)
+            is_last, has_line_end = lines.is_at_end, row_lines[-1].endswith("\n")
             open_quote = is_last and '"' in row_lines[0] and "".join(row_lines).count('"') % 2 == 1
             if (
                 is_last

@@ -37,7 +37,7 @@ def _entries(file: InputFile, value: Any) -> list[tuple[str, Any]]:
 
 
 def _rows(file: InputFile, entries: Iterable[tuple[str, Any]]) -> Iterator[LoggedRow]:
-    return tables.rows([_cells(where, entry) for where, entry in entries], file.run_name)
+    return tables.rows((_cells(where, entry) for where, entry in entries), file.run_name)
 
 
 def _cells(where: str, row: Any) -> tables.LocatedCells:

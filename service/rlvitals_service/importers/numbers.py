@@ -1,7 +1,6 @@
 """Reading numbers as spreadsheets write them, with either decimal mark."""
 
 import re
-from collections.abc import Iterable
 
 NUMBER = r"[+-]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?|nan|inf(?:inity)?)"
 """A pattern for a number as a program prints it. Match it without regard to case."""
@@ -26,6 +25,23 @@ def is_empty(cell: object) -> bool:
     return cell is None or (isinstance(cell, str) and cell.strip().lower() in _EMPTY)
 
 
+class ColumnStyle:
+    """What a column's cells show of the way in which its numbers are written."""
+
+    def __init__(self) -> None:
+        self.marks: set[str] = set()
+        self.has_plain_integer = False
+
+    def see(self, cell: object) -> None:
+        if not isinstance(cell, str):
+            return
+        self.has_plain_integer = self.has_plain_integer or cell.strip().isdecimal()
+        if "," in cell or ("." in cell and "." not in self.marks):
+            marks = _possible_marks(_tidy(cell).removesuffix("%").rstrip())
+            if len(marks) == 1:
+                self.marks.add(marks[0])
+
+
 class NumberReader:
     """Reads one column. Its own cells, such as `0,5`, show what `1,234` means in it.
 
@@ -33,23 +49,12 @@ class NumberReader:
         is_whole: The column holds whole numbers, such as steps.
     """
 
-    def __init__(
-        self, cells: Iterable[object], delimiter: str = ",", *, is_whole: bool = False
-    ) -> None:
-        marks_seen = set()
-        has_plain_integer = False
-        for cell in cells:
-            if not isinstance(cell, str):
-                continue
-            has_plain_integer = has_plain_integer or cell.strip().isdecimal()
-            if "," in cell or ("." in cell and "." not in marks_seen):
-                marks = _possible_marks(_tidy(cell).removesuffix("%").rstrip())
-                if len(marks) == 1:
-                    marks_seen.add(marks[0])
+    def __init__(self, style: ColumnStyle, delimiter: str = ",", *, is_whole: bool = False) -> None:
+        marks_seen = style.marks
         # From the mark in an ambiguous number to the column's decimal mark. One that is missing
         # here stays ambiguous. Semicolons between cells hint at decimal commas.
         self._decimal_marks: dict[str, str] = {}
-        if is_whole and has_plain_integer and not marks_seen:
+        if is_whole and style.has_plain_integer and not marks_seen:
             self._decimal_marks = {".": "." if delimiter == "," else ",", ",": "."}
         elif marks_seen == {"."}:
             self._decimal_marks = {".": ".", ",": "."}

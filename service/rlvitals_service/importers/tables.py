@@ -3,14 +3,20 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rlvitals import catalog, wire
 from rlvitals.catalog import TRAINER_ROLE
 from rlvitals_service.importers import swift
 from rlvitals_service.importers.input_file import error_at
-from rlvitals_service.importers.numbers import AmbiguousNumberError, NumberReader, is_empty
+from rlvitals_service.importers.numbers import (
+    AmbiguousNumberError,
+    ColumnStyle,
+    NumberReader,
+    is_empty,
+)
 from rlvitals_service.importers.rows import LoggedRow, Value
+from rlvitals_service.importers.spilling import SpillingList
 
 LocatedCells = tuple[str, dict[str, object]]
 """Where a row is, and its cells by column."""
@@ -37,12 +43,11 @@ def column_key(column: str) -> str:
     return re.sub(r"[\s-]+", "_", column.strip().lower())
 
 
-def rows(table: Sequence[LocatedCells], run: str, delimiter: str = ",") -> Iterator[LoggedRow]:
+def rows(table: Iterable[LocatedCells], run: str, delimiter: str = ",") -> Iterator[LoggedRow]:
     """Tell the layout from the columns. `run` names the rows that don't name their own."""
-    if not table:
+    if not (kept := SpillingList((where, swift.metrics(cells)) for where, cells in table)):
         return
-    table = [(where, swift.metrics(cells)) for where, cells in table]
-    reader = _TableReader(table, run, delimiter)
+    reader = _TableReader(kept, run, delimiter)
     if all(name in reader.keys for name in _EXPORT_COLUMNS):
         yield from reader.exported()
     elif "value" in reader.keys and (name := reader.find(_NAME_COLUMNS)):
@@ -52,9 +57,13 @@ def rows(table: Sequence[LocatedCells], run: str, delimiter: str = ",") -> Itera
 
 
 class _TableReader:
-    def __init__(self, table: Sequence[LocatedCells], run: str, delimiter: str) -> None:
+    def __init__(self, table: SpillingList[LocatedCells], run: str, delimiter: str) -> None:
         self.table = table
-        self.columns = list(dict.fromkeys(column for _, cells in table for column in cells))
+        styles: defaultdict[str, ColumnStyle] = defaultdict(ColumnStyle)
+        for _, cells in table:
+            for column, cell in cells.items():
+                styles[column].see(cell)
+        self.columns = list(styles)
         self.keys = {column_key(column): column for column in self.columns}
         self.delimiter = delimiter
         self.guessed_columns: set[str] = set()
@@ -68,11 +77,7 @@ class _TableReader:
             )
         whole = {self.step_column, self.keys.get("count"), self.keys.get("nonfinite")}
         self.numbers = {
-            column: NumberReader(
-                (cells.get(column) for _, cells in table),
-                delimiter,
-                is_whole=column in whole,
-            )
+            column: NumberReader(styles[column], delimiter, is_whole=column in whole)
             for column in self.columns
         }
 
@@ -99,13 +104,12 @@ class _TableReader:
 
     def exported(self) -> Iterator[LoggedRow]:
         """Our own CSV, whose values have their counts."""
-        metrics = [_unescape(cells.get(self.keys["metric"])) for _, cells in self.table]
+        metrics = {_unescape(cells.get(self.keys["metric"])) for _, cells in self.table}
         derived = {each.name for each in catalog.DERIVED if each.source in metrics}
         partial = []
         figures = [self.keys[name] for name in _EXPORT_FIGURES if name in self.keys]
-        table = self._by_metric(self.keys["metric"], figures)
-        for (where, cells), metric in zip(table, metrics, strict=True):
-            if metric not in derived:
+        for where, cells in self._by_metric(self.keys["metric"], figures):
+            if (metric := _unescape(cells.get(self.keys["metric"]))) not in derived:
                 row = self._row(where, cells, {metric: self._statistic(where, cells)})
                 row.run = _unescape(row.run)
                 row.role = _unescape(cells.get(self.keys.get("role", "role"))) or TRAINER_ROLE
@@ -120,9 +124,11 @@ class _TableReader:
 
     def _by_metric(self, names: str, columns: list[str]) -> Iterator[LocatedCells]:
         """The rows, while `columns` are read as only the cells of that row's metric suggest."""
-        groups: defaultdict[str, list[object]] = defaultdict(list)
+        groups: defaultdict[str, ColumnStyle] = defaultdict(ColumnStyle)
         for _, cells in self.table:
-            groups[_text(cells.get(names))] += [cells.get(column) for column in columns]
+            style = groups[_text(cells.get(names))]
+            for column in columns:
+                style.see(cells.get(column))
         readers = {name: NumberReader(group, self.delimiter) for name, group in groups.items()}
         for where, cells in self.table:
             self.numbers.update(dict.fromkeys(columns, readers[_text(cells.get(names))]))
@@ -152,15 +158,21 @@ class _TableReader:
         """The run, if it names one, and the metric of each column that holds numbers."""
         columns = [column for column in self.columns if column_key(column) not in _NOT_METRICS]
         names_runs = any(map(_WANDB_RANGE.search, columns)) or all(" - " in c for c in columns)
+        filled, numeric = set(), set()
+        for _, cells in self.table:
+            for column in cells.keys() - numeric:
+                if not is_empty(cells[column]):
+                    filled.add(column)
+                    if self._is_number(column, cells[column]):
+                        numeric.add(column)
         found, textual = {}, []
         for column in columns:
             run, _, name = column.rpartition(" - ") if names_runs else ("", "", column)
             if column_key(name) in _NOT_METRICS or _WANDB_RANGE.search(name):
                 continue
-            filled = [cells[column] for _, cells in self.table if not is_empty(cells.get(column))]
-            if any(self._is_number(column, cell) for cell in filled):
+            if column in numeric:
                 found[column] = (run.strip() or None, name.strip())
-            elif filled:
+            elif column in filled:
                 textual.append(column)
         if textual:
             logger.warning("Left out, as they hold no numbers: %s.", ", ".join(map(repr, textual)))

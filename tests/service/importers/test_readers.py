@@ -1,8 +1,10 @@
 """Each format, read without a sidecar."""
 
 import gzip
+import json
 import random
 import sys
+import tracemalloc
 import unicodedata
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from tensorboard.summary import Writer
 from torch.utils.tensorboard import SummaryWriter
 
 from rlvitals_service.errors import SetupError
-from rlvitals_service.importers import comparing, contents, upload
+from rlvitals_service.importers import comparing, contents, spilling, upload
 
 SAMPLES = Path(__file__).parent / "samples"
 TEXTS = sorted(path.name for path in SAMPLES.iterdir())
@@ -300,3 +302,29 @@ def test_any_input_gives_data_or_a_setup_error(saved, tmp_path):
             outcomes.append(True)
             assert all(list(upload.batches(run, comparing.missing(run, []))) for run in runs)
     assert 100 < sum(outcomes) < 900
+
+
+@pytest.mark.parametrize("kind", ["console", "jsonl", "csv"])
+def test_a_files_values_are_not_held_in_memory(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(spilling, "_BYTES_IN_MEMORY", 1)
+    names = [f"metric{n}" for n in range(40)]
+    lines = {
+        "console": lambda n: " - ".join([f"step:{n}", *(f"{name}:{n}.5" for name in names)]),
+        "jsonl": lambda n: json.dumps({"step": n, **dict.fromkeys(names, n + 0.5)}),
+        "csv": lambda n: ",".join([str(n), *[f"{n}.5"] * 40] if n else ["step", *names]),
+    }
+
+    def peak(steps):
+        path = tmp_path / "log"
+        path.write_text("".join(lines[kind](n) + "\n" for n in range(steps + 1)))
+        tracemalloc.start()
+        try:
+            [run] = contents.read_runs(path)
+            assert comparing.missing(run, [])[-1][1].step == steps
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(2)  # Fills the caches.
+    # A Python float alone takes 24 bytes.
+    assert peak(220) - peak(120) < 100 * len(names) * 24
