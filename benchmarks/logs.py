@@ -12,8 +12,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 
+from rlvitals_service.importers.following import journal, text_tail
 from tests.support.needs import eventually
 from tests.support.sidecar import Sidecar
 
@@ -75,10 +77,17 @@ def measure_import(path, sidecar, run, steps):
     )
 
 
+def store_position(path, sidecar, run):
+    """As if an earlier watcher had read all but the last megabyte."""
+    offset = max(0, path.stat().st_size - 10**6)
+    kept = journal.Journal(journal.default_path(path, run, sidecar.url))
+    with closing(kept), kept.transaction(), path.open("rb") as file:
+        kept.state.text = text_tail.TextPosition(offset, 1, text_tail._mark(file, offset))
+
+
 def measure_watch(path, sidecar, run, steps, kind):
     words = ["watch", path, "--run", run, "--url", sidecar.url]
-    env = os.environ | {"XDG_STATE_HOME": str(path.parent)}
-    with subprocess.Popen(COMMAND + words, stdout=subprocess.DEVNULL, env=env) as process:
+    with subprocess.Popen(COMMAND + words, stdout=subprocess.DEVNULL) as process:
         try:
             eventually(lambda: time.sleep(0.5) or has_step(sidecar, run, steps), timeout=1800)
             caught_up_cpu, caught_up_read, _ = usage(process.pid)
@@ -106,9 +115,11 @@ def main():
     parser.add_argument("--megabytes", type=int, nargs="+", default=[1, 100, 1000])
     parser.add_argument("--kind", choices=["console", "steps-only", "jsonl"], default="console")
     parser.add_argument("--only", choices=["import", "watch"])
+    parser.add_argument("--restart", action="store_true", help=store_position.__doc__)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        os.environ["XDG_STATE_HOME"] = name
         sidecar = Sidecar(folder).start()
         try:
             for size in options.megabytes:
@@ -119,6 +130,8 @@ def main():
                     print(measure_import(path, sidecar, f"imported-{size}", steps), flush=True)
                 if options.only != "import":
                     run = f"watched-{size}"
+                    if options.restart:
+                        store_position(path, sidecar, run)
                     print(measure_watch(path, sidecar, run, steps, options.kind), flush=True)
                 path.unlink()
         finally:

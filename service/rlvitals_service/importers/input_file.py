@@ -89,6 +89,11 @@ class InputFile:
         return place
 
     @property
+    def is_part(self) -> bool:
+        """Whether only the newest lines of a growing file are being read."""
+        return False
+
+    @property
     def is_compressed(self) -> bool:
         with self.path.open("rb") as file:
             return file.read(2) == _GZIP_MAGIC

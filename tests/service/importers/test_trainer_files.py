@@ -10,6 +10,8 @@ from tqdm import tqdm
 
 from rlvitals_service.errors import SetupError
 from rlvitals_service.importers import contents, formats
+from rlvitals_service.importers.following.stretches import Context, StretchReader
+from rlvitals_service.importers.following.text_tail import Line
 from rlvitals_service.importers.input_file import InputFile
 
 
@@ -128,6 +130,27 @@ def test_trl_without_a_bar_is_numbered_with_a_warning(saved, caplog):
     assert counted(path, "reward") == {1: 2, 3: 4}
     assert "line 2: no progress bar shows its step" in caplog.text
     assert "line 3 is cut off" in caplog.text
+
+
+def followed(path):
+    """Each reward and its step, as `watch` finds them when the lines come one at a time."""
+    reader = StretchReader(path, Context())
+    found = [reader.read([Line(*line)]) for line in InputFile(path).numbered_lines()]
+    rows = [row for each in found if each for row in each.rows]
+    return [(row.step, row.values["reward"]) for row in rows if "reward" in row.values]
+
+
+@pytest.mark.parametrize("mininterval", [0, 60])
+def test_trl_is_followed_at_the_right_steps(saved, launch, mininterval):
+    text = launch(range(1, 21), 20, every=2, eval_every=7, mininterval=mininterval)
+    assert followed(saved(text)) == [(step, step / 100) for step in range(2, 21, 2)]
+
+
+def test_trl_without_a_bar_is_never_followed_at_a_wrong_step(saved, caplog):
+    found = followed(saved("".join(f"{{'loss': 1, 'reward': {n}}}\n" for n in range(1, 9))))
+    assert found[0] == (1, 1)
+    assert all(step == reward for step, reward in found)
+    assert "line 8 was left out, as no progress bar shows its step" in caplog.text
 
 
 BOX = "┏━━━┳━━━┓\n┃ Metric ┃ Value ┃\n┡━━━╇━━━┩\n│ a/b │ 0.250000 │\n│ a/c… │ 1 │\n└───┴───┘\n"

@@ -48,6 +48,10 @@ class Stretch(InputFile):
     def numbered_lines(self) -> Iterator[tuple[int, str]]:
         return enumerate((line.text for line in self.content), 1)
 
+    @property
+    def is_part(self) -> bool:
+        return self.content[0].number > 1
+
     def at(self, line_number: int) -> str:
         return super().at(self.content[min(line_number, len(self.content)) - 1].number)
 
