@@ -25,11 +25,12 @@ RELATED_STEPS = 25
 
 
 class NamedCause(msgspec.Struct, frozen=True):
-    """One finding of a diagnosis of rollouts."""
+    """One finding of a diagnosis of rollouts. `where` is the slice that it is confined to."""
 
     cause: str
     evidence: str
     fix: str
+    where: dict[str, str] = {}
 
 
 class FirstReport(msgspec.Struct, frozen=True):

@@ -130,7 +130,7 @@ class CauseNamer:
         latest = new_alert(rule, said, arrival.run, arrival.role, history.attempt, max(steps), now)
         if said.is_harmless:
             latest.severity = "info"
-            latest.initial = FirstReport("info", latest.message, [])
+            latest.initial = FirstReport("info", latest.message, latest.suspects)
             if alert and not is_aside(alert):  # The fault has gone, and what is left may be normal.
                 self._lifecycle.update(alert, AlertUpdate("recovered"), now, latest.step)
                 self._lifecycle.settle(now)

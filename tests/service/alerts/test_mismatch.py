@@ -72,6 +72,17 @@ def test_a_launch_fault_is_named_within_three_steps(run, count):
     assert "cause: temperature" in headline(run.notifications[-1])
 
 
+def test_the_sampler_that_a_fault_is_confined_to_is_the_suspect(store):
+    run = Run(store)
+    for step in range(3):
+        responses = sample(run.draws) + sample(run.draws, temperature=0.7)
+        for row, response in enumerate(responses):
+            response.index, response.labels = row, {"sampler": "ab"[row // 16]}
+        store.upload(step, responses)
+    (alert,) = run.of("mismatch")
+    assert (alert.cause, alert.suspects) == ("temperature", [{"sampler": "b"}])
+
+
 def test_a_shift_replaces_the_advice_to_check_the_temperature(run):
     run.train(4, shift=1)
     assert {(alert.rule, alert.cause) for alert in run.alerts()} == {

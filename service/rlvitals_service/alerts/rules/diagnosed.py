@@ -51,7 +51,7 @@ class MismatchRule(Rule):
         is_ambiguous = {*AMBIGUOUS_CAUSES} <= names
         unexpected = self.unexpected(names)
         causes = [
-            NamedCause(each.cause, each.evidence, each.fix)
+            NamedCause(each.cause, each.evidence, each.fix, each.where)
             for each in found.findings
             if each.cause in unexpected
         ]
@@ -88,7 +88,7 @@ class MismatchRule(Rule):
         others = [each.cause for each in verdict.causes if each is not named]
         if confirmed := [cause for cause in others if history.is_confirmed(cause)]:
             evidence = f"{named.evidence} Also possible: {', '.join(confirmed)}."
-            named = NamedCause(named.cause, evidence, named.fix)
+            named = NamedCause(named.cause, evidence, named.fix, named.where)
         return Explanation(
             metric="k3",
             value=verdict.k3 if verdict.has_sampler else None,
@@ -96,6 +96,7 @@ class MismatchRule(Rule):
             first_step=history.streaks[kind].first_step,
             summary=" ".join(sentences),
             advice="",
+            suspects=[named.where] if named.where else [],
             is_harmless=is_harmless,
             cause=named,
         )
