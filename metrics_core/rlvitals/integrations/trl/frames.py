@@ -7,7 +7,8 @@ so they are the ones that it trained with, whatever the loss type, and nothing i
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from types import CodeType, FrameType
+from contextlib import suppress
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from rlvitals.integrations.patching import HookRun, PatchedCall, Patcher
@@ -26,10 +27,22 @@ def method_code(trainer: Any, base: type, name: str, *, uses: Iterable[str]) -> 
         raise TRL.unsupported(f"{base.__name__}.{name} does not use {', '.join(gone)}")
     classes = type(trainer).__mro__
     for subclass in classes[: classes.index(base)]:
-        override = getattr(inspect.unwrap(vars(subclass).get(name, code)), "__code__", None)
-        if override and name not in override.co_names:
+        override = inspect.unwrap(vars(subclass).get(name, code))
+        if inspect.isfunction(override) and not _calls_inherited(override, name):
             raise TRL.unsupported(f"{subclass.__name__}.{name} does not call {base.__name__}'s")
     return code
+
+
+def _calls_inherited(override: FunctionType, name: str) -> bool:
+    """By name, as with `super()`, or through a closure, as Unsloth's wrappers do."""
+    if name in override.__code__.co_names:
+        return True
+    for cell in override.__closure__ or ():
+        with suppress(ValueError):  # The cell is empty.
+            held = cell.cell_contents
+            if inspect.isfunction(held) and held is not override and held.__name__ == name:
+                return True
+    return False
 
 
 def calling_frame(code: CodeType) -> FrameType | None:
