@@ -4,7 +4,7 @@ import re
 from importlib import metadata
 
 TESTED = {
-    "trl": ("1.12", "1.20"),
+    "trl": ("0.26", "1.12", "1.20"),
     "ms-swift": ("4.6",),
     "unsloth": ("2026.10",),
     "verl": ("0.9.1",),
