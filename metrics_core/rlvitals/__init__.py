@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rlvitals.client.reader import Client
     from rlvitals.corrections.config import Correction, Reject, Weights
     from rlvitals.diagnosis import Diagnosis, diagnose
     from rlvitals.integrations.trl import attach
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from rlvitals.tensors.policy import policy_stats
 
 __all__ = [
+    "Client",
     "Correction",
     "Diagnosis",
     "Guard",
@@ -50,6 +52,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "Client": "client.reader",
     "Correction": "corrections.config",
     "Diagnosis": "diagnosis",
     "Guard": "reporting.guard",

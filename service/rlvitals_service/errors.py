@@ -1,8 +1,4 @@
-"""The failures that users are told about, each with a message that names the cause and the cure."""
-
-
-class SetupError(Exception):
-    """A command can't do what it was asked. The message is printed without a traceback."""
+"""Why the sidecar can't take a request. Each message names the cause and the cure."""
 
 
 class UnavailableError(Exception):

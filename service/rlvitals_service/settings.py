@@ -21,11 +21,11 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
+from rlvitals.errors import SetupError
 from rlvitals.wire import DEFAULT_PORT, MAX_INTEGER
 from rlvitals_service.alerts.config import AlertConfig
 from rlvitals_service.config_section import suggest
 from rlvitals_service.decoding import decode
-from rlvitals_service.errors import SetupError
 from rlvitals_service.notify.endpoint import SecretUrl, check_url
 from rlvitals_service.notify.receivers import AnyReceiverConfig
 from rlvitals_service.notify.receivers.alertmanager import AlertmanagerConfig

@@ -4,7 +4,7 @@ import gzip
 from contextlib import closing
 from pathlib import Path
 
-from rlvitals_service.client import Client
+from rlvitals.client.connection import SidecarConnection
 from rlvitals_service.importers.following.journal import Journal
 from rlvitals_service.importers.following.watcher import Watcher
 from rlvitals_service.importers.input_file import InputFile
@@ -20,7 +20,9 @@ def test_a_stored_journal_is_delivered_and_continued(new_sidecar, tmp_path):
     log.write_text("".join(f"step:{n} - actor/entropy:{n}\n" for n in (1, 2, 3)))
     with closing(Journal(tmp_path / "journal.db")) as journal:
         assert (journal.count_unsent(), journal.state.text.lines) == (2, 2)
-        watcher = Watcher(InputFile(log), None, NO_NAME_MAP, Client(sidecar.url), journal)
+        watcher = Watcher(
+            InputFile(log), None, NO_NAME_MAP, SidecarConnection(sidecar.url), journal
+        )
         with closing(watcher):
             while watcher.turn():
                 pass

@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import urllib3
 
+from rlvitals.errors import SetupError
 from rlvitals_service import settings
-from rlvitals_service.errors import SetupError
 from tests.support.needs import PATIENCE, eventually
 
 

@@ -11,8 +11,8 @@ from contextlib import suppress
 
 import uvicorn
 
+from rlvitals.errors import SetupError
 from rlvitals_service.api.app import create_app
-from rlvitals_service.errors import SetupError
 from rlvitals_service.settings import Settings
 from rlvitals_service.sidecar import Sidecar
 

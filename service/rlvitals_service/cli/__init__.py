@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from rlvitals.errors import SetupError
 from rlvitals.text import plain
 from rlvitals_service.cli import alerts, grafana
 from rlvitals_service.cli.backtest import backtest
@@ -20,7 +21,6 @@ from rlvitals_service.cli.show import show
 from rlvitals_service.cli.sync import sync
 from rlvitals_service.cli.watch import watch
 from rlvitals_service.cli.whatif import whatif
-from rlvitals_service.errors import SetupError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)

@@ -10,11 +10,11 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from rlvitals.client.connection import SidecarConnection
+from rlvitals.errors import SetupError
 from rlvitals.text import plain
 from rlvitals_service.alerts.wording import ENDINGS, way_back
 from rlvitals_service.cli.options import AsJson, Token, Url, print_json
-from rlvitals_service.client import Client
-from rlvitals_service.errors import SetupError
 
 app = typer.Typer()
 
@@ -38,7 +38,7 @@ def list_alerts(
         if any(source.name == "COMMANDLINE" for source in sources):
             raise SetupError(f"Put the options after `alerts {command}`.")
         return
-    client = Client(url, token)
+    client = SidecarConnection(url, token)
     if run is not None:
         client.get("/v1/runs", run=run)  # A mistyped name must not pass for a run without alerts.
     alerts = client.get("/v1/alerts", run=run)["alerts"]
@@ -60,7 +60,7 @@ def ack(
 ) -> None:
     """Mark an alert as seen, for everyone who reads it. That lapses if it gets worse."""
     method = "DELETE" if undo else "POST"
-    print_alerts([Client(url, token).call(method, f"/v1/alerts/{alert_id}/acknowledge")])
+    print_alerts([SidecarConnection(url, token).call(method, f"/v1/alerts/{alert_id}/acknowledge")])
 
 
 @app.command()
@@ -72,7 +72,7 @@ def mute(
 ) -> None:
     """Keep an alert's rule from notifying on that run. It still fires."""
     path = f"/v1/alerts/{alert_id}/mute"
-    print_alerts([Client(url, token).call("POST", path, seconds=3600 * hours)])
+    print_alerts([SidecarConnection(url, token).call("POST", path, seconds=3600 * hours)])
 
 
 @app.command("test")
@@ -96,7 +96,7 @@ def send_sample(
         )
         answer = msgspec.to_builtins(sample.send(built))
     else:
-        answer = Client(url, token).call("POST", "/v1/alerts/test")
+        answer = SidecarConnection(url, token).call("POST", "/v1/alerts/test")
     if not (outcomes := answer["receivers"]):
         raise SetupError(
             "There are no receivers. Set alertmanager_url, slack_url, webhook_url or wandb_project."

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from rlvitals.client.connection import SidecarConnection
+from rlvitals.errors import SetupError
 from rlvitals.text import plain
 from rlvitals_service.cli.alerts import print_alerts
 from rlvitals_service.cli.options import AsJson, Encoding, MappedNames, Token, Url, print_json
 from rlvitals_service.cli.serve import Config
-from rlvitals_service.client import Client
-from rlvitals_service.errors import SetupError
 
 if TYPE_CHECKING:
     from rlvitals_service.alerts.config import AlertConfig
@@ -59,7 +59,9 @@ def backtest(
     else:
         body = {"run": source, "alerts": rules.model_dump(exclude_unset=True) if config else None}
         try:
-            results = [Client(url, token, timeout=3600).call("POST", "/v1/backtest", body)]
+            results = [
+                SidecarConnection(url, token, timeout=3600).call("POST", "/v1/backtest", body)
+            ]
         except SetupError as error:
             raise SetupError(
                 f"{source!r} is not a file, so it was taken for a run. {error}"

@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
+from rlvitals.errors import SetupError
 from rlvitals_service.cli.serve import Config, DatabaseUrl, DataDir
-from rlvitals_service.errors import SetupError, UnavailableError
+from rlvitals_service.errors import UnavailableError
 
 
 def backup(

@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
+from rlvitals.errors import SetupError
 from rlvitals.wire import DEFAULT_PORT
 from rlvitals_service.cli.options import Token
 from rlvitals_service.cli.serve import DataDir
 from rlvitals_service.demo.scenario import FAULTS, FaultName
-from rlvitals_service.errors import SetupError
 
 
 def demo(

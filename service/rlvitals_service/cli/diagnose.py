@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+from rlvitals.client.connection import SidecarConnection
+from rlvitals.errors import SetupError
 from rlvitals.text import plain
 from rlvitals_service.cli.options import (
     AsJson,
@@ -16,8 +18,6 @@ from rlvitals_service.cli.options import (
     print_json,
 )
 from rlvitals_service.cli.serve import Config
-from rlvitals_service.client import Client
-from rlvitals_service.errors import SetupError
 
 
 def diagnose(
@@ -50,7 +50,7 @@ def diagnose(
     selection = {"role": role, "from": first, "to": last}
     # A run is often named after its output folder, so a folder is taken for a run.
     if len(sources) == 1 and not Path(sources[0]).is_file():
-        answer = _of_run(Client(url, token), sources[0], selection)
+        answer = _of_run(SidecarConnection(url, token), sources[0], selection)
     elif any(value is not None for value in selection.values()):
         raise SetupError(
             "--role, --from and --to are for a stored run. Leave them out, and name the files of "
@@ -69,7 +69,7 @@ def diagnose(
         raise typer.Exit(1)
 
 
-def _of_run(client: Client, run: str, selection: dict[str, Any]) -> dict[str, Any]:
+def _of_run(client: SidecarConnection, run: str, selection: dict[str, Any]) -> dict[str, Any]:
     try:
         answer: dict[str, Any] = client.get("/v1/diagnosis", run=run, **selection)
     except SetupError as error:

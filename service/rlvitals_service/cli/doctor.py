@@ -12,12 +12,12 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from rlvitals.client.connection import RefusedError, SidecarConnection
+from rlvitals.errors import SetupError
 from rlvitals.integrations import versions
 from rlvitals.reporting import files, folders
 from rlvitals.text import plain
 from rlvitals_service.cli.options import AsJson, Token, Url, print_json
-from rlvitals_service.client import Client, RefusedError
-from rlvitals_service.errors import SetupError
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 _LOW_DISK_BYTES = 2**30
@@ -63,7 +63,7 @@ def doctor(
 
 def _check_sidecar(url: str | None, token: str | None) -> Iterator[DoctorCheck]:
     try:
-        client = Client(url, token, timeout=10)
+        client = SidecarConnection(url, token, timeout=10)
         try:
             health = client.get("/healthz")
         except RefusedError as refusal:
@@ -83,7 +83,7 @@ def _check_sidecar(url: str | None, token: str | None) -> Iterator[DoctorCheck]:
             yield DoctorCheck(name, "ok", "Working.")
 
 
-def _check_token(client: Client) -> DoctorCheck:
+def _check_token(client: SidecarConnection) -> DoctorCheck:
     """Try a push and a read, to find out what the token allows."""
     allowed = []
     # An empty push is refused as invalid only once its token has passed, and stores nothing.

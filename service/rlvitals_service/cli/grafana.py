@@ -9,9 +9,9 @@ from urllib.parse import unquote
 import typer
 from urllib3.util import Url, parse_url
 
+from rlvitals.errors import SetupError
 from rlvitals.http import is_local
 from rlvitals.wire import DEFAULT_PORT
-from rlvitals_service.errors import SetupError
 
 app = typer.Typer(no_args_is_help=True, help="Work with a Grafana server.")
 

@@ -8,10 +8,10 @@ import typer
 from rich.console import Console
 from rich.progress import Progress, TaskID
 
+from rlvitals.client.connection import SidecarConnection
+from rlvitals.errors import SetupError
 from rlvitals.text import plain
 from rlvitals_service.cli.options import AsJson, Encoding, MappedNames, Token, Url, print_json
-from rlvitals_service.client import Client
-from rlvitals_service.errors import SetupError
 
 if TYPE_CHECKING:
     from rlvitals_service.importers.contents import ImportedRun
@@ -41,7 +41,7 @@ def import_file(
     from rlvitals_service.importers import contents
     from rlvitals_service.importers.name_map import NameMap
 
-    client = None if dry_run else Client(url, token)
+    client = None if dry_run else SidecarConnection(url, token)
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Reading", total=None)
@@ -69,7 +69,7 @@ def import_file(
 
 
 def _send(
-    client: Client, runs: list["ImportedRun"], progress: Progress, task: TaskID
+    client: SidecarConnection, runs: list["ImportedRun"], progress: Progress, task: TaskID
 ) -> dict[str, int]:
     """Send what the sidecar lacks, and return how many records were new in each run."""
     from rlvitals_service.importers import comparing, upload

@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 
 from rlvitals import wire
-from rlvitals_service.errors import SetupError
+from rlvitals.errors import SetupError
 from rlvitals_service.importers.contents import read_checked
 from rlvitals_service.importers.name_map import NO_NAME_MAP, NameMap
 from rlvitals_service.store import timeouts

@@ -14,11 +14,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rlvitals.client.connection import SidecarConnection
+from rlvitals.errors import SetupError
 from rlvitals.text import plain
 from rlvitals_service.alerts.phrases import duration
 from rlvitals_service.cli.options import AsJson, FirstStep, LastStep, Token, Url, print_json
-from rlvitals_service.client import Client
-from rlvitals_service.errors import SetupError
 
 STATE_COLOURS = {"running": "green", "silent": "red", "finished": "dim"}
 
@@ -30,7 +30,7 @@ class ExportFormat(str, Enum):
 
 def runs(as_json: AsJson = False, url: Url = None, token: Token = None) -> None:
     """List the runs, starting with the one that pushed last."""
-    client = Client(url, token)
+    client = SidecarConnection(url, token)
     found = client.get("/v1/runs")["runs"]
     alerts = client.get("/v1/alerts")["alerts"]
     firing = Counter(alert["run"] for alert in alerts if alert["state"] == "firing")
@@ -92,7 +92,7 @@ def export(
     is_jsonl = as_json or suffixes & {".json", ".jsonl", ".ndjson"}
     file_format = file_format or (ExportFormat.jsonl if is_jsonl else ExportFormat.csv)
     query = {"run": run, "format": file_format.value, "role": role, "from": first, "to": last}
-    with Client(url, token).open("GET", "/v1/export", **query) as reply:
+    with SidecarConnection(url, token).open("GET", "/v1/export", **query) as reply:
         if output is None:
             return shutil.copyfileobj(reply, sys.stdout.buffer)
         try:
@@ -124,7 +124,7 @@ def delete(
     token: Token = None,
 ) -> None:
     """Delete a run, with its alerts and rollouts, for good."""
-    client = Client(url, token)
+    client = SidecarConnection(url, token)
     [found] = client.get("/v1/runs", run=run)["runs"]
     if not yes:
         is_running = found["state"] == "running"

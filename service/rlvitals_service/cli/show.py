@@ -15,13 +15,13 @@ from rich.table import Table
 from rich.text import Text
 
 from rlvitals import catalog
+from rlvitals.client.connection import RefusedError, SidecarConnection
+from rlvitals.errors import SetupError
 from rlvitals.text import plain
 from rlvitals_service.alerts import phrases
 from rlvitals_service.cli.alerts import describe_alerts, is_standing
 from rlvitals_service.cli.options import AsJson, Token, Url, print_json
 from rlvitals_service.cli.runs import STATE_COLOURS, ranks
-from rlvitals_service.client import Client, RefusedError
-from rlvitals_service.errors import SetupError
 
 _MAIN_METRICS = (*catalog.HEADLINE, "reward", "entropy", "response_length", "effective_sample_size")
 _BARS = "▁▂▃▄▅▆▇█"
@@ -45,7 +45,7 @@ def show(
     token: Token = None,
 ) -> None:
     """Summarise a run: its main metrics with sparklines, and its alerts."""
-    client, console = Client(url, token), Console()
+    client, console = SidecarConnection(url, token), Console()
     if not follow:
         summary = _summarise(client, run, metric)
         return print_json(summary) if as_json else console.print(_render(summary))
@@ -62,7 +62,7 @@ def show(
     return None
 
 
-def _follow(client: Client, run: str, wanted: list[str] | None) -> Iterator[Json]:
+def _follow(client: SidecarConnection, run: str, wanted: list[str] | None) -> Iterator[Json]:
     """Each summary that differs from the one before. Polling goes on while the sidecar restarts."""
     summary = _summarise(client, run, wanted)
     yield summary
@@ -84,7 +84,7 @@ def _has_ended(summary: Json) -> bool:
     return raised or summary["state"] == "finished"
 
 
-def _summarise(client: Client, run: str, wanted: list[str] | None) -> Json:
+def _summarise(client: SidecarConnection, run: str, wanted: list[str] | None) -> Json:
     [found] = client.get("/v1/runs", run=run)["runs"]
     present = [(name, role["role"]) for role in found["roles"] for name in role["metrics"]]
     names = [name for name, _ in present]
@@ -106,7 +106,7 @@ def _summarise(client: Client, run: str, wanted: list[str] | None) -> Json:
     }
 
 
-def _metric_row(client: Client, run: str, name: str, role: str) -> Json | None:
+def _metric_row(client: SidecarConnection, run: str, name: str, role: str) -> Json | None:
     """A metric's downsampled history, and its latest step that is no longer open."""
 
     def points(**query: Any) -> list[Json]:

@@ -11,6 +11,7 @@ import msgspec
 import typer
 
 from rlvitals import wire
+from rlvitals.errors import SetupError
 from rlvitals.http import Backoff
 from rlvitals.reporting import files, folders, rollout_spool
 from rlvitals.reporting.delivery import PushFields, SenderDelivery
@@ -18,7 +19,6 @@ from rlvitals.reporting.transport import Failed, Refused, Transport
 from rlvitals.text import plain
 from rlvitals.warn_once import WarnOnce
 from rlvitals_service.cli.options import AsJson, Token, Url, print_json
-from rlvitals_service.errors import SetupError
 
 _TRIES = 5
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from rlvitals.client.connection import SidecarConnection
+from rlvitals.errors import SetupError
 from rlvitals.text import plain
 from rlvitals_service.cli.options import Encoding, MappedNames, Token, Url
-from rlvitals_service.client import Client
-from rlvitals_service.errors import SetupError
 
 if TYPE_CHECKING:
     from rlvitals_service.importers.following.watcher import Watcher
@@ -51,7 +51,7 @@ def watch(
 
     if run is not None and (problem := name_problem(run)):
         raise SetupError(f"--run: {problem}")
-    client, name_map = Client(url, token), NameMap.parse(mapped)
+    client, name_map = SidecarConnection(url, token), NameMap.parse(mapped)
     _print_log_messages()
     with closing(journal.Journal(journal.default_path(path, run, client.url))) as kept:
         if from_start:

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from rlvitals.client.connection import SidecarConnection
 from rlvitals.text import plain
 from rlvitals_service.cli.options import (
     AsJson,
@@ -14,7 +15,6 @@ from rlvitals_service.cli.options import (
     Url,
     print_json,
 )
-from rlvitals_service.client import Client
 
 
 def whatif(
@@ -35,7 +35,7 @@ def whatif(
     """Show what another rejection threshold would have done to a stored run."""
     query = {"criterion": criterion, "threshold": threshold, "rate": rate, "of": of}
     steps = {"run": run, "role": role, "from": first, "to": last}
-    answer = Client(url, token).get("/v1/whatif", **steps, **query)
+    answer = SidecarConnection(url, token).get("/v1/whatif", **steps, **query)
     if as_json:
         return print_json(answer)
     if (found := answer["threshold"]) is None:

@@ -3,13 +3,13 @@
 from itertools import count
 from typing import Any
 
-from rlvitals_service.client import Client, RefusedError
-from rlvitals_service.errors import SetupError
+from rlvitals.client.connection import RefusedError, SidecarConnection
+from rlvitals.errors import SetupError
 
 Json = dict[str, Any]
 
 
-class DemoClient(Client):
+class DemoClient(SidecarConnection):
     def is_reachable(self) -> bool:
         """Whether a server answers at the address, even if with a refusal."""
         try:

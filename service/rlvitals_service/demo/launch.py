@@ -10,11 +10,11 @@ from pathlib import Path
 
 import msgspec
 
+from rlvitals.errors import SetupError
 from rlvitals_service.demo.client import DemoClient
 from rlvitals_service.demo.processes import ChildProcess, Interrupted, StopSignals, stop
 from rlvitals_service.demo.scenario import RANKS, DemoJob, Fault
 from rlvitals_service.demo.terminal import Narrator, print_comparison, say
-from rlvitals_service.errors import SetupError
 
 _HOST = "127.0.0.1"
 _WATCHABLE_STEP_SECONDS = 0.5

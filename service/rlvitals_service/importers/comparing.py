@@ -8,8 +8,8 @@ from itertools import chain
 from msgspec.structs import replace
 
 from rlvitals import catalog, wire
+from rlvitals.errors import SetupError
 from rlvitals.summary import Summary, merge_named
-from rlvitals_service.errors import SetupError
 from rlvitals_service.importers.contents import ImportedRun, RecordSource, SourcedRecord, source_of
 from rlvitals_service.importers.spilling import SpillingList
 

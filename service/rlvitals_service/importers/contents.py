@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rlvitals import wire
 from rlvitals.dialects import normalise
-from rlvitals_service.errors import SetupError
+from rlvitals.errors import SetupError
 from rlvitals_service.importers import formats
 from rlvitals_service.importers.input_file import error_at
 from rlvitals_service.importers.name_map import NO_NAME_MAP, NameMap

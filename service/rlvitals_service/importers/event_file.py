@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rlvitals_service.errors import SetupError
+from rlvitals.errors import SetupError
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rlvitals_service.errors import SetupError
+from rlvitals.errors import SetupError
 from rlvitals_service.importers import delimited, json_rows, push_lines, tensorboard
 from rlvitals_service.importers.console import (
     boxes,

@@ -14,8 +14,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
+from rlvitals.errors import SetupError
 from rlvitals_service.decoding import detect_encoding
-from rlvitals_service.errors import SetupError
 from rlvitals_service.importers.event_file import DamagedEventError, whole_events
 
 _HEAD_LINES = 100
@@ -26,7 +26,7 @@ _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 logger = logging.getLogger(__name__)
 
 
-class Place(str):
+class FilePlace(str):
     """A line of a file, as a message names it."""
 
     line: int
@@ -84,7 +84,7 @@ class InputFile:
         return list(islice(filled, _HEAD_LINES))
 
     def at(self, line_number: int) -> str:
-        place = Place(f"{self.path}, line {line_number}")
+        place = FilePlace(f"{self.path}, line {line_number}")
         place.line = line_number
         return place
 

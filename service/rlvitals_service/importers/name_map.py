@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from rlvitals import catalog, dialects, wire
 from rlvitals.dialects.dialect import EVAL_MARK, Converted, one_minus, without_train
+from rlvitals.errors import SetupError
 from rlvitals_service.config_section import suggest
-from rlvitals_service.errors import SetupError
 
 _ONE_MINUS = "1-"
 

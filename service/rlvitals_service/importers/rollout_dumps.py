@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from rlvitals import wire
+from rlvitals.errors import SetupError
 from rlvitals.rollouts import Response, Rollouts
 from rlvitals.stats import is_per_sequence
-from rlvitals_service.errors import SetupError
 from rlvitals_service.importers import json_text
 from rlvitals_service.importers.input_file import InputFile, error_at
 

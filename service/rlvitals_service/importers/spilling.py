@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
-from rlvitals_service.errors import SetupError
+from rlvitals.errors import SetupError
 
 _BYTES_IN_MEMORY = 2**21
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rlvitals_service.errors import SetupError
+from rlvitals.errors import SetupError
 from rlvitals_service.importers.input_file import InputFile
 from rlvitals_service.importers.rows import LoggedRow, LoggedRows
 from rlvitals_service.importers.tables import STEP_COLUMNS

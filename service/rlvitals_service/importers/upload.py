@@ -7,8 +7,8 @@ from time import monotonic, sleep
 import msgspec
 
 from rlvitals import wire
+from rlvitals.client.connection import RefusedError, SidecarConnection
 from rlvitals.http import Backoff
-from rlvitals_service.client import Client, RefusedError
 from rlvitals_service.importers.contents import ImportedRun, RecordSource, SourcedRecord
 from rlvitals_service.importers.spilling import SpillingList
 
@@ -18,7 +18,9 @@ _BATCH_RECORDS = 2000
 _GIVE_UP_SECONDS = 300
 
 
-def stored(client: Client, run: str, first_step: int | None = None) -> Iterator[wire.Push]:
+def stored(
+    client: SidecarConnection, run: str, first_step: int | None = None
+) -> Iterator[wire.Push]:
     """The records that the sidecar holds under this name."""
     query = {"run": run, "format": "jsonl", "from": first_step}
     try:
@@ -52,7 +54,7 @@ def batches(run: ImportedRun, entries: SpillingList[SourcedRecord]) -> Iterator[
             size = count = 0
 
 
-def send(client: Client, push: wire.Push) -> wire.Reply:
+def send(client: SidecarConnection, push: wire.Push) -> wire.Reply:
     """Push, waiting while the sidecar is busy."""
     body = msgspec.json.encode(push)
     deadline = monotonic() + _GIVE_UP_SECONDS

@@ -12,8 +12,8 @@ import urllib3
 from pydantic import AfterValidator, Field, SecretStr
 from urllib3.util import parse_url
 
+from rlvitals.errors import SetupError
 from rlvitals.http import connect, retry_after_seconds
-from rlvitals_service.errors import SetupError
 from rlvitals_service.notify.receiver import DeliveryError, Identifier, ReceiverConfig
 
 _TIMEOUT = urllib3.Timeout(connect=5, read=10)

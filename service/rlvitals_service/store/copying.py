@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from rlvitals_service.errors import SetupError
+from rlvitals.errors import SetupError
 from rlvitals_service.store import schema
 from rlvitals_service.store.database import Database, Transaction
 from rlvitals_service.store.lease import LEASE_COUNTER

@@ -14,7 +14,8 @@ import sqlalchemy as sa
 from sqlalchemy import bindparam
 from sqlalchemy.dialects import postgresql, sqlite
 
-from rlvitals_service.errors import DiskFullError, SetupError, UnavailableError
+from rlvitals.errors import SetupError
+from rlvitals_service.errors import DiskFullError, UnavailableError
 from rlvitals_service.store import faults, migrations, schema
 
 SQLITE_FILE = "rlvitals.db"

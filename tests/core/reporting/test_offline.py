@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from rlvitals.errors import SetupError
 from rlvitals.reporting import files
 from rlvitals.reporting import spool as spooling
 from rlvitals_service import cli
-from rlvitals_service.errors import SetupError
 from tests.core.reporting.stub import each_once, log_steps, means, trainer, until_spooled
 
 

@@ -5,11 +5,11 @@ from functools import partial
 import msgspec
 import pytest
 
+from rlvitals.errors import SetupError
 from rlvitals_service import settings
 from rlvitals_service.alerts.backtest import replay
 from rlvitals_service.alerts.runner import Alerter
 from rlvitals_service.clock import ListeningClock
-from rlvitals_service.errors import SetupError
 from rlvitals_service.notify import outbox
 from rlvitals_service.notify.receivers import build as build_receivers
 from tests.support.alertmanager import Inbox

@@ -15,8 +15,8 @@ import pytest
 import urllib3
 
 from rlvitals import wire
-from rlvitals_service.client import Client
-from rlvitals_service.errors import SetupError
+from rlvitals.client.connection import SidecarConnection
+from rlvitals.errors import SetupError
 from rlvitals_service.intake import limits
 from tests.support.alertmanager import Inbox
 from tests.support.browser import chromium
@@ -120,7 +120,7 @@ def test_a_reporter_pushes_over_tls_with_a_token(tmp_path):
             found = http.request("GET", f"{url}/v1/series?run=r&metric=a").json()
             for address, cure in ((url, "SSL_CERT_FILE"), (url.replace("s:", ":"), "https://")):
                 with pytest.raises(SetupError, match=f"[.] .*{cure}"):
-                    Client(address).get("/v1/runs")
+                    SidecarConnection(address).get("/v1/runs")
         finally:
             process.terminate()
     assert found["series"][0]["points"][0]["mean"] == 5

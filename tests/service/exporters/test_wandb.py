@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import wandb
 
-from rlvitals_service.errors import SetupError
+from rlvitals.errors import SetupError
 from rlvitals_service.exporters.wandb import run as wandb_run
 from rlvitals_service.exporters.wandb import sdk
 from rlvitals_service.exporters.wandb.exporter import WandbExporter

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from rlvitals import dialects
+from rlvitals.errors import SetupError
 from rlvitals.integrations.own_log import read_log
-from rlvitals_service.errors import SetupError
 from rlvitals_service.importers import comparing, contents, formats
 
 # A name in a log, the role and name that the first release gave it, and those of its copy.

@@ -7,9 +7,9 @@ import tracemalloc
 import pytest
 from typer.testing import CliRunner
 
+from rlvitals.errors import SetupError
 from rlvitals_service.cli import app
 from rlvitals_service.decoding import decode
-from rlvitals_service.errors import SetupError
 from rlvitals_service.importers import formats
 
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]

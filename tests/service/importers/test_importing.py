@@ -7,10 +7,10 @@ import msgspec
 import pytest
 from typer.testing import CliRunner
 
+from rlvitals.client.connection import RefusedError, SidecarConnection
+from rlvitals.errors import SetupError
 from rlvitals_service.cli import app
 from rlvitals_service.cli.importing import import_file
-from rlvitals_service.client import Client, RefusedError
-from rlvitals_service.errors import SetupError
 from rlvitals_service.importers import comparing, contents, upload
 from tests.support.needs import eventually
 
@@ -170,7 +170,7 @@ def test_a_large_run_goes_in_small_pushes_of_which_the_last_closes(tmp_path):
 
 
 def test_a_busy_sidecar_is_waited_for(sidecar, run, load, monkeypatch):
-    call, pauses = Client.call, []
+    call, pauses = SidecarConnection.call, []
 
     def busy_twice(*arguments):
         reply = call(*arguments)
@@ -178,7 +178,7 @@ def test_a_busy_sidecar_is_waited_for(sidecar, run, load, monkeypatch):
             raise RefusedError(503, {"error": "busy"})
         return reply
 
-    monkeypatch.setattr(Client, "call", busy_twice)
+    monkeypatch.setattr(SidecarConnection, "call", busy_twice)
     monkeypatch.setattr(upload, "sleep", pauses.append)
     load("step,a\n1,5\n")
     assert (pauses, sums(sidecar, run, "a")) == ([2, 4], {1: (5, 1)})

@@ -8,11 +8,11 @@ import pytest
 import typer
 
 from rlvitals import catalog, dialects
+from rlvitals.errors import SetupError
 from rlvitals.integrations.own_log import read_log
 from rlvitals_service.alerts.coverage import coverage
 from rlvitals_service.cli.backtest import backtest
 from rlvitals_service.cli.importing import import_file
-from rlvitals_service.errors import SetupError
 from rlvitals_service.importers import comparing, contents, formats
 from rlvitals_service.importers.name_map import NameMap
 

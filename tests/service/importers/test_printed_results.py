@@ -2,7 +2,7 @@
 
 import pytest
 
-from rlvitals_service.errors import SetupError
+from rlvitals.errors import SetupError
 from rlvitals_service.importers import formats
 from rlvitals_service.importers.following.stretches import Context, StretchReader
 from rlvitals_service.importers.following.text_tail import Line

@@ -12,7 +12,7 @@ import pytest
 from tensorboard.summary import Writer
 from torch.utils.tensorboard import SummaryWriter
 
-from rlvitals_service.errors import SetupError
+from rlvitals.errors import SetupError
 from rlvitals_service.importers import comparing, contents, spilling, upload
 
 SAMPLES = Path(__file__).parent / "samples"

@@ -8,7 +8,7 @@ import pytest
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from rlvitals_service.errors import SetupError
+from rlvitals.errors import SetupError
 from rlvitals_service.importers import contents, formats
 from rlvitals_service.importers.following.stretches import Context, StretchReader
 from rlvitals_service.importers.following.text_tail import Line

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from rlvitals.client.connection import SidecarConnection
+from rlvitals.errors import SetupError
 from rlvitals_service.cli.importing import import_file
-from rlvitals_service.client import Client
-from rlvitals_service.errors import SetupError
 from rlvitals_service.importers import upload
 from rlvitals_service.importers.following.journal import Journal
 from rlvitals_service.importers.following.watcher import Watcher
@@ -37,7 +37,7 @@ class Following:
         """As after a kill: it is given no chance to finish."""
         self.close()
         self.journal = Journal(self.folder / "journal.db")
-        client = Client(url or self.sidecar.url)
+        client = SidecarConnection(url or self.sidecar.url)
         self.watcher = Watcher(InputFile(self.path), self.run, NO_NAME_MAP, client, self.journal)
 
     def close(self):
@@ -66,7 +66,9 @@ class Following:
         return {point["step"]: point["sum"] for point in points}
 
     def attempts(self):
-        return {push.attempt for push in upload.stored(Client(self.sidecar.url), self.run)}
+        return {
+            push.attempt for push in upload.stored(SidecarConnection(self.sidecar.url), self.run)
+        }
 
 
 @pytest.fixture
@@ -218,14 +220,14 @@ def test_values_are_kept_for_an_absent_sidecar_although_the_file_is_gone(followi
 
 def test_a_lost_reply_counts_nothing_twice(following, monkeypatch):
     following.write(lines(1))
-    call = Client.call
+    call = SidecarConnection.call
 
     def lose_reply(*arguments):
         call(*arguments)
         monkeypatch.undo()
         raise SetupError("The reply broke off.")
 
-    monkeypatch.setattr(Client, "call", lose_reply)
+    monkeypatch.setattr(SidecarConnection, "call", lose_reply)
     following.write(lines(2))
     assert following.journal.count_unsent() == 1
     eventually(lambda: following.poll() or not following.journal.count_unsent())

@@ -16,9 +16,9 @@ import requests
 from aiosmtpd.controller import Controller
 from typer.testing import CliRunner
 
+from rlvitals.errors import SetupError
 from rlvitals_service.alerts.model import Alert, Notification
 from rlvitals_service.cli import app
-from rlvitals_service.errors import SetupError
 from rlvitals_service.notify.receiver import DeliveryError, ReceiverContext
 from rlvitals_service.notify.receivers.apprise import AppriseConfig
 from tests.support.needs import free_port

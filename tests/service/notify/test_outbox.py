@@ -6,9 +6,9 @@ from datetime import datetime
 
 import pytest
 
+from rlvitals.errors import SetupError
 from rlvitals_service import settings
 from rlvitals_service.alerts import storage
-from rlvitals_service.errors import SetupError
 from rlvitals_service.notify import outbox, receivers
 from tests.support.alertmanager import Alertmanager, Inbox
 from tests.support.needs import eventually, free_port

@@ -2,7 +2,7 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
-from rlvitals_service.errors import SetupError
+from rlvitals.errors import SetupError
 from rlvitals_service.store import migrations, schema
 
 

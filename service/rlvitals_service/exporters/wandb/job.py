@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from rlvitals.errors import SetupError
 from rlvitals.http import Backoff
-from rlvitals_service.errors import SetupError
 from rlvitals_service.exporters.wandb.run import RunExport
 from rlvitals_service.notify.receiver import RunDeliveryError, WandbAlert
 from rlvitals_service.worker import Throttle

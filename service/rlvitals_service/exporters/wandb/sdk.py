@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rlvitals_service.errors import SetupError
+from rlvitals.errors import SetupError
 from rlvitals_service.exporters.wandb.progress import HistoryRow
 from rlvitals_service.notify.receiver import RunDeliveryError, WandbAlert
 

@@ -9,9 +9,9 @@ import msgspec
 from msgspec.structs import replace
 
 from rlvitals import wire
+from rlvitals.client.connection import SidecarConnection
+from rlvitals.errors import SetupError
 from rlvitals.http import Backoff
-from rlvitals_service.client import Client
-from rlvitals_service.errors import SetupError
 from rlvitals_service.importers import comparing, upload
 from rlvitals_service.importers.contents import ImportedRun
 from rlvitals_service.importers.following.journal import Journal, WatchedRole
@@ -27,7 +27,7 @@ _decode = msgspec.json.Decoder(wire.Push).decode
 class Delivery:
     """A record leaves the journal once the sidecar has it. Its `seq` makes a repeat harmless."""
 
-    def __init__(self, client: Client, journal: Journal) -> None:
+    def __init__(self, client: SidecarConnection, journal: Journal) -> None:
         self._client, self._journal = client, journal
         self._compared: set[str] = set()
         self._backoff: Backoff | None = None

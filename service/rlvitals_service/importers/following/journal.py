@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from rlvitals import wire
+from rlvitals.errors import SetupError
 from rlvitals.reporting import files
-from rlvitals_service.errors import SetupError
 from rlvitals_service.importers.following.event_tail import EventPosition
 from rlvitals_service.importers.following.live_rows import RunProgress
 from rlvitals_service.importers.following.stretches import Context

@@ -8,7 +8,7 @@ from itertools import pairwise
 import msgspec
 
 from rlvitals import dialects
-from rlvitals_service.errors import SetupError
+from rlvitals.errors import SetupError
 from rlvitals_service.importers import rows
 from rlvitals_service.importers.name_map import NameMap
 from rlvitals_service.importers.rows import LocatedPush, LoggedRow, LoggedRows

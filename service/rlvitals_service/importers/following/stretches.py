@@ -7,10 +7,10 @@ from pathlib import Path
 
 import msgspec
 
-from rlvitals_service.errors import SetupError
+from rlvitals.errors import SetupError
 from rlvitals_service.importers import formats, tensorboard
 from rlvitals_service.importers.following.text_tail import Line
-from rlvitals_service.importers.input_file import InputFile, Place, PlacedError
+from rlvitals_service.importers.input_file import FilePlace, InputFile, PlacedError
 from rlvitals_service.importers.rows import LocatedPush, LoggedRows
 
 _KEPT_ROWS = 3
@@ -154,7 +154,7 @@ def _warn(errors: list[str]) -> None:
 
 def _line_of(where: str, lines: list[Line]) -> int:
     """A single line of JSON is read as a document, whose places are not lines."""
-    if isinstance(where, Place):
+    if isinstance(where, FilePlace):
         return where.line
     return next((line for line in reversed(lines) if line.text.strip()), lines[-1]).number
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 import msgspec
 
 from rlvitals import dialects, wire
-from rlvitals_service.client import Client
+from rlvitals.client.connection import SidecarConnection
+from rlvitals.errors import SetupError
 from rlvitals_service.decoding import decode
-from rlvitals_service.errors import SetupError
 from rlvitals_service.importers import contents, formats, tensorboard
 from rlvitals_service.importers.following import live_rows
 from rlvitals_service.importers.following.delivery import Delivery
@@ -36,7 +36,12 @@ class Watcher:
     """Follows one file or folder. `run` renames its only run, or picks one of several."""
 
     def __init__(
-        self, file: InputFile, run: str | None, name_map: NameMap, client: Client, journal: Journal
+        self,
+        file: InputFile,
+        run: str | None,
+        name_map: NameMap,
+        client: SidecarConnection,
+        journal: Journal,
     ) -> None:
         self._file, self._run, self._journal = file, run, journal
         self._name_map = name_map

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import SecretStr
 
+from rlvitals.errors import SetupError
 from rlvitals_service.alerts.model import Notification
-from rlvitals_service.errors import SetupError
 from rlvitals_service.notify import endpoint
 from rlvitals_service.notify.message import details, headline
 from rlvitals_service.notify.receiver import (

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
+from rlvitals.errors import SetupError
 from rlvitals_service.alerts.model import Notification
-from rlvitals_service.errors import SetupError
 from rlvitals_service.notify.message import details, headline
 from rlvitals_service.notify.receiver import (
     DeliveryError,

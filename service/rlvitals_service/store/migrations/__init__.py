@@ -8,7 +8,7 @@ from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
-from rlvitals_service.errors import SetupError
+from rlvitals.errors import SetupError
 
 VERSION_TABLE = "rlvitals_version"
 

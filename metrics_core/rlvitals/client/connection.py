@@ -1,4 +1,4 @@
-"""How the commands talk to a running sidecar."""
+"""How the commands and `Client` talk to a running sidecar."""
 
 import json
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ from urllib.parse import urlencode
 
 import urllib3
 
+from rlvitals.errors import SetupError
 from rlvitals.reporting.transport import Transport
-from rlvitals_service.errors import SetupError
 
 
 class RefusedError(SetupError):
@@ -22,10 +22,17 @@ class RefusedError(SetupError):
         self.answer = answer
 
 
-class Client:
-    """Finds the sidecar as a reporter would. Every failure is a `SetupError`."""
+class SidecarConnection:
+    """Every failure is a `SetupError`. Its cure calls the sidecar's address by `url_option`."""
 
-    def __init__(self, url: str | None = None, token: str | None = None, timeout: float = 60):
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        timeout: float = 60,
+        url_option: str = "--url",
+    ):
+        self._url_option = url_option
         try:
             self._transport = Transport(url, token)
         except ValueError as error:
@@ -44,7 +51,8 @@ class Client:
     @contextmanager
     def open(self, method: str, path: str, body: Any = None, **query: Any) -> Iterator[Any]:
         """Like `call`, but give the reply as a binary file."""
-        parameters = urlencode({name: value for name, value in query.items() if value is not None})
+        given = {name: value for name, value in query.items() if value is not None}
+        parameters = urlencode(given, doseq=True)
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         reply = None
         try:
@@ -56,7 +64,7 @@ class Client:
             if reply is None:
                 raise SetupError(
                     f"Can't reach the sidecar at {self.url} ({error.__cause__ or error}). "
-                    + self._transport.cure(error, "give --url")
+                    + self._transport.cure(error, f"give {self._url_option}")
                 ) from None
             raise SetupError(
                 "The sidecar's reply broke off. The run may have been deleted meanwhile, or the "
@@ -67,7 +75,7 @@ class Client:
         try:
             return json.loads(reply.data)
         except ValueError:
-            cure = self._transport.proxy_cure or "Check --url."
+            cure = self._transport.proxy_cure or f"Check {self._url_option}."
             raise SetupError(
                 f"{self.url} answered HTTP {reply.status}, and not as a sidecar would. {cure}"
             ) from None

@@ -1,0 +1,1 @@
+"""Reading from a running sidecar."""
