@@ -77,7 +77,13 @@ def one_step_off(tmp_path_factory):
         yield run
 
 
-@pytest.fixture(params=["resumed", "one_step_off"])
+@pytest.fixture(scope="module")
+def fully_async(tmp_path_factory):
+    with finished("fully_async", tmp_path_factory.mktemp("fully_async")) as run:
+        yield run
+
+
+@pytest.fixture(params=["resumed", "one_step_off", "fully_async"])
 def any_run(request):
     return request.getfixturevalue(request.param)
 
@@ -165,11 +171,12 @@ def test_the_run_finishes_with_every_step_complete_and_no_warning(any_run):
         assert not re.findall(r"rlvitals(?: \(run|:).*", log.read_text())
 
 
-def test_the_healthy_sampler_is_closest_to_the_trainer_where_the_lag_is_0(one_step_off):
+@pytest.mark.parametrize("trainer", ["one_step_off", "fully_async"])
+def test_the_healthy_sampler_is_closest_to_the_trainer_where_the_lag_is_0(request, trainer):
     """Only bf16 parts them there. So the weights show whether verl's versions were read rightly."""
-    gaps = defaultdict(list)
+    run, gaps = request.getfixturevalue(trainer), defaultdict(list)
     query = {"run": job.RUN, "slice": f"sampler={job.HEALTHY}", "limit": 500}
-    for each in one_step_off.sidecar.get("/v1/rollouts", **query)["rollouts"]:
+    for each in run.sidecar.get("/v1/rollouts", **query)["rollouts"]:
         pairs = zip(each["logp"], each["rollout_logp"], strict=True)
         gaps[each["step"], each["lag"][0]] += [abs(a - b) for a, b in pairs]
     fresh = [mean(each) for (_, lag), each in gaps.items() if lag == 0]

@@ -83,7 +83,21 @@ def one_step_off(folder, sidecar):
     _launch_to_the_end(folder / "first", sidecar, program)
 
 
-_SCENARIOS = {each.__name__: each for each in [killed_and_resumed, one_step_off]}
+def fully_async(folder, sidecar):
+    prompts = RESPONSES // _GROUP
+    program = [
+        "verl.experimental.fully_async_policy.fully_async_main",
+        "data.train_batch_size=0",
+        "async_training.require_batches=2",
+        "async_training.trigger_parameter_sync_step=1",
+        "async_training.staleness_threshold=0.5",
+        f"rollout.total_rollout_steps={STEPS * prompts}",
+        *_SEPARATE_SAMPLERS,
+    ]
+    _launch_to_the_end(folder / "first", sidecar, program)
+
+
+_SCENARIOS = {each.__name__: each for each in [killed_and_resumed, one_step_off, fully_async]}
 
 
 def _launch_to_the_end(launch, sidecar, program, seed=0):
