@@ -1,4 +1,4 @@
-"""The routes that read runs and their metrics."""
+"""The routes that read a run's metrics."""
 
 from typing import Annotated
 from urllib.parse import urlencode
@@ -10,13 +10,9 @@ from rlvitals import catalog
 from rlvitals.corrections.criteria import CRITERIA
 from rlvitals_service.api.context import Current, Name, OptionalName, Selected, streams_of
 from rlvitals_service.api.replies import reply, returns
-from rlvitals_service.store import detail, metric_names, points, runs, streams
+from rlvitals_service.store import detail, metric_names, points, streams
 
 router = APIRouter()
-
-
-class RunList(msgspec.Struct):
-    runs: list[runs.Run]
 
 
 class SeriesList(msgspec.Struct, omit_defaults=True):
@@ -56,14 +52,6 @@ def read_catalog() -> Response:
     found = filter(None, map(catalog.describe, names))
     metrics = [vars(each) | {"derived": each in catalog.DERIVED} for each in found]
     return reply(Catalog(msgspec.convert(metrics, list[Described])))
-
-
-@router.get("/v1/runs", responses=returns(RunList))
-def list_runs(sidecar: Current, run: OptionalName = None) -> Response:
-    """Every run, or one, with its roles and their metrics. The latest to be heard comes first."""
-    with sidecar.database.read() as tx:
-        found = streams.heard_since(tx) if run is None else streams_of(tx, run)
-        return reply(RunList(runs.describe(tx, found, sidecar.silent_before())))
 
 
 @router.get("/v1/series", responses=returns(SeriesList))
