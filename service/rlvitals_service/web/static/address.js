@@ -11,6 +11,7 @@ export function view() {
     /^\d{1,15}$/.test(query.get(name)) ? Number(query.get(name)) : null;
   return {
     runs: [...new Set(query.getAll("run").filter(Boolean))],
+    of: query.get("of"),
     alert: wholeNumber("alert"),
     metric: query.get("metric"),
     role: query.get("role"),
@@ -45,6 +46,18 @@ export function link(changes, base = location.search) {
 
 /** An address with only these parameters. */
 export const freshLink = (parameters) => link(parameters, "");
+
+const KEPT = ["run", "from", "to", "smooth", "log", "spread", "naive", "search"];
+
+/**
+ * An address for another view of `run`, which keeps the runs in view, the zoom and the toolbar.
+ * Among several runs, `of` says which one a tab about a single run shows.
+ */
+export function linkWithin(run, parameters) {
+  const { runs } = view();
+  const kept = [...new URLSearchParams(location.search)].filter(([name]) => KEPT.includes(name));
+  return link({ of: run !== runs[0] && run, ...parameters }, kept);
+}
 
 /** Change the view. With `addToHistory`, Back undoes the change. */
 export function change(changes, addToHistory = false) {

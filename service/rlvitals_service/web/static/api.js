@@ -15,7 +15,8 @@ export async function request(method, route, query) {
   });
   const body = await reply.json().catch(() => null);
   if (reply.ok && body) return body;
-  throw new Error(body?.error ?? `The request failed with status ${reply.status}.`);
+  const message = body?.error ?? `The request failed with status ${reply.status}.`;
+  throw Object.assign(new Error(message), { status: reply.status });
 }
 
 const pending = new Set();

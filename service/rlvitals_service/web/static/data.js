@@ -35,12 +35,19 @@ export async function act(task) {
 
 const runsInView = () => JSON.stringify(view().runs);
 
+/** The replies for those of `runs` that exist, as one may have been deleted. It fails if none do. */
+async function ofExisting(runs, ask) {
+  const results = await Promise.allSettled(runs.map(ask));
+  const errors = results.flatMap(({ reason }) => reason ?? []);
+  const failure = errors.find(({ status }) => status !== 404 || errors.length === runs.length);
+  if (failure) throw failure;
+  return results.flatMap(({ value }) => value ?? []);
+}
+
 function loader(route) {
   async function load() {
     const [requested, { runs }] = [runsInView(), view()];
-    const replies = await Promise.all(
-      (runs.length ? runs : [null]).map((run) => get(route, { run })),
-    );
+    const replies = await ofExisting(runs.length ? runs : [null], (run) => get(route, { run }));
     // Drop the reply if the user has moved to other runs meanwhile.
     if (requested === runsInView()) data[route] = replies.flatMap((reply) => reply[route]);
   }
@@ -58,6 +65,14 @@ export const loadCatalog = coalesced(() =>
 
 export const describe = (metric) => data.catalog?.get(metric);
 export const runNamed = (name) => data.runs?.find((run) => run.run === name);
+
+/** The run that a tab about a single run shows: the open alert's, the chosen one, or the first. */
+export function runShown() {
+  const { alert, of } = view();
+  const ofAlert = data.alerts?.find(({ id }) => id === alert)?.run;
+  return runNamed(ofAlert ?? of) ?? data.runs?.[0];
+}
+
 export const alertsOf = (name) => data.alerts?.filter((alert) => alert.run === name) ?? [];
 export const mainRoles = (run) => run.roles.filter(({ role }) => MAIN_ROLES.includes(role));
 

@@ -2,7 +2,7 @@
 
 import { view } from "../address.js";
 import { get } from "../api.js";
-import { alertsOf, data, MAIN_ROLES, runNamed } from "../data.js";
+import { alertsOf, data, MAIN_ROLES, runNamed, runShown } from "../data.js";
 import { stepsShown } from "../views/subject.js";
 
 /** The value of `slice` that sets an alert's suspect aside. Any other is LABEL=VALUE. */
@@ -49,8 +49,8 @@ function suspectSlices(alert, stored) {
  */
 export async function selection() {
   const now = view();
-  const [run] = now.runs;
   if (!data.runs || (now.alert != null && !data.alerts)) return "Loading…";
+  const { run } = runShown();
   const alert = alertsOf(run).find(({ id }) => id === now.alert);
   if (now.alert != null && !alert) return `This run has no alert ${now.alert}.`;
 

@@ -1,6 +1,6 @@
 // The alerts of the runs in view.
 
-import { freshLink, view } from "../address.js";
+import { linkWithin, view } from "../address.js";
 import { request } from "../api.js";
 import { act, data, loadAlerts } from "../data.js";
 import { fill, h } from "../dom.js";
@@ -23,7 +23,7 @@ function action(alert, label, method, route, query) {
 /** A link to one of the alert's two views, unless that is open. A cause is shown by the rollouts. */
 function viewLink(alert, label, rollouts) {
   if (alert.id === view().alert && rollouts === view().rollouts) return null;
-  const href = freshLink({ run: alert.run, alert: alert.id, rollouts });
+  const href = linkWithin(alert.run, { alert: alert.id, rollouts, from: null, to: null });
   const leads = alert.id !== view().alert && rollouts === !!alert.cause;
   return h(leads ? "a.button.primary" : "a.button", { href, "data-key": label }, label);
 }

@@ -2,6 +2,7 @@
 
 import { change, view } from "../address.js";
 import { url } from "../api.js";
+import { runShown } from "../data.js";
 import { fill, h } from "../dom.js";
 
 const SMOOTHING_WINDOWS = [0, 5, 20, 100, 500];
@@ -87,8 +88,9 @@ export function toolbar(firstControl) {
       now.smooth,
     );
     reset.disabled = now.from == null && now.to == null;
-    download.title = `Download these steps of ${now.runs[0]}`;
-    download.href = url("export", { run: now.runs[0], from: now.from, to: now.to });
+    const { run } = runShown();
+    download.title = `Download these steps of ${run}`;
+    download.href = url("export", { run: run, from: now.from, to: now.to });
   }
 
   return { element, render };

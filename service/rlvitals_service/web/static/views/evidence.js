@@ -5,7 +5,7 @@ import { badge } from "../charts/card.js";
 import { heatmapFigure } from "../charts/heatmap.js";
 import { fetchSeries, lineFigure } from "../charts/lines.js";
 import { stepChart } from "../charts/steps.js";
-import { CRITERION_PREFIX, data, MAIN_ROLES } from "../data.js";
+import { CRITERION_PREFIX, MAIN_ROLES, runShown } from "../data.js";
 import { arrange, fill, getOrCreate, h } from "../dom.js";
 import { titleOf } from "../format.js";
 import { LINE_COLORS, lineColor } from "../theme.js";
@@ -110,7 +110,7 @@ export function evidenceView() {
     const found = subject();
     const isReady = typeof found !== "string";
     const key = (role, metric) => JSON.stringify([role, metric]);
-    const options = data.runs[0].roles.flatMap(({ role, metrics }) =>
+    const options = runShown().roles.flatMap(({ role, metrics }) =>
       metrics.map((name) => [key(role, name), role === MAIN_ROLES[0] ? name : `${role}: ${name}`]),
     );
     picker.show(options, isReady ? key(found.role.role, found.metric) : "");

@@ -1,6 +1,6 @@
 // Every metric of the runs in view: the headline four, then the rest by group.
 
-import { freshLink, view } from "../address.js";
+import { linkWithin, view } from "../address.js";
 import { fetchSeries, lineFigure } from "../charts/lines.js";
 import { stepChart } from "../charts/steps.js";
 import { data, describe, HEADLINE, MAIN_ROLES } from "../data.js";
@@ -54,10 +54,16 @@ function sourcesOf(family, metric) {
 }
 
 function chart(family, metric) {
-  const href = freshLink({ run: sourcesOf(family, metric)[0].run, metric, role: family });
-  const title = h("a", { href, title: "Break it down by rank and slice" }, titleOf(metric));
+  const title = h("a", { title: "Break it down by rank and slice" }, titleOf(metric));
+  function relink() {
+    const holders = sourcesOf(family, metric).map(({ run }) => run);
+    const run = holders.find((name) => name === view().of) ?? holders[0];
+    title.href = linkWithin(run, { metric, role: family });
+  }
+  relink();
   return stepChart(heading(metric, title), async () => {
     const window = view();
+    relink();
     const line = async (source) => ({
       ...source,
       points: (await fetchSeries(source, window))[0]?.points ?? [],

@@ -1,7 +1,7 @@
 // What the evidence is about: a metric of one role, and the steps to look at.
 
 import { view } from "../address.js";
-import { alertsOf, data, HEADLINE, roleWith } from "../data.js";
+import { alertsOf, data, HEADLINE, roleWith, runShown } from "../data.js";
 
 const STEPS_REVIEWED = 5;
 const [STEPS_BEFORE_ALERT, STEPS_AFTER_ALERT, RECENT_STEPS] = [40, 60, 200];
@@ -20,7 +20,7 @@ export function stepsShown({ initial, suspects, first_step: first, step, latest_
  */
 export function subject() {
   const now = view();
-  const run = data.runs?.[0];
+  const run = runShown();
   if (!run || (now.alert != null && !data.alerts)) return "Loading…";
   const alert = alertsOf(run.run).find(({ id }) => id === now.alert);
   if (now.alert != null && !alert) return `This run has no alert ${now.alert}.`;
