@@ -6,24 +6,30 @@ from urllib.parse import urlencode
 import msgspec
 from fastapi import APIRouter, Query, Response
 
-from rlvitals import catalog
+from rlvitals import catalog, wire
 from rlvitals.corrections.criteria import CRITERIA
 from rlvitals_service.api.context import Current, Name, OptionalName, Selected, streams_of
-from rlvitals_service.api.replies import reply, returns
-from rlvitals_service.store import detail, metric_names, points, streams
+from rlvitals_service.api.replies import RequestError, reply, returns
+from rlvitals_service.store import detail, metric_names, points, reach, streams
 
 router = APIRouter()
+
+_MAX_SMOOTHING = 1000
 
 
 class SeriesList(msgspec.Struct, omit_defaults=True):
     """`pooled` is false if the metric came as someone else's averages, without counts.
 
     If the role lacks the metric and another role has it, `hint` says which.
+    `reported` spans all of the role's steps. `rolled_back` spans those that were asked for, that a
+    rollback took away, and that the run has not reached again.
     """
 
     series: list[points.Series]
     pooled: bool
     hint: str | None = None
+    reported: reach.StepSpan | None = None
+    rolled_back: reach.StepSpan | None = None
 
 
 class Described(msgspec.Struct):
@@ -61,19 +67,26 @@ def read_series(
     metric: Name,
     by: OptionalName = None,
     limit: Annotated[int | None, Query(alias="points", ge=1)] = None,
+    bucket: Annotated[int | None, Query(ge=1, le=wire.MAX_INTEGER)] = None,
+    smooth: Annotated[int | None, Query(ge=1, le=_MAX_SMOOTHING)] = None,
 ) -> Response:
     """One metric by step, pooled over ranks, or split by `rank` or by a slice label.
 
-    `from` and `to` are inclusive. `points` pools neighbouring steps exactly. `attempt` reads one
-    attempt, superseded or not.
+    `from` and `to` are inclusive. `points` pools neighbouring steps exactly, and `bucket` pools
+    them by step number, alike for every run. `smooth` adds the mean of that many steps to each
+    point. `attempt` reads one attempt, superseded or not.
     """
+    if limit and bucket:
+        raise RequestError(400, "bucket", "`points` and `bucket` both pool steps. Give only one.")
     with sidecar.database.read() as tx:
         window = steps.window(tx)
         stream = streams.get(tx, window.stream)
         pooled = stream is None or metric not in metric_names.unpooled(stream)
-        found = points.read(tx, window, metric, by, limit)
+        found = points.read(tx, window, metric, by, limit, bucket=bucket, smooth=smooth)
         hint = None if found else _role_hint(streams_of(tx, steps.run), steps.role, metric)
-        return reply(SeriesList(found, pooled, hint))
+        reported = reach.reported(tx, window)
+        rolled_back = reach.rolled_back(tx, window, reported)
+        return reply(SeriesList(found, pooled, hint, reported, rolled_back))
 
 
 def _role_hint(of_run: list[streams.Stream], role: str, metric: str) -> str | None:

@@ -1,7 +1,8 @@
 """Turning column tables into the points of a series."""
 
+import math
 import re
-from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from rlvitals import catalog
 from rlvitals.summary import UNLABELLED
 from rlvitals_service.steps import State
-from rlvitals_service.store import columns, series
+from rlvitals_service.store import columns, series, spacing
 from rlvitals_service.store.columns import Column, Table
 from rlvitals_service.store.database import Transaction
 
@@ -19,7 +20,10 @@ _STATE_NAMES = [state.name.lower() for state in State]
 
 
 class Point(msgspec.Struct, gc=False):
-    """One step. `state` is open, partial or complete. An undefined value is null."""
+    """One step. `state` is open, partial or complete. An undefined value is null.
+
+    If smoothing was asked for, `smoothed` pools that many steps, up to and including `step`.
+    """
 
     step: int
     state: str
@@ -31,9 +35,10 @@ class Point(msgspec.Struct, gc=False):
     max: float | None
     nonfinite: int
     mean_of_means: float | None
+    smoothed: float | msgspec.UnsetType | None = msgspec.UNSET
 
 
-class PooledPoint(Point, gc=False):
+class PooledPoint(Point, gc=False, kw_only=True):
     """The steps from `first_step` to `step`, pooled. `state` is that of the least finished."""
 
     first_step: int
@@ -42,53 +47,116 @@ class PooledPoint(Point, gc=False):
 
 
 class Series(msgspec.Struct):
+    """A metric in total, or on one rank or slice.
+
+    Attributes:
+        latest: The last step that is no longer open, or else the last. It is always a single step.
+        gaps: The first and last step of each stretch between points that went unreported.
+    """
+
     labels: dict[str, str]
     points: list[Point]
+    latest: Point
+    gaps: list[tuple[int, int]]
 
 
 def read(
-    tx: Transaction, window: series.Window, metric: str, by: str | None, limit: int | None
+    tx: Transaction,
+    window: series.Window,
+    metric: str,
+    by: str | None,
+    limit: int | None,
+    *,
+    bucket: int | None = None,
+    smooth: int | None = None,
 ) -> list[Series]:
-    """A metric's series, each of at most `limit` points. Undefined values are NaN."""
+    """A metric's series. Undefined values are NaN.
+
+    Args:
+        limit: Pool neighbouring steps, into at most this many points.
+        bucket: Pool the steps from each multiple of this to the next, in place of `limit`.
+        smooth: Give each point the mean of this many steps, even those before the window.
+    """
+    with_lead_in = replace(window, first=max(0, window.first - (smooth or 1) + 1))
+    derived, tables = _read_tables(tx, with_lead_in, metric, by)
+    shown = {
+        value: table[np.searchsorted(table[:, Column.STEP], window.first) :]
+        for value, table in tables.items()
+        if table[-1, Column.STEP] >= window.first
+    }
+    if not shown:
+        return []
+    steps = spacing.all_steps(table[:, Column.STEP] for table in shown.values())
+    edges = None
+    if bucket:
+        edges = spacing.edges_for_width(steps, bucket)
+    elif limit:
+        edges = spacing.edges_for_count(steps, limit)
+    found = []
+    for value in sorted(shown, key=_natural_sort_key):
+        labels = {by: value} if by and value != UNLABELLED else {}
+        found.append(each := _series(labels, shown[value], derived, edges))
+        # A derived metric is worked out after pooling, so an average of it is another quantity.
+        if smooth and not derived:
+            _add_smoothed([*each.points, each.latest], tables[value], smooth)
+    return found
+
+
+def _read_tables(
+    tx: Transaction, window: series.Window, metric: str, by: str | None
+) -> tuple[catalog.Metric | None, dict[str, Table]]:
+    """The metric if it is to be derived from the tables, and a table for each value of `by`."""
     derived = next((each for each in catalog.DERIVED if each.name == metric), None)
     # A derived metric comes from its source's mean and variance. If the source has no variance,
     # as in an imported log, read whatever was stored under the metric's own name.
     tables = series.read(tx, window, derived.source or "", by) if derived else {}
     if all(np.isnan(table[:, Column.M2]).all() for table in tables.values()):
-        derived, tables = None, series.read(tx, window, metric, by)
-    edges = _bucket_edges(tables.values(), limit) if limit and tables else None
-    return [
-        Series({by: value} if by and value != UNLABELLED else {}, _points(table, derived, edges))
-        for value, table in sorted(tables.items(), key=lambda item: _natural_sort_key(item[0]))
-    ]
-
-
-def _bucket_edges(tables: Iterable[Table], limit: int) -> Table:
-    """The first step of each bucket, shared by all the series so that they line up."""
-    by_series = [table[:, Column.STEP] for table in tables]
-    steps = by_series[0] if len(by_series) == 1 else np.unique(np.concatenate(by_series))
-    limit = min(limit, len(steps))
-    return steps[np.arange(limit) * len(steps) // limit]
+        return None, series.read(tx, window, metric, by)
+    return derived, tables
 
 
 @np.errstate(all="ignore")
-def _points(table: Table, derived: catalog.Metric | None, edges: Table | None) -> list[Point]:
+def _series(
+    labels: dict[str, str], table: Table, derived: catalog.Metric | None, edges: Table | None
+) -> Series:
     """A point for each step or, given `edges`, for each bucket that has any steps."""
-    if edges is None:
-        return list(map(Point, *_point_fields(table, derived)))
     steps = table[:, Column.STEP]
+    closed = np.flatnonzero(table[:, Column.STATE] != State.OPEN)
+    [latest] = map(Point, *_point_fields(table[[closed[-1] if len(closed) else -1]], derived))
+    if edges is None:
+        points = list(map(Point, *_point_fields(table, derived)))
+        return Series(labels, points, latest, spacing.gaps(steps, None))
     starts = np.unique(np.searchsorted(steps, edges))
     starts = starts[starts < len(table)]
     means = _means(table, derived)
-    return list(
-        map(
-            PooledPoint,
+    points = [
+        PooledPoint(*fields, first_step=first, lowest_mean=low, highest_mean=high)
+        for *fields, first, low, high in zip(
             *_point_fields(columns.pool_rows(table, starts), derived),
             _integers(steps[starts]),
             np.fmin.reduceat(means, starts).tolist(),
             np.fmax.reduceat(means, starts).tolist(),
+            strict=True,
         )
+    ]
+    return Series(labels, points, latest, spacing.gaps(steps, starts))
+
+
+@np.errstate(all="ignore")
+def _add_smoothed(points: list[Point], table: Table, width: int) -> None:
+    """Pool the `width` steps up to each point's, weighted by count. An undefined mean stays so."""
+    steps, count, total = (table[:, each] for each in (Column.STEP, Column.COUNT, Column.SUM))
+    is_defined = np.isfinite(total / count)
+    ends = np.array([point.step for point in points], dtype=np.float64)
+    bounds = np.searchsorted(steps, np.column_stack([ends - width, ends]).ravel(), side="right")
+    # Each window is added up on its own. With a running sum, one spike would drown all later steps.
+    # The appended zero lets a window end after the last row.
+    totals, counts = (
+        np.add.reduceat(np.append(np.where(is_defined, values, 0.0), 0.0), bounds)[::2]
+        for values in (total, count)
     )
+    for point, value in zip(points, (totals / counts).tolist(), strict=True):
+        point.smoothed = value if math.isfinite(point.mean or 0.0) else math.nan
 
 
 def _means(table: Table, derived: catalog.Metric | None) -> Table:
