@@ -129,6 +129,8 @@ class Push(msgspec.Struct, omit_defaults=True):
         clock_offset: In an export, the seconds that were added to this sender's times.
         gaps: In an export, the first and last step of each stretch where this sender lost records.
         want_alerts: The reply is to list the firing alerts of this sender's launch.
+        config: This launch's settings, as an object. See `configs`, which cuts what is too large.
+        tags: A list of texts. Both fields take any value, so that neither can cost a record.
     """
 
     run: Name
@@ -151,6 +153,8 @@ class Push(msgspec.Struct, omit_defaults=True):
     gaps: Annotated[list[tuple[Natural, Natural]], Meta(max_length=MAX_RECORDS)] = []
     checkpoints: Annotated[list[Checkpoint], Meta(max_length=MAX_RECORDS)] = []
     want_alerts: bool = False
+    config: Any = None
+    tags: Any = None
 
 
 class FiringAlert(msgspec.Struct, kw_only=True):

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from rlvitals import wire
+from rlvitals.configs import FlatConfig
 from rlvitals.reporting import files
 from rlvitals.reporting.folders import SenderEnding
 from rlvitals.reporting.identity import Identity
@@ -37,18 +38,24 @@ def push_fields(
     return fields
 
 
+def warn_of_refused_config(warnings: WarnOnce, refusal: Refused) -> None:
+    warnings.warn("config refused", f"the config and tags were not stored: {refusal.problem}")
+
+
 @dataclass
 class SenderDelivery:
     """Delivers for one sender, whose spool is `folder`.
 
     Attributes:
         push: Returns once a push is stored or refused.
+        config: Goes with the first push. Alone, an older sidecar would take it for a heartbeat.
     """
 
     identity: Identity
     folder: Path
     push: Callable[[PushFields], wire.Reply | Refused]
     warnings: WarnOnce
+    config: FlatConfig | None = None
 
     def send(self, records: list[bytes]) -> None:
         """Return once each record is stored or set aside.
@@ -58,7 +65,7 @@ class SenderDelivery:
         """
         if not records:
             return
-        outcome = self.push(push_fields(self.identity, records))
+        outcome = self._push_with_config(push_fields(self.identity, records))
         if isinstance(outcome, wire.Reply):
             return
         if len(records) > 1 and outcome.field not in Identity.__struct_fields__:
@@ -77,7 +84,18 @@ class SenderDelivery:
 
     def send_ending(self, ending: SenderEnding | None) -> None:
         if ending and ending.is_news:
-            self.push(push_fields(self.identity, [], ending))
+            self._push_with_config(push_fields(self.identity, [], ending))
+
+    def _push_with_config(self, fields: PushFields) -> wire.Reply | Refused:
+        """A refusal may be the config's fault, so the push is then tried without it."""
+        config, self.config = self.config, None
+        if not config:
+            return self.push(fields)
+        outcome = self.push(fields | msgspec.to_builtins(config))
+        if isinstance(outcome, Refused):
+            warn_of_refused_config(self.warnings, outcome)
+            return self.push(fields)
+        return outcome
 
     def _send_with_fewer_slices(self, record: bytes) -> bool:
         """Leave out one slice label after another, so that too many slices cost nothing else."""

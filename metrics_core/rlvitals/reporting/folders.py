@@ -14,12 +14,13 @@ from pathlib import Path
 import msgspec
 
 from rlvitals import wire
+from rlvitals.configs import FlatConfig
 from rlvitals.reporting import files
 from rlvitals.reporting.identity import Identity
 from rlvitals.warn_once import WarnOnce
 
 VERSION = 2
-OWNER_FILE, ENDING_FILE = "owner", "ended"
+OWNER_FILE, ENDING_FILE, CONFIG_FILE = "owner", "ended", "config"
 TOUCH_SECONDS = 10.0
 UNREADABLE = (
     "{path} can't be sent: it is damaged, or a newer rlvitals wrote it. "
@@ -77,6 +78,11 @@ class SpoolFolder:
         with contextlib.suppress(OSError, msgspec.DecodeError):
             return msgspec.json.decode(_first_frame(self.path / ENDING_FILE), type=SenderEnding)
         return SenderEnding(closed=True) if (self.path / _CLOSED_FILE).exists() else None
+
+    def config(self) -> FlatConfig | None:
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            return msgspec.json.decode(_first_frame(self.path / CONFIG_FILE), type=FlatConfig)
+        return None
 
     def is_in_use(self) -> bool:
         """Whether its reporter is running, or another reporter is sending it."""
@@ -195,7 +201,7 @@ def remove(folder: Path, lock: files.Lock | None = None) -> None:
     """Remove a folder, unless it still holds records."""
     with contextlib.suppress(OSError):
         if not segment_files(folder):
-            for name in (_CLOSED_FILE, ENDING_FILE, OWNER_FILE):
+            for name in (_CLOSED_FILE, ENDING_FILE, CONFIG_FILE, OWNER_FILE):
                 (folder / name).unlink(missing_ok=True)
     if lock:
         lock.release()  # NFS keeps a deleted file in its folder while it is open.

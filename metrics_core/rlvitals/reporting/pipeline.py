@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from rlvitals import wire
+from rlvitals.configs import FlatConfig
 from rlvitals.reporting.identity import Identity
 from rlvitals.reporting.inbox import AlertInbox
 from rlvitals.reporting.records import END_OF_STEP, Entry, to_records
@@ -45,7 +46,9 @@ _LAST_PUSH_SECONDS = 0.2
 _DROPPED: Entry = (None, None, None, 0.0)
 """Stands in the queue for calls that were dropped."""
 
-Translate = Callable[[Iterable[Entry]], Iterable[wire.Record | wire.Checkpoint | Identity]]
+Translate = Callable[
+    [Iterable[Entry]], Iterable[wire.Record | wire.Checkpoint | FlatConfig | Identity]
+]
 """Turns calls into records. An `Identity` among them begins a new sender, for those after it."""
 
 _Positions = list[tuple[Spool, int]]
@@ -275,6 +278,8 @@ class Pipeline:
                     self._spool.append(encoded)
                     encoded = []
                     self._begin_sender(item)
+                elif isinstance(item, FlatConfig):
+                    self._spool.set_config(item)
                 else:
                     item.seq = self._spool.appended + len(encoded)
                     encoded.append(msgspec.json.encode(item))

@@ -6,13 +6,13 @@ import math
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from rlvitals import wire
+from rlvitals import configs, wire
 from rlvitals.reporting import files, identity, sharing
 from rlvitals.reporting.pipeline import Pipeline
 from rlvitals.reporting.records import END_OF_STEP, LoggedAverages, LoggedRollouts
@@ -49,6 +49,9 @@ class Reporter:
         text: Send the prompts, text and token ids of sampled `Rollouts`. Off by default.
         decode: With `text`, a tokenizer, or a function from a list of token ids to a list of their
             texts. It is used on the reporter's thread, so a tokenizer is copied first.
+        config: This launch's settings: a dict, a dataclass, a namespace or the like. It is copied
+            now, without its secrets. Only the first and the last rank send it and `tags`.
+        tags: Texts to find the run by. Those in `RLVITALS_TAGS` are added.
     """
 
     def __init__(
@@ -65,6 +68,8 @@ class Reporter:
         spool_dir: str | os.PathLike[str] | None = None,
         text: bool | None = None,
         decode: Any = None,
+        config: Any = None,
+        tags: Iterable[str] = (),
     ) -> None:
         self._warnings = WarnOnce(run)
         self._pid = os.getpid()
@@ -86,6 +91,7 @@ class Reporter:
         place = identity.resolve(run, role, rank, world_size, attempt)
         self._member = sharing.join(self, place, destination, self._warnings)
         self._warnings = self._member.sender.warnings
+        self._record_config(config, tags)
 
     def log(
         self,
@@ -180,6 +186,24 @@ class Reporter:
     def __getstate__(self) -> dict[str, Any]:
         """Pickling a trainer, as for a spawned worker, gives a reporter that sends nothing."""
         return self.__dict__ | {"_member": None, "_decoder": None}
+
+    def _record_config(self, config: Any, tags: Iterable[str] = ()) -> None:
+        """Replace this reporter's config, and add to its tags."""
+        member = self._member
+        if not (member and member.is_open):
+            return
+        sender = member.sender
+        # Megatron's scripts log from the last rank, and most others from the first.
+        if sender.identity.rank not in (0, sender.identity.world_size - 1):
+            return
+        secrets = [sender.destination.token or ""]
+        given, problems = configs.flatten(config, tags, secrets)
+        ambient, more = configs.flatten(None, (identity.setting("TAGS") or "").split(","), secrets)
+        for problem in problems + more:
+            self._warnings.warn("config", problem, problem)
+        earlier = configs.FlatConfig(tags=member.config.tags if member.config else [])
+        if merged := configs.merge([earlier, given, ambient]):
+            sender.set_config(member, merged)
 
     def _note_checkpoint(self, step: int, path: str | os.PathLike[str], *, deleted: bool) -> None:
         member = self._member

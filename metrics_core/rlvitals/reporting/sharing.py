@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from rlvitals import wire
+from rlvitals import configs, wire
 from rlvitals.reporting import endings, pipeline
 from rlvitals.reporting.identity import Identity, Place
 from rlvitals.reporting.inbox import AlertInbox
@@ -43,12 +43,14 @@ class Member:
     Attributes:
         accepting: Where its calls go. None sends the next call through `SharedSender.admit`.
         resting: Its trainer's `train()` has ended, so it doesn't keep the sender from ending.
+        config: Its config and tags, if it has any and its rank sends them.
     """
 
     def __init__(self, reporter: object, sender: SharedSender) -> None:
         self.sender, self.history = sender, StepHistory()
         self.accepting: Pipeline | None = None
         self.has_logged = self.resting = False
+        self.config: configs.FlatConfig | None = None
         self._reporter = weakref.ref(reporter)
         # Python keeps the last unhandled exception. One from before now is not this run's end.
         self._earlier_error = endings.unhandled_error()
@@ -89,6 +91,8 @@ class SharedSender:
         self._has_logged = self._has_trained = self._has_ended = self._has_failed = False
         # The failure of a reporter that closed before the others. It stands unless they log again.
         self._pending_failure: str | None = None
+        # What each member has added to the current sender's config.
+        self._configs: dict[Member, configs.FlatConfig] = {}
         self._inbox = AlertInbox()
         self._timeline = Timeline(self._next_identity, warnings)
         self.pipeline = self._open_pipeline(first_seq=0)
@@ -98,11 +102,21 @@ class SharedSender:
         with _lock:
             self._continue()
             if self._remove_dropped():
-                self._mark(Marker.NEW_SENDER, member)
+                self._begin_sender(Marker.NEW_SENDER, member)
+            self._send_config(member)
             self._has_logged = member.has_logged = True
             self._pending_failure = None
             member.accepting = self.pipeline
             return self.pipeline
+
+    def set_config(self, member: Member, config: configs.FlatConfig) -> None:
+        """Once others have logged, it waits for the member's next call, which may start anew."""
+        with _lock:
+            member.config = config
+            if self._has_logged or self._has_ended:
+                member.accepting = None
+            else:
+                self._send_config(member)
 
     def begin_training(self, member: Member) -> None:
         """A `train()` that is not the first becomes a new sender, and supersedes what it redoes."""
@@ -111,7 +125,8 @@ class SharedSender:
             # Ranks collect garbage at different times, so each must begin one sender either way.
             dropped = self._remove_dropped()
             if self._has_trained or dropped:
-                self._mark(Marker.NEW_TRAINING if self._has_trained else Marker.NEW_SENDER, member)
+                marker = Marker.NEW_TRAINING if self._has_trained else Marker.NEW_SENDER
+                self._begin_sender(marker, member)
             self.admit(member)
             self._has_trained, member.resting = True, False
 
@@ -193,6 +208,20 @@ class SharedSender:
         self.members.remove(member)
         if not self._has_ended:
             self._mark(Marker.REPORTER_CLOSED, member)
+
+    def _begin_sender(self, marker: Marker, member: Member) -> None:
+        """The new sender keeps only the configs of the reporters that are still in use."""
+        self._mark(marker, member)
+        earlier, self._configs = self._configs, {}
+        for each in earlier:
+            if each.is_open and not (each.resting or each.is_dropped):
+                self._send_config(each)
+
+    def _send_config(self, member: Member) -> None:
+        if member.config and self._configs.get(member) is not member.config:
+            self._configs[member] = member.config
+            merged = configs.merge(list(self._configs.values()))
+            self.pipeline.put((None, Marker.CONFIG, merged, time.time(), member.history), 0)
 
     def _mark(self, marker: Marker, member: Member | None) -> None:
         self.pipeline.put((None, marker, None, time.time(), member and member.history), 0)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import msgspec
 
+from rlvitals.configs import FlatConfig
 from rlvitals.reporting import files, folders
 from rlvitals.reporting.folders import SenderEnding, SpoolHeader
 from rlvitals.reporting.identity import Identity
@@ -51,6 +52,7 @@ class Spool:
         appended: The next record's number.
         settled: Every record with a lower number has been sent, set aside or dropped.
         ending: How the sender ended. Nothing is appended once it is set.
+        config: Its latest config and tags. They have a file of their own, and take no number.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class Spool:
         self.identity = identity
         self.appended = self.settled = first_seq
         self.ending: SenderEnding | None = None
+        self.config: FlatConfig | None = None
         self._warnings = warnings
         self._offline = offline
         self._header = files.frame(
@@ -85,6 +88,13 @@ class Spool:
                 start += self._fill(records[start : start + SEGMENT_RECORDS])
             self._drop_oldest(on_disk=True, limit=MAX_DISK_BYTES)
             self._drop_oldest(on_disk=False, limit=MAX_MEMORY_BYTES)
+
+    def set_config(self, config: FlatConfig) -> None:
+        with self._mutex, contextlib.suppress(OSError):
+            self._claim_folder()
+            data = files.frame(msgspec.json.encode(config))
+            files.write(self.folder / folders.CONFIG_FILE, data, "wb")
+        self.config = config
 
     def skip(self) -> None:
         """Leave out a number, by which the sidecar sees that something was dropped here."""

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from rlvitals import wire
+from rlvitals.configs import FlatConfig
 from rlvitals.reporting.identity import Identity
 from rlvitals.reporting.records import Entry, merge_records, to_checkpoints, to_records
 from rlvitals.warn_once import WarnOnce
@@ -30,6 +31,7 @@ class Marker(Enum):
     SENDER_ENDED = auto()
     REPORTER_CLOSED = auto()
     CHECKPOINT = auto()
+    CONFIG = auto()
 
 
 class _Logged(NamedTuple):
@@ -137,7 +139,7 @@ class Timeline:
 
     def translate(
         self, entries: Iterable[Entry]
-    ) -> Iterator[wire.Record | wire.Checkpoint | Identity]:
+    ) -> Iterator[wire.Record | wire.Checkpoint | FlatConfig | Identity]:
         """The records of `entries`. Those after an `Identity` belong to that new sender."""
         for (history, marker), calls in groupby(entries, _source):
             if marker in (Marker.NEW_SENDER, Marker.NEW_TRAINING):
@@ -147,6 +149,8 @@ class Timeline:
                 yield from self._release_end()
             elif marker is Marker.CHECKPOINT:
                 yield from to_checkpoints(calls, self._warnings)
+            elif marker is Marker.CONFIG:
+                yield from (call[2] for call in calls)
             elif marker is Marker.REPORTER_CLOSED:
                 self._histories.discard(history)
                 yield from self._stop_awaiting(history)

@@ -9,9 +9,15 @@ from collections.abc import Callable
 import msgspec
 
 from rlvitals import wire
+from rlvitals.configs import FlatConfig
 from rlvitals.http import Backoff
 from rlvitals.reporting import files, folders
-from rlvitals.reporting.delivery import PushFields, SenderDelivery, push_fields
+from rlvitals.reporting.delivery import (
+    PushFields,
+    SenderDelivery,
+    push_fields,
+    warn_of_refused_config,
+)
 from rlvitals.reporting.inbox import AlertInbox
 from rlvitals.reporting.spool import Spool
 from rlvitals.reporting.transport import Failed, Refused, Transport
@@ -64,6 +70,7 @@ class Uploader:
         self._follow_ups: list[float] = []
         self._database: str | None = None
         self._announced: Spool | None = None
+        self._sent_config: FlatConfig | None = None
         self._work = threading.Event()
         self._stopped = threading.Event()
         self._finishing = False
@@ -126,6 +133,7 @@ class Uploader:
         spool = self.spools[0]
         replaced = len(self.spools) > 1  # Likewise.
         delivery = SenderDelivery(spool.identity, spool.folder, self._push_own, self._warnings)
+        self._try_config(spool)
         if oldest := spool.oldest():
             segment, records = oldest
             delivery.send(records)
@@ -135,6 +143,7 @@ class Uploader:
             self.spools.popleft()
         elif finishing:
             delivery.send_ending(spool.ending)
+            self._try_config(spool)
             self.finished = True
         elif failure := self._heartbeat_if_due():
             self._back_off(failure)
@@ -142,12 +151,26 @@ class Uploader:
             self._reset_failures()
             self._work.wait(self._heartbeat_time() - time.monotonic())
 
+    def _try_config(self, spool: Spool) -> None:
+        """Send a new config. A failure waits for the next turn, so that it holds up no record."""
+        config = spool.config
+        if config is None or config is self._sent_config:
+            return
+        fields = push_fields(spool.identity, []) | msgspec.to_builtins(config)
+        outcome = self._try_push(fields, own=True)
+        if isinstance(outcome, Refused):
+            warn_of_refused_config(self._warnings, outcome)
+        if not isinstance(outcome, Failed):
+            self._sent_config, self.last_progress = config, time.monotonic()
+
     def _send_orphans(self) -> None:
         spools = self.spools.copy()
         own = [spool.folder for spool in spools]
         for orphan, lock in folders.orphans(own, spools[-1].identity, self._warnings):
             self._orphan_lock = lock
-            delivery = SenderDelivery(orphan.header.sender, orphan.path, self._push, self._warnings)
+            delivery = SenderDelivery(
+                orphan.header.sender, orphan.path, self._push, self._warnings, orphan.config()
+            )
             try:
                 for path in orphan.segments():
                     delivery.send(folders.read_records(path, self._warnings))

@@ -163,7 +163,8 @@ class _Sync:
         for folder in found:
             sender = folder.header.sender
             each = _FolderSync(
-                folder, SenderDelivery(sender, folder.path, self._push, self._problems)
+                folder,
+                SenderDelivery(sender, folder.path, self._push, self._problems, folder.config()),
             )
             run = self.runs.setdefault(sender.run, SyncedRun(sender.run))
             run.running += each.in_use and not each.ending

@@ -13,7 +13,7 @@ from rlvitals import catalog, wire
 from rlvitals.readings import pool
 from rlvitals_service.intake import codec
 from rlvitals_service.steps import Sender, State, StepRange
-from rlvitals_service.store import records, series, streams
+from rlvitals_service.store import configs, records, series, streams
 from rlvitals_service.store.database import Database, Transaction
 from rlvitals_service.store.series import Window
 
@@ -76,6 +76,13 @@ def pushes(database: Database, stream: streams.Stream, window: Window) -> Iterat
         sent.sort(key=lambda pair: pair[1].step)
         yield b"".join(_push_line(stream, sender, [record]) for sender, record in sent)
     wanted_senders = [s for s in senders.values() if window.attempt in (None, s.attempt)]
+    with database.read() as tx:
+        recorded = [each for each in configs.history(tx, stream.run) if each.role == stream.role]
+    for each in recorded:
+        if window.attempt in (None, each.attempt) and (each.attempt, each.sender) in senders:
+            push = _sender_push(stream, senders[each.attempt, each.sender], [])
+            push.config, push.tags = each.config or None, each.tags or None
+            yield msgspec.json.encode(push) + b"\n"
     ended = [sender for sender in wanted_senders if sender.closed or sender.error]
     yield b"".join(_push_line(stream, sender, []) for sender in ended)
 
@@ -122,7 +129,11 @@ def _stand_in_records(
 
 
 def _push_line(stream: streams.Stream, sender: Sender, sent: list[wire.Record]) -> bytes:
-    push = wire.Push(
+    return msgspec.json.encode(_sender_push(stream, sender, sent)) + b"\n"
+
+
+def _sender_push(stream: streams.Stream, sender: Sender, sent: list[wire.Record]) -> wire.Push:
+    return wire.Push(
         stream.run,
         sent,
         stream.role,
@@ -138,7 +149,6 @@ def _push_line(stream: streams.Stream, sender: Sender, sent: list[wire.Record]) 
         clock_offset=sender.clock_offset or None,
         gaps=_widest(sender.gaps or []),
     )
-    return msgspec.json.encode(push) + b"\n"
 
 
 def _widest(gaps: list[StepRange]) -> list[StepRange]:

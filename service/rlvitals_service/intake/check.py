@@ -5,7 +5,7 @@ All of this happens before the push waits for the database, so that it lengthens
 
 import msgspec
 
-from rlvitals import wire
+from rlvitals import configs, wire
 from rlvitals.readings import Readings
 from rlvitals_service.intake import codec, excess, limits
 
@@ -22,6 +22,7 @@ class CheckedPush(msgspec.Struct):
         metrics: The names of all its metrics.
         labels: The names of its slice labels.
         main_metrics: The metrics that a limit must not cost it. See `excess`.
+        config: Its config and tags, if it has any. `config_warnings` say what was cut from them.
     """
 
     push: wire.Push
@@ -30,11 +31,14 @@ class CheckedPush(msgspec.Struct):
     metrics: set[str]
     labels: set[str]
     main_metrics: frozenset[str] = excess.BUILT_IN_METRICS
+    config: configs.FlatConfig | None = None
+    config_warnings: list[str] = []
 
     @property
     def size(self) -> int:
         """Roughly how many bytes it adds to a queue or a commit."""
-        return sum(map(len, self.encoded)) + _OVERHEAD_BYTES * (len(self.encoded) + 1)
+        objects = 1 + len(self.encoded) + (len(self.config.config) if self.config else 0)
+        return sum(map(len, self.encoded)) + _OVERHEAD_BYTES * objects
 
 
 def check_push(push: wire.Push) -> CheckedPush:
@@ -55,7 +59,11 @@ def check_push(push: wire.Push) -> CheckedPush:
     metrics = {name for each in readings for name in each.stats}
     encoded = [codec.encode(each) for each in readings]
     labels = {label for each in readings for stat in each.stats.values() for label in stat.by or ()}
-    return CheckedPush(push, readings, encoded, metrics, labels)
+    checked = CheckedPush(push, readings, encoded, metrics, labels)
+    if push.config is not None or push.tags is not None:
+        checked.config, checked.config_warnings = configs.flatten(push.config, push.tags)
+        push.config, push.tags = checked.config.config or None, checked.config.tags or None
+    return checked
 
 
 def _seq_without_started() -> wire.PushError:

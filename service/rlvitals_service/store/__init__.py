@@ -16,6 +16,7 @@ A push takes this path, and all but the first module work inside one transaction
     admission   drops the names and slices that pass a limit
     rollbacks   gives a process that went back to earlier steps a new sender
     checkpoints keeps the checkpoints that the push names
+    configs     keeps its config and tags
     closing     closes, amends and supersedes steps
     log_writer  pools each closed step, and updates the `log` and the `totals`
 

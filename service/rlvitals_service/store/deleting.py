@@ -15,7 +15,7 @@ from rlvitals_service.store.database import Database, Transaction, matching
 from rlvitals_service.store.log import Follower
 
 ROWS_PER_TURN = 2000
-_ROW_WEIGHTS = {schema.samples: 10, schema.responses: 10}  # Their rows are large.
+_ROW_WEIGHTS = {schema.samples: 10, schema.responses: 10, schema.configs: 10}  # Large rows.
 _DELETED_SENDERS = Follower("deleted")  # Holds when each sender of a deleted run had started.
 _STARTED = "started"
 

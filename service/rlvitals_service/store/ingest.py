@@ -8,7 +8,7 @@ from rlvitals_service.intake import limits
 from rlvitals_service.intake.check import CheckedPush
 from rlvitals_service.numbering import Numbering, add_seq, has_seq
 from rlvitals_service.steps import EVAL_ROLE, Sender
-from rlvitals_service.store import checkpoints, deleting, log, rollbacks, streams
+from rlvitals_service.store import checkpoints, configs, deleting, log, rollbacks, streams
 from rlvitals_service.store.admission import Admission
 from rlvitals_service.store.closing import StepUpdate
 from rlvitals_service.store.database import Transaction
@@ -92,7 +92,7 @@ def _ingest_stream(
         if push.closed:
             superseded += update.count_steps_never_taken_over(sender.attempt)
         reply = wire.Reply(len(records), len(push.records) - len(records), superseded)
-        reply.warnings = warnings + update.warnings_for(sender)
+        reply.warnings = warnings + pushes[index].config_warnings + update.warnings_for(sender)
         if alerts_of and push.want_alerts:
             reply.alerts = alerts_of(sender)
         outcomes[index] = reply
@@ -142,6 +142,8 @@ def _accept(
         _note_record(entry, record, now, in_order, is_evaluation)
     if saved := [c for c in push.checkpoints if c.seq is None or _take_seq(c.seq, entry, aliases)]:
         checkpoints.add(tx, stream, entry.sender, saved, now)
+    if checked.config:
+        configs.save(tx, stream.id, entry.sender, checked.config)
 
     unpooled = {name for each in (push, *push.records) for name in each.unpooled}
     stream.contents.unpooled |= checked.metrics.intersection(unpooled)
@@ -186,7 +188,8 @@ def _note_push(entry: RosterEntry, push: wire.Push, now: float, has_new_records:
     sender.heard_at = now
     # A spool that another process delivers can end in a push without records, but has no clock.
     is_live = push.sent_at is not None or push.next_seq is None
-    is_heartbeat = is_live and not (push.records or push.checkpoints or push.closed or push.error)
+    has_news = push.records or push.checkpoints or push.config or push.tags
+    is_heartbeat = is_live and not (has_news or push.closed or push.error)
     sender.heartbeats = bool(sender.heartbeats) or is_heartbeat
     is_followed_log = push.started == 0 and not push.imported
     if (push.started is None or is_followed_log) and has_new_records:

@@ -188,6 +188,18 @@ responses = sa.Table(
     sa.PrimaryKeyConstraint("stream", "sample", "position"),
 )
 
+# Each launch's tags and config, as JSON. See `configs`.
+configs = sa.Table(
+    "configs",
+    metadata,
+    _key("stream"),
+    _key("attempt"),
+    _key("sender"),
+    _required("rank"),
+    _required("tags", sa.LargeBinary),
+    _required("config", sa.LargeBinary),
+)
+
 # What alerts, exporters and the store itself remember about a run.
 follower_state = sa.Table(
     "follower_state",
