@@ -67,6 +67,7 @@ class Comparison:
     Args:
         baseline: The whole batch's, for parts with no history.
         usual_dispersion: The `Moments.dispersion` of a healthy step, if there is one.
+        healthy_up_to: Parts whose mean is no higher have not moved, whatever their baseline.
     """
 
     def __init__(
@@ -75,7 +76,9 @@ class Comparison:
         parts: Mapping[str, PartStats],
         baseline: float,
         usual_dispersion: float | None,
+        healthy_up_to: float = -math.inf,
     ) -> None:
+        self._healthy_up_to = healthy_up_to
         self._detector, self._parts, self._usual_dispersion = detector, parts, usual_dispersion
         self._moments = {name: add_up(part.steps.values()) for name, part in parts.items()}
         history = max(len(part.before) for part in parts.values())
@@ -197,7 +200,8 @@ class Comparison:
         return {step: self._change(pool) for step, pool in pools.items() if pool.weight}
 
     def _has_moved(self, pool: _Pool) -> bool:
-        return self._shift(pool) > _MOVED_SIGMAS * self._noise(pool)
+        is_high = pool.mean > self._healthy_up_to
+        return is_high and self._shift(pool) > _MOVED_SIGMAS * self._noise(pool)
 
     def _measure(self, name: str, baseline: float) -> _Pool:
         weight, total, m2, *_ = self._moments[name]

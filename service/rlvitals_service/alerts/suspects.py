@@ -47,12 +47,14 @@ def locate(
     dispersion = median(each.dispersion for each in healthy) if healthy else None
     # On a log scale, `min_change` would hide that the other parts have risen too.
     ruler = replace(detector, min_change=0.0) if detector.scale == "log" else detector
+    # With no healthy step, parts are measured from zero, which even a healthy one is well above.
+    healthy_up_to = -math.inf if healthy or detector.falling else detector.clearly_healthy
     found, spread, unclear = [], {}, []
     for label in (RANK_LABEL, *sorted(evidence.reader.labels())):
         if not (parts := _split(evidence, metric, detector, label, samples, sized_by)):
             continue
         baseline = _baseline(evidence, metric, detector, parts)
-        comparison = Comparison(ruler, parts, baseline, dispersion)
+        comparison = Comparison(ruler, parts, baseline, dispersion, healthy_up_to)
         suspects = comparison.suspects(label)
         if suspects and UNLABELLED not in suspects.values:
             found.append(suspects)

@@ -72,6 +72,17 @@ def test_one_rank_for_all_samplers_cannot_tell(watched, store, label):
     assert "Label sequences by sampler" in message
 
 
+@pytest.mark.parametrize("other", [0.02, 1.6])
+def test_a_fault_from_the_launch_is_everywhere_only_if_both_samplers_have_it(watched, store, other):
+    """The first step is ten times past the limit, so the alert has no other step to go on."""
+    rng = np.random.default_rng(0)
+    gaps = {"a": rng.normal(0, other, 20_000), "b": rng.normal(0, 1.6, 20_000)}
+    push_slices(store, 1, "sampler", {name: gap_stats(x) for name, x in gaps.items()})
+    alert = first_words(watched, "k3")
+    assert ("everywhere" in alert.message) == (other > 1)
+    assert {"sampler": "a"} not in alert.suspects
+
+
 def test_compacted_steps_cannot_tell(watched, store):
     for count, bad in ((ONSET, 0.02), (1, 0.9), (70, 0.02)):
         watched.steps(count, lambda rank, bad=bad: watched.masked(bad if rank else 0.02), ranks=2)

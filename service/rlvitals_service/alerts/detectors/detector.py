@@ -13,6 +13,7 @@ from rlvitals_service.alerts.detectors.scales import Observation, Scale, stabili
 Shape = Literal["spike", "shift", "ramp", "creep", "level"]
 
 _TINY = 1e-12
+_FAR_BELOW = 10
 _LARGEST_SHARE = 0.95  # The odds of a larger one would be ruled by its noise.
 
 
@@ -70,6 +71,11 @@ class Detector:
     def factor_after(self, steps: int) -> float | None:
         """How many times the change that matters is needed after so many steps, if any will do."""
         return 1.0 if steps >= self.warm_up else self.warm_up_factor
+
+    @property
+    def clearly_healthy(self) -> float:
+        """For a metric that rises: a level far below its limit, or too low to matter."""
+        return self.min_change if self.limit is None else self.limit / _FAR_BELOW
 
     def matters(self, level: float, baseline: float, factor: float = 1.0) -> bool:
         """Whether a level is worse than its baseline by `factor` times the least that matters."""

@@ -16,8 +16,6 @@ from rlvitals_service.alerts.rules.base import Explanation
 from rlvitals_service.alerts.rules.signals import Signal
 from rlvitals_service.alerts.suspects import ASSUMED_SAMPLES
 
-_FAR_BELOW = 10
-
 Advice = str | Callable[[Location, Evidence], str]
 
 
@@ -36,7 +34,7 @@ class SeriesBreach(NamedTuple):
             return detector.matters(point.value, self.baseline, factor=0.5)
         if detector.scale != "log" or detector.falling or detector.limit is None:
             return True
-        return point.value > detector.limit / _FAR_BELOW
+        return point.value > detector.clearly_healthy
 
 
 def explain_breach(
