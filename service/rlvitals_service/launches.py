@@ -10,6 +10,8 @@ from collections.abc import Iterable, Sequence
 from math import inf
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from rlvitals import wire
 from rlvitals_service.steps import ALL_SENDERS, Sender, counted_senders, one_for_each_rank
 
@@ -156,6 +158,30 @@ def _was_left_behind(older: _Process, newer: _Process) -> bool:
     if old.active_at < new.began:
         return not (old.closed and went_further)
     return not (went_further or came_after or older.generation >= newer.generation)
+
+
+def by_launch(senders: Iterable[Sender]) -> list[list[Sender]]:
+    """An attempt's senders that have records, as launches, in the order of their arrival.
+
+    A launch ends where one of its ranks comes again, or the world size changes.
+    """
+    found: list[dict[int, Sender]] = []
+    size = 0
+    for sender in sorted(senders, key=lambda sender: sender.number):
+        if sender.has_records:
+            if sender.world_size != size or sender.rank in found[-1]:
+                found.append({})
+            found[-1][sender.rank], size = sender, sender.world_size
+    return [list(ranks.values()) for ranks in found]
+
+
+def before_relaunch(senders: Iterable[Sender], launch: int) -> "Lineup":
+    """An attempt's lineup as it was before any launch that came after this one of `by_launch`."""
+    kept = [sender for each in by_launch(senders)[: launch + 1] for sender in each]
+    placed = place(kept)
+    return Lineup(
+        replace(sender, superseded_from=placed.get(sender.number, (0, None))[1]) for sender in kept
+    )
 
 
 class Progress(NamedTuple):

@@ -6,11 +6,12 @@ import msgspec
 from fastapi import APIRouter, Body, Path, Query, Response
 
 from rlvitals import wire
-from rlvitals_service.alerts import backtest, model, storage
+from rlvitals_service.alerts import backtest, model, storage, window
 from rlvitals_service.alerts.config import AlertConfig
 from rlvitals_service.api.context import NAME, Current, OptionalName, streams_of
 from rlvitals_service.api.replies import RequestError, reply, returns
 from rlvitals_service.notify import sample
+from rlvitals_service.sidecar import Sidecar
 
 _CATCH_UP_SECONDS = 2.0
 _DAY = 86_400
@@ -21,7 +22,7 @@ AlertId = Annotated[int, Path(ge=0, le=wire.MAX_INTEGER)]
 
 
 class AlertList(msgspec.Struct):
-    alerts: list[model.Alert]
+    alerts: list[window.WindowedAlert]
 
 
 @router.get("/v1/alerts", responses=returns(AlertList))
@@ -29,29 +30,29 @@ def list_alerts(sidecar: Current, run: OptionalName = None) -> Response:
     """The alerts of one run or of all, firing and resolved, oldest first."""
     sidecar.alerter.catch_up(_CATCH_UP_SECONDS)
     with sidecar.database.read() as tx:
-        return reply(AlertList(storage.load(tx, run)))
+        return reply(AlertList(window.with_windows(tx, storage.load(tx, run))))
 
 
-@router.post("/v1/alerts/{alert_id}/acknowledge", responses=returns(model.Alert))
+@router.post("/v1/alerts/{alert_id}/acknowledge", responses=returns(window.WindowedAlert))
 def acknowledge(sidecar: Current, alert_id: AlertId) -> Response:
     """Mark an alert as seen, until it turns critical, gets much worse or has a new suspect."""
-    return _reply_or_404(sidecar.alerter.acknowledge(alert_id))
+    return _reply_or_404(sidecar, sidecar.alerter.acknowledge(alert_id))
 
 
-@router.delete("/v1/alerts/{alert_id}/acknowledge", responses=returns(model.Alert))
+@router.delete("/v1/alerts/{alert_id}/acknowledge", responses=returns(window.WindowedAlert))
 def withdraw_acknowledgement(sidecar: Current, alert_id: AlertId) -> Response:
     """Undo an acknowledgement."""
-    return _reply_or_404(sidecar.alerter.acknowledge(alert_id, acknowledged=False))
+    return _reply_or_404(sidecar, sidecar.alerter.acknowledge(alert_id, acknowledged=False))
 
 
-@router.post("/v1/alerts/{alert_id}/mute", responses=returns(model.Alert))
+@router.post("/v1/alerts/{alert_id}/mute", responses=returns(window.WindowedAlert))
 def mute(
     sidecar: Current,
     alert_id: AlertId,
     seconds: Annotated[float, Query(ge=0, le=3650 * _DAY)] = _DAY,
 ) -> Response:
     """Keep an alert's rule from notifying on its run. It still fires. Zero seconds unmutes."""
-    return _reply_or_404(sidecar.alerter.mute(alert_id, seconds))
+    return _reply_or_404(sidecar, sidecar.alerter.mute(alert_id, seconds))
 
 
 @router.post("/v1/alerts/test", responses=returns(sample.Outcomes))
@@ -72,7 +73,8 @@ def run_backtest(
         return reply(backtest.replay(tx, run, alerts or sidecar.settings.alerts))
 
 
-def _reply_or_404(alert: model.Alert | None) -> Response:
+def _reply_or_404(sidecar: Sidecar, alert: model.Alert | None) -> Response:
     if alert is None:
         raise RequestError(404, "alert_id", "there is no such alert. /v1/alerts lists them.")
-    return reply(alert)
+    with sidecar.database.read() as tx:
+        return reply(window.with_window(tx, alert))

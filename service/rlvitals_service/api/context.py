@@ -48,9 +48,14 @@ class StepRange:
     first: Annotated[int, Query(alias="from", ge=0, le=wire.MAX_INTEGER)] = 0
     last: Annotated[int, Query(alias="to", ge=0, le=wire.MAX_INTEGER)] = wire.MAX_INTEGER
     attempt: OptionalNatural = None
+    launch: OptionalNatural = None
 
     def of(self, stream: int) -> Window:
-        return Window(stream, self.first, self.last, self.attempt)
+        if self.launch is not None and self.attempt is None:
+            raise RequestError(
+                422, "launch", "it is counted within an attempt. Give `attempt` too."
+            )
+        return Window(stream, self.first, self.last, self.attempt, self.launch)
 
 
 Steps = Annotated[StepRange, Depends()]

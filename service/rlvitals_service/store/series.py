@@ -10,6 +10,7 @@ from sqlalchemy import bindparam
 
 from rlvitals.summary import UNLABELLED, Summary, merge, split
 from rlvitals.wire import MAX_INTEGER
+from rlvitals_service import launches
 from rlvitals_service.intake import codec
 from rlvitals_service.steps import State
 from rlvitals_service.store import blocks, columns, records, schema, streams
@@ -32,12 +33,16 @@ _OF_ATTEMPT = _WITH_POOLED_VALUES.where(matching(_steps, "attempt"))
 
 @dataclass(frozen=True)
 class Window:
-    """Some steps of a stream: those that count, or else all those of one `attempt`."""
+    """Some steps of a stream: those that count, or else all those of one `attempt`.
+
+    Launches can share an attempt. `launch` reads it as it was before those after that one.
+    """
 
     stream: int
     first: int = 0
     last: int = MAX_INTEGER
     attempt: int | None = None
+    launch: int | None = None
 
 
 def scan(
@@ -49,6 +54,9 @@ def scan(
     step has one pooled part, whose rank is None, unless `by_rank` asks for its records. A record
     that compaction has merged has no rank either.
     """
+    if window.attempt is not None and window.launch is not None:
+        yield from _scan_launch(tx, window, window.attempt, window.launch)
+        return
     lineup_of = streams.lineup_cache(tx, window.stream)
     statement = _COUNTED if window.attempt is None else _OF_ATTEMPT
     for row in tx.scan(statement, **vars(window)):
@@ -58,6 +66,21 @@ def scan(
         else:
             counted = lineup_of(step.attempt).counted(step.step, step.reporters)
             ranked = records.sent_by(records.of_step(tx, step), counted)
+            yield step, [(None if each.merged else rank, each.data) for rank, each in ranked]
+
+
+def _scan_launch(
+    tx: Transaction, window: Window, attempt: int, launch: int
+) -> Iterator[tuple[Step, list[tuple[int | None, bytes]]]]:
+    """A step's pooled values and state are its latest launch's, so both are worked out afresh."""
+    lineup = launches.before_relaunch(streams.senders(tx, window.stream, attempt), launch)
+    own = sum(1 << sender.number for sender in lineup.senders)
+    for row in tx.scan(_OF_ATTEMPT, **vars(window)):
+        step = Step.from_row(row[:-1])
+        counted = lineup.counted(step.step, step.reporters) if step.reporters & own else []
+        if counted and (ranked := records.sent_by(records.of_step(tx, step), counted)):
+            is_whole = lineup.progress(step.step, counted).whole >= counted[0].world_size
+            step.state = State.COMPLETE if is_whole else State.PARTIAL
             yield step, [(None if each.merged else rank, each.data) for rank, each in ranked]
 
 

@@ -2,8 +2,8 @@
 
 import { view } from "../address.js";
 import { get } from "../api.js";
-import { alertsOf, data, MAIN_ROLES, runNamed, runShown } from "../data.js";
-import { stepsShown } from "../views/subject.js";
+import { alertsOf, data, MAIN_ROLES, runShown } from "../data.js";
+import { launchOf } from "../views/subject.js";
 
 /** The value of `slice` that sets an alert's suspect aside. Any other is LABEL=VALUE. */
 export const EVERY_SLICE = "all";
@@ -25,14 +25,7 @@ export function groupQuery(key) {
 }
 
 function windowOf({ from, to }, alert) {
-  return alert && from == null && to == null ? stepsShown(alert) : { from, to };
-}
-
-/** An earlier launch's alert is shown on that launch's rollouts. Null means the current ones. */
-function attemptOf(alert, role) {
-  if (!alert || alert.role !== role) return null;
-  const current = runNamed(alert.run)?.roles.find((each) => each.role === role)?.attempt;
-  return alert.attempt === current ? null : alert.attempt;
+  return alert && from == null && to == null ? alert.window.focus : { from, to };
 }
 
 /** The alert's first suspect, in those of its labels that the rollouts have too. */
@@ -57,7 +50,7 @@ export async function selection() {
   const queryFor = (role) => ({
     run,
     role,
-    attempt: attemptOf(alert, role),
+    attempt: launchOf(alert, role).attempt,
     ...windowOf(now, alert),
   });
   const look = (role) => get("rollouts", { ...queryFor(role), limit: 0, tokens: false });

@@ -3,20 +3,30 @@
 import { view } from "../address.js";
 import { alertsOf, data, HEADLINE, roleWith, runShown } from "../data.js";
 
-const STEPS_REVIEWED = 5;
-const [STEPS_BEFORE_ALERT, STEPS_AFTER_ALERT, RECENT_STEPS] = [40, 60, 200];
+const RECENT_STEPS = 200;
 
-/** The steps behind an alert's suspects: those up to its firing, unless it has named others since. */
-export function stepsShown({ initial, suspects, first_step: first, step, latest_step: latest }) {
-  const hasMoved = initial && JSON.stringify(initial.suspects) !== JSON.stringify(suspects);
-  return hasMoved && latest != null
-    ? { from: Math.max(first, latest - STEPS_REVIEWED + 1), to: latest }
-    : { from: first, to: step };
+/** The `attempt` and `launch` that hold an alert's steps in a role, if they were rolled back. */
+export function launchOf(alert, role) {
+  const earlier = alert?.window.earlier ?? {};
+  const { attempt = null, launch = null } = Object.hasOwn(earlier, role) ? earlier[role] : {};
+  return { attempt, launch };
+}
+
+/** The steps to draw: the zoom, or else the alert's own as far as they exist, or else the latest. */
+function windowOf(zoom, alert, last) {
+  if (!alert) {
+    const to = zoom.to ?? last;
+    return { from: zoom.from ?? Math.max(0, to - RECENT_STEPS + 1), to };
+  }
+  const { drawn, focus, earlier } = alert.window;
+  const reached = Math.max(last, focus.to, ...Object.values(earlier).map((e) => e.last_step));
+  const to = zoom.to ?? (zoom.from == null ? Math.min(drawn.to, reached) : reached);
+  return { from: zoom.from ?? (drawn.from <= to ? drawn.from : Math.max(0, to - RECENT_STEPS)), to };
 }
 
 /**
- * A message if there is nothing to show. Otherwise a source `{run, role, metric, attempt}`, with
- * the `window` of steps to draw, the steps in `focus` to pool, and those `before` an alert.
+ * A message if there is nothing to show. Otherwise a source `{run, role, metric, attempt, launch}`,
+ * with the `window` of steps to draw, the steps in `focus` to pool, and those `before` its `alert`.
  */
 export function subject() {
   const now = view();
@@ -31,45 +41,25 @@ export function subject() {
   const candidates = now.metric == null ? [alert.metric, ...HEADLINE, ...own] : [now.metric];
   const metric = candidates.find((name) => roleWith(run, name, preferred));
   if (metric == null) return "This run has not reported that metric.";
-  const role = roleWith(run, metric, preferred);
 
-  const last = role.step ?? 0;
-  // An alert of an earlier launch is shown on that launch's steps. Null means the current ones.
-  const attempt =
-    alert?.role === role.role && alert.attempt !== role.attempt ? alert.attempt : null;
-  const shown = alert && stepsShown(alert);
-  const reached = attempt == null ? Math.max(last, alert?.step ?? 0) : Infinity;
-  const defaultTo =
-    alert && now.from == null ? Math.min(shown.to + STEPS_AFTER_ALERT, reached) : last;
-  const to = now.to ?? defaultTo;
-  const defaultFrom = alert
-    ? Math.min(alert.first_step, to) - STEPS_BEFORE_ALERT
-    : to - RECENT_STEPS + 1;
-  const from = now.from ?? Math.max(0, defaultFrom);
-  const window = { from, to };
+  /** The same launch's steps of any metric, which the trainer or the driver may hold. */
+  function sourceOf(name, roleName) {
+    const role = roleWith(run, name, roleName);
+    return role && { run: run.run, role, metric: name, ...launchOf(alert, role.role) };
+  }
+
+  const source = sourceOf(metric, preferred);
+  const window = windowOf(now, alert, source.role.step ?? 0);
   const onAlert = alert && now.from == null && now.to == null;
   return {
-    run: run.run,
-    role,
-    metric,
-    attempt,
+    ...source,
+    alert,
     window,
-    focus: onAlert ? shown : window,
-    before: onAlert && alert.first_step > from ? { from, to: alert.first_step - 1 } : null,
+    focus: onAlert ? alert.window.focus : window,
+    before: onAlert ? alert.window.before : null,
     suspects: (label) =>
       alert?.suspects.filter((each) => Object.hasOwn(each, label)).map((each) => each[label]) ?? [],
-    /** The same steps of another metric, which the trainer or the driver may hold. */
-    sourceOf(name) {
-      const holder = roleWith(run, name, role.role);
-      return (
-        holder && {
-          run: run.run,
-          role: holder,
-          metric: name,
-          attempt: holder === role ? attempt : null,
-        }
-      );
-    },
+    sourceOf: (name, roleName = source.role.role) => sourceOf(name, roleName),
   };
 }
 
@@ -80,9 +70,10 @@ export const withSubject = (load) => async (card) => {
 };
 
 /** The query for a source's steps. */
-export const query = ({ run, role, attempt }, steps) => ({
+export const query = ({ run, role, attempt, launch }, steps) => ({
   run,
   role: role.role,
   attempt,
+  launch,
   ...steps,
 });
