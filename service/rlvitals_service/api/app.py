@@ -9,6 +9,7 @@ from rlvitals_service import web
 from rlvitals_service.api import (
     access,
     alerts,
+    compare,
     diagnosis,
     events,
     health,
@@ -34,7 +35,18 @@ def create_app(sidecar: Sidecar, is_stopping: Callable[[], bool]) -> ASGIApp:
     replies.install(
         app, {push.PATH: {"post": push.OPERATION}, upload.PATH: {"post": upload.OPERATION}}
     )
-    for module in (runs, read, rollouts, diagnosis, alerts, whatif, events, manage, health):
+    for module in (
+        runs,
+        read,
+        rollouts,
+        compare,
+        diagnosis,
+        alerts,
+        whatif,
+        events,
+        manage,
+        health,
+    ):
         app.include_router(module.router)
     web.install(app)
     # A request passes through these from the outside in.

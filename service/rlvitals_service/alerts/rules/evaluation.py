@@ -63,6 +63,10 @@ def _detector(metric: str) -> Detector | None:
     return _FALLS if _HIGHER_IS_BETTER.search(metric) else None
 
 
+def is_lower_better(score: str) -> bool:
+    return _detector(score) is _RISES
+
+
 class EvaluationRule(ManySeriesRule):
     calm_points = 1
 
