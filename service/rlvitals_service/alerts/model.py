@@ -63,6 +63,7 @@ class Alert(msgspec.Struct, kw_only=True):
         leads: It is the likeliest cause among its incident's alerts.
         last_good_step: The last step before its incident's trouble began, if there was one.
         checkpoint: The path of the latest checkpoint from before then, saved at `checkpoint_step`.
+        imported: It was found in an imported file, so its times are those of the import.
     """
 
     id: int = 0
@@ -97,6 +98,7 @@ class Alert(msgspec.Struct, kw_only=True):
     checkpoint: str | None = None
     checkpoint_step: int | None = None
     cause: str | None = None
+    imported: bool = False
 
     @property
     def severities(self) -> set[Severity]:

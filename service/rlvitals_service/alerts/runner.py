@@ -14,7 +14,7 @@ from functools import lru_cache
 import msgspec
 
 from rlvitals.text import plain
-from rlvitals_service.alerts import feed, storage
+from rlvitals_service.alerts import feed, imported, storage
 from rlvitals_service.alerts.config import AlertConfig
 from rlvitals_service.alerts.lifecycle import Lifecycle
 from rlvitals_service.alerts.model import Alert, Notification
@@ -42,6 +42,7 @@ class _Draft:
         stored_state: The run's state as it was read, still encoded.
         stream_ids: The streams that were read. Deleting the run removes them, and no id is reused.
         cleared: How many of its notifications are known not to be about imported history.
+        marked: How many of its new alerts have been marked as imported or not.
     """
 
     run: str
@@ -49,11 +50,27 @@ class _Draft:
     stored_state: msgspec.Raw | None
     stream_ids: set[int] = field(default_factory=set)
     cleared: int = 0
+    marked: int = 0
 
     def is_current(self, tx: Transaction) -> bool:
         """False after a delete, a mute, an acknowledgement, or any other commit on this run."""
         unchanged = _follower.load(tx, self.run, _STATE_KEY, msgspec.Raw) == self.stored_state
         return unchanged and all(streams.get(tx, each) for each in self.stream_ids)
+
+    def mark_imported(self, tx: Transaction, change: feed.Entry | None = None) -> None:
+        """Mark the new alerts that come from a file, and unmark any that a live step takes up."""
+        lifecycle = self.pipeline.lifecycle
+        alerts = lifecycle.raised[self.marked :]
+        self.marked = len(lifecycle.raised)
+        if change:
+            alerts += [
+                each
+                for each in lifecycle.changed.values()
+                if each.imported and (each.role, each.latest_step) == (change.role, change.step)
+            ]
+        position = change.id if change else None
+        for alert in alerts:
+            alert.imported = imported.is_history(tx, alert, position)
 
     def withhold_history(self, tx: Transaction, position: int | None = None) -> None:
         """Drop the new notifications that come from an imported file.
@@ -67,9 +84,7 @@ class _Draft:
         for notification in new:
             # Provisional ids count down from -1.
             newest = max(notification.alerts, key=lambda alert: (alert.id < 0, abs(alert.id)))
-            stream = streams.find(tx, self.run, newest.role)
-            is_history = stream is not None and stream.contents.is_history(position)
-            if notification.state == "resolved" or not is_history:
+            if notification.state == "resolved" or not imported.is_history(tx, newest, position):
                 lifecycle.notifications.append(notification)
             elif incident := lifecycle.incidents.of(newest):
                 incident.is_history, incident.notified = True, False
@@ -116,6 +131,7 @@ class Alerter:
                     drafts[change.run].pipeline.process(tx, change)
                 else:
                     drafts[change.run].pipeline.take_rollouts(tx, change, time.time())
+                drafts[change.run].mark_imported(tx, change)
                 drafts[change.run].withhold_history(tx, change.id)
                 end = change.id
                 if time.monotonic() > deadline:
@@ -206,6 +222,7 @@ class Alerter:
 
     def _save(self, tx: Transaction, draft: _Draft) -> None:
         lifecycle = draft.pipeline.lifecycle
+        draft.mark_imported(tx)
         draft.withhold_history(tx)
         lifecycle.assign_ids(tx.new_id)
         for alert in lifecycle.changed.values():

@@ -11,6 +11,9 @@ ENDINGS = {
 }
 """The words for each `Resolution` that is not a recovery."""
 
+AT_END_OF_FILE = "unresolved where the file ends"
+"""In place of "firing", for an alert in an imported file."""
+
 REASONS = {
     "critical": "It has turned critical.",
     "worse": "It has got much worse since the last notification.",

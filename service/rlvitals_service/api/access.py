@@ -10,9 +10,10 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from pydantic import SecretStr
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rlvitals_service.api import push, upload
+from rlvitals_service.api import push, sign_in, upload
 from rlvitals_service.api.replies import RequestError, refusal
 from rlvitals_service.settings import Settings
 
@@ -20,7 +21,24 @@ Right = Literal["push", "read", "admin"]
 Headers = dict[bytes, bytes]
 
 _MAX_OTHER_BODY_BYTES = 2**20  # Pushes and rollouts have their own limits.
+_PAGES = ("/", "/docs", sign_in.PATH)
 _PRIVATE_ENDINGS = (".localhost", ".local", ".internal", ".svc")
+
+
+class _TokenError(RequestError):
+    """The request's token, if it has one, does not grant the `needed` right."""
+
+    def __init__(self, status: int, needed: Right, is_offered: bool, is_known: bool) -> None:
+        self.needed = needed
+        self.fault = "a token is needed"
+        if is_offered:
+            self.fault = "the token does not allow this" if is_known else "the token was not accepted"
+        cure = (
+            f"needs the {needed} token. Set RLVITALS_TOKEN, send it as a Bearer token, "
+            "or in a browser give it as the password, with any user name."
+        )
+        problem = f"{self.fault}: this {cure}" if is_offered else f"this {cure}"
+        super().__init__(status, "Authorization", problem)
 
 
 class AccessControl:
@@ -50,9 +68,10 @@ class AccessControl:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             try:
-                scope.setdefault("state", {})["rights"] = self._admit(scope)
+                rights = self._admit(scope)
             except RequestError as error:
-                return await refusal(error)(scope, receive, send)
+                return await _refusal(error, scope)(scope, receive, send)
+            scope.setdefault("state", {}).update(rights=rights, needs_token=bool(self._tokens))
         return await self._app(scope, receive, send)
 
     def _admit(self, scope: Scope) -> set[Right]:
@@ -81,12 +100,9 @@ class AccessControl:
                 rights |= granted
         if needed and needed not in rights:
             # A browser gets 401 even with a valid token, so that it asks the user for another.
-            raise RequestError(
-                403 if rights and b"sec-fetch-site" not in headers else 401,
-                "Authorization",
-                f"this needs the {needed} token. Set RLVITALS_TOKEN, send it as a Bearer token, "
-                "or in a browser give it as the password, with any user name.",
-            )
+            is_browser = b"sec-fetch-site" in headers or _opens_a_page(scope)
+            status = 403 if rights and not is_browser else 401
+            raise _TokenError(status, needed, is_offered=bool(offered), is_known=bool(rights))
         return rights
 
     def _is_from_another_site(self, scope: Scope, headers: Headers, host: str) -> bool:
@@ -103,9 +119,23 @@ class AccessControl:
         return False
 
 
+def _opens_a_page(scope: Scope) -> bool:
+    accepted = dict(scope["headers"]).get(b"accept", b"")
+    return scope["method"] == "GET" and scope["path"] in _PAGES and b"text/html" in accepted
+
+
+def _refusal(error: RequestError, scope: Scope) -> Response:
+    if isinstance(error, _TokenError) and _opens_a_page(scope):
+        query = scope["query_string"].decode("latin-1")
+        return sign_in.refusal_page(error.fault, error.needed, scope["path"], query)
+    return refusal(error)
+
+
 def _needed_right(method: str, path: str) -> Right | None:
     if path == "/healthz":
         return None
+    if path == sign_in.PATH:
+        return "admin"
     if path.rstrip("/") == push.PATH or upload.is_upload(method, path):
         return "push"
     return "read" if method in ("GET", "HEAD") or path == "/v1/backtest" else "admin"

@@ -6,7 +6,7 @@ import msgspec
 from fastapi import APIRouter, Body, Path, Query, Response
 
 from rlvitals import wire
-from rlvitals_service.alerts import backtest, model, storage, window
+from rlvitals_service.alerts import backtest, imported, model, window
 from rlvitals_service.alerts.config import AlertConfig
 from rlvitals_service.api.context import NAME, Current, OptionalName, streams_of
 from rlvitals_service.api.replies import RequestError, reply, returns
@@ -30,7 +30,7 @@ def list_alerts(sidecar: Current, run: OptionalName = None) -> Response:
     """The alerts of one run or of all, firing and resolved, oldest first."""
     sidecar.alerter.catch_up(_CATCH_UP_SECONDS)
     with sidecar.database.read() as tx:
-        return reply(AlertList(window.with_windows(tx, storage.load(tx, run))))
+        return reply(AlertList(window.with_windows(tx, imported.load_marked(tx, run))))
 
 
 @router.post("/v1/alerts/{alert_id}/acknowledge", responses=returns(window.WindowedAlert))

@@ -19,6 +19,7 @@ from rlvitals_service.api import (
     replies,
     rollouts,
     runs,
+    sign_in,
     upload,
     whatif,
 )
@@ -48,6 +49,7 @@ def create_app(sidecar: Sidecar, is_stopping: Callable[[], bool]) -> ASGIApp:
         health,
     ):
         app.include_router(module.router)
+    app.include_router(sign_in.router)
     web.install(app)
     # A request passes through these from the outside in.
     inner = upload.UploadEndpoint(Priority(app, sidecar), sidecar)

@@ -16,7 +16,7 @@ from rlvitals_service.store.attachments import reading
 from rlvitals_service.store.database import Database
 
 _POLL_SECONDS = 0.2
-_KEEP_ALIVE_SECONDS = 15.0
+_PING_SECONDS = 3.0  # The page takes a stream that is quiet for much longer as lost.
 _ARRIVALS_PER_POLL = 1000
 
 router = APIRouter()
@@ -59,11 +59,12 @@ def events(sidecar: Current, request: Request, run: OptionalName = None) -> Stre
     """`steps` names a role and the lowest and highest step that changed.
 
     `rollouts` does the same for a step that gained rollouts. `alerts` has no data.
+    `ping` comes first, and then whenever there has been no other event for 3 seconds.
     """
     poller = _EventPoller(sidecar.database, run)
 
     async def stream() -> AsyncIterator[bytes]:
-        yield b"retry: 1000\n\n"
+        yield b"retry: 1000\n" + _event("ping", {})
         sent_at = time.monotonic()
         while not request.app.state.is_stopping():
             await asyncio.sleep(_POLL_SECONDS)
@@ -71,9 +72,9 @@ def events(sidecar: Current, request: Request, run: OptionalName = None) -> Stre
                 new_events = await asyncio.to_thread(poller.new_events)
             except UnavailableError:
                 continue
-            if new_events or time.monotonic() > sent_at + _KEEP_ALIVE_SECONDS:
+            if new_events or time.monotonic() > sent_at + _PING_SECONDS:
                 sent_at = time.monotonic()
-                yield new_events or b":\n\n"
+                yield new_events or _event("ping", {})
 
     headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}  # The second is for nginx.
     return StreamingResponse(stream(), headers=headers, media_type="text/event-stream")

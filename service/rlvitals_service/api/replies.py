@@ -14,7 +14,7 @@ from rlvitals_service.intake.parse import MalformedPushError, PushTooLargeError
 _REFERENCE = "#/components/schemas/{name}"
 _RETRY_AFTER = {"Retry-After": "2"}
 # A browser asks for the token itself, and then sends it for the page and its event stream.
-_CHALLENGE = {"WWW-Authenticate": 'Basic realm="rlvitals", charset="UTF-8"'}
+CHALLENGE = {"WWW-Authenticate": 'Basic realm="rlvitals", charset="UTF-8"'}
 
 _PUSH_ERROR_STATUSES = {MalformedPushError: 400, PushTooLargeError: 413}  # The others are 422.
 
@@ -50,7 +50,7 @@ def refusal(error: RequestError | wire.PushError | UnavailableError) -> Response
         return reply(Problem(problem), 503, _RETRY_AFTER)
     if isinstance(error, wire.PushError):
         return reply(Problem(str(error), error.field), _PUSH_ERROR_STATUSES.get(type(error), 422))
-    headers = _CHALLENGE if error.status == 401 else None
+    headers = CHALLENGE if error.status == 401 else None
     return reply(Problem(str(error), error.field), error.status, headers)
 
 

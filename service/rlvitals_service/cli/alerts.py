@@ -13,7 +13,7 @@ from rich.text import Text
 from rlvitals.client.connection import SidecarConnection
 from rlvitals.errors import SetupError
 from rlvitals.text import plain
-from rlvitals_service.alerts.wording import ENDINGS, way_back
+from rlvitals_service.alerts.wording import AT_END_OF_FILE, ENDINGS, way_back
 from rlvitals_service.cli.options import AsJson, Token, Url, print_json
 
 app = typer.Typer()
@@ -127,6 +127,8 @@ def describe_alerts(alerts: list[dict[str, Any]]) -> list[Text]:
             notes = [ENDINGS[alert["resolution"]]]
         elif alert["resolved_step"] is not None:
             notes = [f"resolved at step {alert['resolved_step']}"]
+        if alert.get("imported"):
+            notes = ["imported", AT_END_OF_FILE if is_standing(alert) else notes[0]]
         if alert.get("leads") and sizes[alert["incident"]] > 1:
             notes.append("likeliest cause")
         if alert.get("cause"):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from rlvitals_service.alerts import storage
+from rlvitals_service.alerts import imported
 from rlvitals_service.overview import verdict
 from rlvitals_service.store import log, runs, streams
 from rlvitals_service.store.database import Transaction
@@ -28,8 +28,9 @@ class RunSummary(runs.Run, kw_only=True):
     Attributes:
         health_reason: A sentence on why.
         imported: Whether all of its roles last got history from a file.
-        firing: How many of its alerts are firing.
+        firing: How many of its alerts are firing, apart from imported ones.
         acknowledged: Whether some are, and all of those have been acknowledged.
+        standing: The ids of the alerts behind its health, each incident's likeliest cause first.
     """
 
     health: verdict.Health
@@ -38,6 +39,7 @@ class RunSummary(runs.Run, kw_only=True):
     firing: int
     acknowledged: bool
     alert: StandingAlert | None
+    standing: list[int]
 
 
 def summarise(
@@ -45,13 +47,13 @@ def summarise(
 ) -> RunSummary:
     """One run, given all of its streams."""
     [run] = runs.describe(tx, run_streams, silent_before)
-    alerts = storage.load(tx, run.run)
+    alerts = imported.load_marked(tx, run.run)
     main, absent = run.roles[0], None
     if run.state == "running" and main.ranks < main.world_size:
         senders = runs.senders_by_role(tx, run_streams, silent_before)[main.role]
         absent = verdict.judge_ranks(main.role, senders, silent_before)
     health, reason = verdict.judge(run, alerts, absent, _is_judged(tx, run_streams))
-    firing = [alert for alert in alerts if alert.state == "firing"]
+    firing = [alert for alert in alerts if alert.state == "firing" and not alert.imported]
     standing = verdict.standing_alerts(run, alerts)
     return RunSummary(
         **msgspec.structs.asdict(run),
@@ -61,6 +63,7 @@ def summarise(
         firing=len(firing),
         acknowledged=bool(firing) and all(alert.acknowledged for alert in firing),
         alert=next((StandingAlert(a.id, a.message, len(standing) - 1) for a in standing), None),
+        standing=[alert.id for alert in standing],
     )
 
 

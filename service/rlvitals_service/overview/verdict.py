@@ -52,7 +52,9 @@ def judge(run: Run, alerts: Sequence[Alert], absent: Verdict | None, is_judged: 
         return Verdict("critical", f"It raised {run.error}")
     if serious := [alert for alert in active_alerts(run, alerts) if alert.severity != "info"]:
         count = f"{_alerts(len(serious))} firing."
-        if run.state == "finished" and all(alert.state != "firing" for alert in serious):
+        if all(alert.imported for alert in serious):
+            count = f"The imported file ends with {_alerts(len(serious))} unresolved."
+        elif run.state == "finished" and all(alert.state != "firing" for alert in serious):
             count = f"It finished with {count}"
         return Verdict("critical" if serious[0].severity == "critical" else "warning", count)
     if run.state == "silent":

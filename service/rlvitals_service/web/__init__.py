@@ -16,7 +16,7 @@ from fastapi.responses import HTMLResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.types import Scope
 
-from rlvitals_service.alerts.wording import ENDINGS
+from rlvitals_service.alerts.wording import AT_END_OF_FILE, ENDINGS
 
 _STATIC = Path(__file__).parent / "static"
 _PLOTLY = "plotly.min.js"
@@ -56,7 +56,8 @@ def _html() -> str:
     modules = sorted(path.relative_to(_STATIC).as_posix() for path in _STATIC.rglob("*.js"))
     links = "".join(f'<link rel="modulepreload" href="static/{name}" />' for name in modules)
     page = Template((_STATIC / "index.html").read_text(encoding="utf-8"))
-    return page.substitute(module_links=links, endings=escape(json.dumps(ENDINGS)))
+    endings = json.dumps(ENDINGS | {"imported": AT_END_OF_FILE})
+    return page.substitute(module_links=links, endings=escape(endings))
 
 
 def install(app: FastAPI) -> None:

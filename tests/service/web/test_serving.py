@@ -1,42 +1,14 @@
-import contextlib
-import http.client
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.needs import eventually
-
-PREFIX = "/proxy/9747"
+from tests.support.proxy import Proxy
 
 
 @pytest.fixture
 def proxy(sidecar):
-    """Serves the sidecar under a prefix, which it strips, as a cluster's proxy does."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            if not self.path.startswith(PREFIX):
-                return self.send_error(404)
-            connection = http.client.HTTPConnection("127.0.0.1", sidecar.port)
-            with contextlib.closing(connection), contextlib.suppress(OSError):
-                connection.request("GET", "/" + self.path.removeprefix(PREFIX).lstrip("/"))
-                reply = connection.getresponse()
-                self.send_response_only(reply.status)
-                for name, value in reply.getheaders():
-                    if name.lower() != "transfer-encoding":
-                        self.send_header(name, value)
-                self.end_headers()
-                while chunk := reply.read1():
-                    self.wfile.write(chunk)
-            return None
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.socket.listen(128)  # A page asks for more at once than the default backlog holds.
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}{PREFIX}"
-        server.shutdown()
+    with Proxy(sidecar) as serving:
+        yield serving.url
 
 
 def test_it_works_behind_a_path_prefix_even_without_the_slash(proxy, tab, sidecar, run):
@@ -63,7 +35,7 @@ def test_it_welcomes_then_follows_a_run_through_a_restart(new_sidecar, tab):
     tab.wait_for_lines("a", [1])
 
     sidecar.kill()
-    expect(page.locator("#connection")).to_have_text("Reconnecting")
+    expect(page.locator("#connection")).to_have_text("Offline")
     expect(page.locator(".verdict strong")).to_have_text("Unknown")
     sidecar.start().step("first", 1, {"a": 2})
     tab.wait_for_lines("a", [1, 2])

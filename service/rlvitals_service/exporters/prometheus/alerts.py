@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from rlvitals_service.alerts import model, storage
+from rlvitals_service.alerts import imported, model
 from rlvitals_service.store import streams
 from rlvitals_service.store.database import Database
 
@@ -15,7 +15,10 @@ _LABELS = ["run", "role", "rule", "metric", "severity"]
 
 
 class AlertCollector(Collector):
-    """Exposes the alerts of each run that was heard from in the last `stale_after` seconds."""
+    """Exposes the alerts of each run that was heard from in the last `stale_after` seconds.
+
+    An imported alert is history, so both of its metrics stay 0.
+    """
 
     def __init__(self, database: Database, stale_after: float) -> None:
         self._database = database
@@ -25,14 +28,13 @@ class AlertCollector(Collector):
         with self._database.read() as tx:
             heard = streams.heard_since(tx, time.time() - self._stale_after)
             live = {stream.run for stream in heard}
-            alerts = [alert for run in sorted(live) for alert in storage.load(tx, run)]
+            alerts = [alert for run in sorted(live) for alert in imported.load_marked(tx, run)]
         # An alert stays counted under each severity that it has had: a counter must not fall.
-        raised = Counter(
-            (*_labels(alert)[:-1], severity)
-            for alert in alerts
-            for severity in sorted(alert.severities)
-        )
-        active = Counter(_labels(alert) for alert in alerts if alert.state == "firing")
+        raised: Counter[tuple[str, ...]] = Counter()
+        for alert in alerts:
+            for severity in sorted(alert.severities):
+                raised[(*_labels(alert)[:-1], severity)] += 0 if alert.imported else 1
+        active = Counter(_labels(a) for a in alerts if a.state == "firing" and not a.imported)
         firing = GaugeMetricFamily("rlvitals_alert_firing", "1 while it fires.", labels=_LABELS)
         total = CounterMetricFamily("rlvitals_alerts", "Alerts raised.", labels=_LABELS)
         for labels, count in raised.items():

@@ -7,26 +7,44 @@ export function url(route, query = {}) {
   return `v1/${route}?${new URLSearchParams(given)}`;
 }
 
-export async function request(method, route, query) {
+const READ_MILLISECONDS = 120_000;
+
+/** When the sidecar last answered a request or sent an event. */
+export const lastAnswer = { at: null };
+
+/** It gives up after `milliseconds`, or when `controller` aborts. An error has the `status`. */
+export async function request(method, route, query, milliseconds, controller) {
+  controller ??= new AbortController();
+  const { signal } = controller;
+  const timer = setTimeout(() => controller.abort(), milliseconds);
   // `fetch` refuses an address that inherits a user and password from the page's.
   const address = new URL(url(route, query), location.origin + location.pathname);
-  const reply = await fetch(address, { method }).catch(() => {
-    throw new Error("The sidecar does not answer.");
-  });
-  const body = await reply.json().catch(() => null);
-  if (reply.ok && body) return body;
+  const reply = await fetch(address, { method, signal }).catch(() => null);
+  const body = await reply?.json().catch(() => null);
+  clearTimeout(timer);
+  if (reply?.ok && body) {
+    lastAnswer.at = Date.now();
+    return body;
+  }
+  if (!reply || signal.aborted) {
+    throw Object.assign(new Error("The sidecar does not answer."), { isTimeout: signal.aborted });
+  }
   const message = body?.error ?? `The request failed with status ${reply.status}.`;
   throw Object.assign(new Error(message), { status: reply.status });
 }
 
-const pending = new Set();
+const pending = new Map();
 
 /** Resolves when every GET request made so far has succeeded or failed. */
-export const pendingRequests = () => Promise.allSettled(pending);
+export const pendingRequests = () => Promise.allSettled(pending.keys());
 
-export function get(route, query) {
-  const reply = request("GET", route, query).finally(() => pending.delete(reply));
-  pending.add(reply);
+export const abortReads = () => pending.forEach((controller) => controller.abort());
+
+export function get(route, query, milliseconds = READ_MILLISECONDS) {
+  const controller = new AbortController();
+  const asked = request("GET", route, query, milliseconds, controller);
+  const reply = asked.finally(() => pending.delete(reply));
+  pending.set(reply, controller);
   return reply;
 }
 

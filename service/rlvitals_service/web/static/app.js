@@ -3,9 +3,9 @@
 import * as address from "./address.js";
 import { closeCharts, fetchPlotly } from "./charts/plot.js";
 import { keepClicks } from "./clicks.js";
-import { data, loadAlerts, loadCatalog, loadRuns, onChange } from "./data.js";
-import { fill } from "./dom.js";
-import { listen } from "./live.js";
+import { data, loadAccess, loadAlerts, loadCatalog, loadRuns, onChange } from "./data.js";
+import { renderHeader } from "./header.js";
+import { connection, listen } from "./live.js";
 import { coalesced } from "./tasks.js";
 import * as theme from "./theme.js";
 import { runView } from "./views/run.js";
@@ -13,6 +13,7 @@ import { runsView } from "./views/runs.js";
 
 const REFRESH_GAP_MILLISECONDS = 400;
 const POLL_MILLISECONDS = 10_000;
+const WITHOUT_EVENTS_MILLISECONDS = 3000;
 
 const byId = (id) => document.getElementById(id);
 
@@ -22,14 +23,13 @@ let [mountedRuns, mountedPage] = [];
 
 function load() {
   loadCatalog();
+  loadAccess();
   loadRuns();
   loadAlerts();
 }
 
 function render() {
-  const problems = [...new Set(data.problems.values())].join(" ");
-  fill(byId("problem"), problems);
-  byId("problem").hidden = !problems;
+  renderHeader();
   if (data.runs && data.catalog) page.render();
 }
 
@@ -49,8 +49,8 @@ function route() {
     if (runs.length) fetchPlotly();
     page = runs.length ? runView() : runsView();
     document.querySelector("main").replaceChildren(page.element);
-    fill(byId("place"), runs.join(", "));
-    scrollTo(0, 0);
+    if (page.restoreScroll) page.restoreScroll();
+    else scrollTo(0, 0);
   }
   [mountedRuns, mountedPage] = [runsKey, pageKey];
   render();
@@ -71,11 +71,27 @@ function onSteps({ run }) {
   fetchSteps();
 }
 
-function onConnection(isConnected) {
-  byId("connection").className = `pill ${isConnected ? "good" : "warning"}`;
-  fill(byId("connection"), isConnected ? "Live" : "Reconnecting");
+/** A run's health changes with its alerts, and also without any event, as when it falls silent. */
+function loadHealth() {
+  loadRuns();
+  loadAlerts();
+  if (!address.view().runs.length) page.refresh();
+}
+
+function catchUp() {
   load();
-  if (isConnected) page.refresh();
+  page.refresh();
+}
+
+function onConnection() {
+  render();
+  if (connection.state === "live" || connection.state === "polling") catchUp();
+}
+
+function poll() {
+  if (connection.state === "offline") return;
+  if (!data.catalog || !data.access || data.problems.has("access")) load();
+  loadHealth();
 }
 
 addEventListener("keydown", (event) => {
@@ -89,5 +105,6 @@ keepClicks();
 address.onChange(route);
 onChange(render);
 theme.install(byId("theme"), route);
-listen({ onSteps, onAlerts: loadAlerts, onConnection });
-setInterval(load, POLL_MILLISECONDS); // A run falls silent or finishes without an event.
+listen({ onSteps, onAlerts: coalesced(loadHealth, REFRESH_GAP_MILLISECONDS), onConnection });
+setInterval(poll, POLL_MILLISECONDS);
+setInterval(() => connection.state === "polling" && catchUp(), WITHOUT_EVENTS_MILLISECONDS);

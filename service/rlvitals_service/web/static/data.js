@@ -4,20 +4,20 @@ import { view } from "./address.js";
 import { get } from "./api.js";
 import { coalesced } from "./tasks.js";
 
-const ERROR_MILLISECONDS = 5000;
+const STATUS_MILLISECONDS = 20_000; // A verdict that takes longer to come is out of date.
 
 export const HEADLINE = ["rejection_fraction", "k3", "approxkl", "clipfrac"];
 export const MAIN_ROLES = ["trainer", "driver"];
 export const CRITERION_PREFIX = "rejection_fraction/";
 
 /** `runs` and `alerts` are null until they have loaded. `problems` has failed requests' errors. */
-export const data = { runs: null, alerts: null, catalog: null, problems: new Map() };
+export const data = { runs: null, alerts: null, catalog: null, access: null, problems: new Map() };
 
 const listeners = [];
 export const onChange = (listener) => listeners.push(listener);
 
 /** Do a request, and show its error under `name` until one succeeds. */
-async function trackErrors(name, task) {
+export async function trackErrors(name, task) {
   try {
     await task();
     data.problems.delete(name);
@@ -25,12 +25,6 @@ async function trackErrors(name, task) {
     data.problems.set(name, error.message);
   }
   listeners.forEach((listener) => listener());
-}
-
-/** Run a user's action. It is never retried, so its error is cleared after a while. */
-export async function act(task) {
-  await trackErrors("action", task);
-  setTimeout(() => data.problems.delete("action"), ERROR_MILLISECONDS);
 }
 
 const runsInView = () => JSON.stringify(view().runs);
@@ -47,7 +41,8 @@ async function ofExisting(runs, ask) {
 function loader(route) {
   async function load() {
     const [requested, { runs }] = [runsInView(), view()];
-    const replies = await ofExisting(runs.length ? runs : [null], (run) => get(route, { run }));
+    const ask = (run) => get(route, { run }, STATUS_MILLISECONDS);
+    const replies = await ofExisting(runs.length ? runs : [null], ask);
     // Drop the reply if the user has moved to other runs meanwhile.
     if (requested === runsInView()) data[route] = replies.flatMap((reply) => reply[route]);
   }
@@ -62,6 +57,13 @@ export const loadCatalog = coalesced(() =>
     data.catalog ??= new Map((await get("catalog")).metrics.map((each) => [each.name, each]));
   }),
 );
+
+export const loadAccess = coalesced(() =>
+  trackErrors("access", async () => (data.access = await get("access"))),
+);
+
+/** Whether the token in use may acknowledge and mute. */
+export const mayAct = () => data.access?.rights.includes("admin") ?? false;
 
 export const describe = (metric) => data.catalog?.get(metric);
 export const runNamed = (name) => data.runs?.find((run) => run.run === name);

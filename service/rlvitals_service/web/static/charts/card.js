@@ -7,18 +7,27 @@ import { whenVisible } from "../tasks.js";
 export function card({ title, meaning, tag }, body, load) {
   const note = h("span.note");
   const message = h("p.message", { hidden: true });
-  const heading = h("header", h("h3", title), tag && h("code", tag), note);
+  const stale = h("span.pill.warning", { hidden: true }, "Stale");
+  const heading = h("header", h("h3", title), tag && h("code", tag), note, stale);
   const about = meaning && h("p.meaning", { title: meaning }, meaning);
   const element = h("article.card", heading, about, h("div.body", body, message));
 
+  let hasContent = false;
+
   async function show() {
-    let text;
+    let text, outage;
     try {
       text = await load({ note: (...notes) => fill(note, notes) });
       element.classList.toggle("empty", !!text);
+      hasContent = !text;
     } catch (error) {
-      text = error.message;
+      // An outage leaves the last good content in view. A refusal is about what was asked for.
+      const isOutage = error.status == null || error.status >= 500;
+      if (hasContent && isOutage) outage = error.message;
+      else [text, hasContent] = [error.message, false];
     }
+    element.classList.toggle("stale", !!outage);
+    Object.assign(stale, { hidden: !outage, title: `This was not updated. ${outage}` });
     fill(message, text);
     message.hidden = !text;
   }

@@ -1,24 +1,16 @@
 // The alerts of the runs in view.
 
 import { linkWithin, view } from "../address.js";
-import { request } from "../api.js";
-import { act, data, loadAlerts } from "../data.js";
+import { data } from "../data.js";
 import { fill, h } from "../dom.js";
 import { ago, integer, plural, spaced, suspectName } from "../format.js";
 import { pill, standing } from "../health.js";
+import { alertActions, isMuted } from "./actions.js";
 
 const MAX_OPEN = 3;
 const MAX_SUSPECTS = 8;
 // The sidecar writes these into the page, so that they read as in its notifications.
 const ENDINGS = JSON.parse(document.querySelector("meta[name=alert-endings]").content);
-
-function action(alert, label, method, route, query) {
-  async function onclick() {
-    await act(() => request(method, `alerts/${alert.id}/${route}`, query));
-    loadAlerts();
-  }
-  return h("button", { onclick, "data-key": label }, label);
-}
 
 /** A link to one of the alert's two views, unless that is open. A cause is shown by the rollouts. */
 function viewLink(alert, label, rollouts) {
@@ -28,7 +20,8 @@ function viewLink(alert, label, rollouts) {
   return h(leads ? "a.button.primary" : "a.button", { href, "data-key": label }, label);
 }
 
-function ending({ state, resolution, resolved_step: step }) {
+function ending({ state, resolution, resolved_step: step, imported }) {
+  if (imported && (state === "firing" || resolution === "finished")) return ENDINGS.imported;
   if (state === "firing") return null;
   if (ENDINGS[resolution]) return ENDINGS[resolution];
   return step == null ? "recovered" : `recovered at step ${integer(step)}`;
@@ -54,9 +47,8 @@ function wording({ id, message, cause }) {
   return isDiagnosedBelow ? beforeCause(message, cause) : message;
 }
 
-function item(alert) {
+function item(alert, actions) {
   const [isFiring, isOpen] = [alert.state === "firing", alert.id === view().alert];
-  const isMuted = alert.muted_until > Date.now() / 1000;
   const stands = isFiring || alert.resolution === "finished";
   const hasSymptoms = data.alerts.some((a) => a.incident === alert.incident && a.id !== alert.id);
   const facts = [
@@ -65,11 +57,11 @@ function item(alert) {
     alert.role !== "trainer" && alert.role,
     alert.rule,
     `step ${integer(alert.step)}`,
-    ago(alert.fired_at),
+    !alert.imported && ago(alert.fired_at),
     alert.recurrences > 0 && `fired ${integer(alert.recurrences + 1)} times`,
     ending(alert),
     alert.acknowledged && "acknowledged",
-    isMuted && `muted until ${new Date(alert.muted_until * 1000).toLocaleString()}`,
+    isMuted(alert) && `muted until ${new Date(alert.muted_until * 1000).toLocaleString()}`,
   ];
   const suspects = alert.suspects
     .slice(0, MAX_SUSPECTS)
@@ -85,22 +77,24 @@ function item(alert) {
       "div",
       h("p", wording(alert)),
       notes(alert),
-      h("small", cause, suspects, facts.filter(Boolean).join(" · ")),
+      h("small", alert.imported && h("span.badge.imported", "Imported"), cause, suspects, facts.filter(Boolean).join(" · ")),
     ),
     h(
       "div.actions",
       viewLink(alert, "Evidence", false),
       viewLink(alert, "Rollouts", true),
-      isFiring && !alert.acknowledged && action(alert, "Acknowledge", "POST", "acknowledge"),
-      isMuted
-        ? action(alert, "Unmute", "POST", "mute", { seconds: 0 })
-        : action(alert, "Mute 24 h", "POST", "mute"),
-      isFiring && alert.acknowledged && action(alert, "Undo ack", "DELETE", "acknowledge"),
+      actions.buttons(alert),
     ),
+    actions.failure(alert),
   );
 }
 
+const needsAttention = (alert) => alert.state === "firing" && !alert.acknowledged && !isMuted(alert);
+
 export function alertList() {
+  const actions = alertActions(() => data.runs && render());
+  const items = (alerts) => alerts.map((alert) => item(alert, actions));
+  let shown = [];
   const [open, folded, summary] = [h("ul"), h("ul"), h("summary")];
   const rest = h("details", summary, folded);
   const element = h("section.card.alerts", { "aria-label": "Alerts" }, open, rest);
@@ -110,11 +104,17 @@ export function alertList() {
     const resolved = (data.alerts ?? []).filter((alert) => !active.includes(alert)).reverse();
     const all = [...active, ...resolved];
     const chosen = all.filter((alert) => alert.id === view().alert);
-    const shown = chosen.length ? chosen : active.slice(0, MAX_OPEN);
+    // Alerts that have been dealt with never hide others. One that was just acted on stays, to undo.
+    const unfolded = new Set([
+      ...active.slice(0, MAX_OPEN),
+      ...active.filter(needsAttention).slice(0, MAX_OPEN),
+      ...active.filter((each) => actions.wasUsedOn(each) && shown.some(({ id }) => id === each.id)),
+    ]);
+    shown = chosen.length ? chosen : active.filter((alert) => unfolded.has(alert));
     const others = all.filter((alert) => !shown.includes(alert));
-    const stillFiring = others.filter((alert) => alert.state === "firing").length;
-    fill(open, shown.map(item));
-    fill(folded, rest.open && others.map(item));
+    const stillFiring = others.filter((each) => each.state === "firing" && !each.imported).length;
+    fill(open, items(shown));
+    fill(folded, rest.open && items(others));
     const noun = shown.length ? "more alert" : "resolved alert";
     fill(summary, plural(others.length, noun), stillFiring > 0 && `, ${stillFiring} firing`);
     rest.hidden = !others.length;

@@ -19,11 +19,11 @@ export function banner() {
     fill(words, h("strong", word), h("div", h("h1", run.run), h("p", reason)));
     fill(
       facts,
-      fact("State", stateOf(run)),
+      fact("State", run.imported ? "imported" : stateOf(run)),
       fact("Step", integer(run.step)),
-      fact("Ranks", ranks(main)),
+      !run.imported && fact("Ranks", ranks(main)),
       others.map((role) => fact(role.role, `step ${integer(role.step)}, ${stateOf(role)}`)),
-      fact("Heard", ago(run.heard_at)),
+      fact(run.imported ? "Imported" : "Heard", ago(run.heard_at)),
     );
   }
 

@@ -2,7 +2,7 @@
 
 import { change, view } from "../address.js";
 import { get } from "../api.js";
-import { act } from "../data.js";
+import { trackErrors } from "../data.js";
 import { menu } from "./controls.js";
 
 export function runPicker() {
@@ -14,7 +14,7 @@ export function runPicker() {
   }
   offer([]);
   for (const name of ["focus", "pointerenter"]) {
-    picker.element.addEventListener(name, () => act(load));
+    picker.element.addEventListener(name, () => trackErrors("picker", load));
   }
   return picker.element;
 }
