@@ -32,7 +32,9 @@ class _TokenError(RequestError):
         self.needed = needed
         self.fault = "a token is needed"
         if is_offered:
-            self.fault = "the token does not allow this" if is_known else "the token was not accepted"
+            self.fault = (
+                "the token does not allow this" if is_known else "the token was not accepted"
+            )
         cure = (
             f"needs the {needed} token. Set RLVITALS_TOKEN, send it as a Bearer token, "
             "or in a browser give it as the password, with any user name."

@@ -26,7 +26,7 @@ AlertId = Annotated[int, typer.Argument(metavar="ID", help="From `rlvitals alert
 def list_alerts(
     context: typer.Context,
     run: Annotated[str | None, typer.Option(help="Only this run's.")] = None,
-    firing: Annotated[bool, typer.Option("--firing", help="Leave out resolved ones.")] = False,
+    firing: Annotated[bool, typer.Option("--firing", help="Only those firing now.")] = False,
     as_json: AsJson = False,
     url: Url = None,
     token: Token = None,
@@ -42,7 +42,8 @@ def list_alerts(
     if run is not None:
         client.get("/v1/runs", run=run)  # A mistyped name must not pass for a run without alerts.
     alerts = client.get("/v1/alerts", run=run)["alerts"]
-    alerts = [alert for alert in alerts if alert["state"] == "firing" or not firing]
+    if firing:
+        alerts = [each for each in alerts if each["state"] == "firing" and not each.get("imported")]
     if as_json:
         print_json({"alerts": alerts})
     elif alerts:
