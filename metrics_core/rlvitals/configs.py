@@ -9,6 +9,7 @@ import datetime
 import decimal
 import enum
 import fractions
+import heapq
 import json
 import math
 import numbers
@@ -17,9 +18,8 @@ import re
 import types
 import uuid
 import zlib
-from collections import deque
 from collections.abc import Iterable, Mapping, Sequence, Set
-from itertools import islice
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import msgspec
@@ -45,7 +45,7 @@ _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 _NAMED_BY_STR = (datetime.date, datetime.timedelta, decimal.Decimal, fractions.Fraction, uuid.UUID)
 
 _SETTINGS_CUT = (
-    f"the config was cut, and its deepest settings left out. It may have {MAX_SETTINGS:,} settings "
+    f"the config was cut, from its largest sections first. It may have {MAX_SETTINGS:,} settings "
     f"in {MAX_BYTES // 2**10} KiB, nested {_MAX_DEPTH} deep. Keep data out of it."
 )
 _TEXT_CUT = f"some values of the config were cut to {MAX_TEXT_LENGTH:,} characters."
@@ -87,31 +87,41 @@ def merge(parts: Sequence[FlatConfig]) -> FlatConfig:
 
 
 class _Node(NamedTuple):
-    """A value that waits to be read. `parents` are the containers above it, to find a cycle."""
+    """A value that waits to be read.
 
+    Attributes:
+        crowding: The product of the sizes of the sections above it.
+        parents: Those sections, by which a cycle is found.
+    """
+
+    crowding: int
+    number: int
     key: str
     value: Any
     parents: tuple[Any, ...]
 
 
 class _Walk:
-    """Reads a config level by level, so that a limit costs the deepest settings first."""
+    """Reads the least crowded settings first, so that a limit costs bulk data before them."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
         self.warnings: set[str] = set()
         self._secrets = redaction.known_secrets(secrets)
-        self._waiting: deque[_Node] = deque()
+        self._waiting: list[_Node] = []  # A heap.
+        self._numbers = count()
         self._visits = 0
 
     def settings(self, config: Any) -> dict[str, Scalar]:
         try:
-            self._queue_section(_Node("", config, ()), _top_level_items(config), MAX_SETTINGS + 1)
+            self._queue_section(
+                _Node(1, 0, "", config, ()), _top_level_items(config), MAX_SETTINGS + 1
+            )
         except Exception:
             self.warnings.add(_NO_SETTINGS)
         found: dict[str, Scalar] = {}
         room = MAX_BYTES
         while self._waiting:
-            node = self._waiting.popleft()
+            node = heapq.heappop(self._waiting)
             for value in self._read_safely(node):
                 size = len(msgspec.json.encode((node.key, value)))
                 if node.key == CUT_KEY or (len(found) < MAX_SETTINGS and size <= room):
@@ -145,9 +155,7 @@ class _Walk:
 
     def _read(self, node: _Node) -> list[Scalar]:
         """The node's one value, or none if it is a section, whose members are then queued."""
-        key, value, parents = node
-        if redaction.is_secret_setting(key, value):
-            return [REDACTED]
+        key, value, parents = node.key, node.value, node.parents
         if any(value is parent for parent in parents):
             return ["<cycle>"]
         if (items := _named_items(value)) is None:
@@ -172,14 +180,14 @@ class _Walk:
         named = {str(_scalar(name)): value for name, value in members[:most]}
         # This is how Kubernetes lists environment variables.
         name = named.get("name")
-        if isinstance(name, str) and "value" in named and redaction.is_secret_setting(name, "?"):
+        if isinstance(name, str) and redaction.is_secret_setting(name, named.get("value")):
             named["value"] = REDACTED
-        parents = (*node.parents, node.value)
+        crowding, parents = node.crowding * len(named), (*node.parents, node.value)
         for name, value in named.items():
             key = f"{node.key}.{self._clean(name)}" if node.parents else self._clean(name)
-            self._waiting.append(_Node(_shorten(key, wire.MAX_NAME_LENGTH), value, parents))
-            if len(key) > wire.MAX_NAME_LENGTH and redaction.is_secret_setting(key, value):
-                self._waiting[-1] = self._waiting[-1]._replace(value=REDACTED)
+            kept = REDACTED if redaction.is_secret_setting(key, value) else value
+            key = _shorten(key, wire.MAX_NAME_LENGTH)
+            heapq.heappush(self._waiting, _Node(crowding, next(self._numbers), key, kept, parents))
         return bool(members)
 
     def _list_members(self, value: Any) -> list[Any] | None:
@@ -207,18 +215,18 @@ class _Walk:
         text = value if is_revision else self._clean(value)
         if len(text) > MAX_TEXT_LENGTH:
             self.warnings.add(_TEXT_CUT)
-        return _shorten(text, MAX_TEXT_LENGTH)
+        return _shorten(text, MAX_TEXT_LENGTH, len(value))
 
     def _clean(self, text: str) -> str:
         storable = _UNSTORABLE.sub("\ufffd", text[:_MAX_SEARCHED_LENGTH])
         return redaction.redact_known(storable, self._secrets)
 
 
-def _shorten(text: str, most: int) -> str:
-    """It ends in a checksum, so that two texts which differ only past the cut still differ."""
+def _shorten(text: str, most: int, whole_length: int = 0) -> str:
+    """It ends in a checksum, so that most texts which differ only past the cut still differ."""
     if len(text) <= most:
         return text
-    ending = f"… [cut {zlib.crc32(text.encode()):08x}]"
+    ending = f"… [cut {zlib.crc32(text.encode(), whole_length):08x}]"
     return text[: most - len(ending)] + ending
 
 

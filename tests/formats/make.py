@@ -39,6 +39,7 @@ def log_a_batch(run, url, **options):
     x = torch.tensor([[0.1, -0.2], [1.0, 0.5]])
     rule = rv.Correction(reject=[rv.Reject("seq_mean_k3", 0.1)])
     stats = rv.correct(x, 0 * x, torch.ones(2, 2), rule).stats
+    options |= {"config": {"optim": {"lr": 1e-6}, "hub_token": "x"}, "tags": ["sample"]}
     with rv.Reporter(run, url, role="driver", **options) as reporter:
         reporter.log(1, stats.label({"task": ["a", "b"]}, ids=[7, 8]))
         reporter.log(1, rv.Rollouts(x, 0 * x, torch.ones(2, 2), rewards=[0, 1]))
@@ -69,7 +70,7 @@ def whole_response():
 
 
 def main(target, scratch):
-    """It holds blocks, compacted steps, a rollback, rollouts, an alert and its notification."""
+    """It holds blocks, compacted steps, a rollback, rollouts, a config and a notified alert."""
     nowhere = f"http://127.0.0.1:{free_port()}"
     sidecar = Sidecar(scratch, "--keep-rank-steps", 20, "--webhook-url", nowhere).start()
     for attempt, steps in ((1, range(300)), (2, range(297, 300))):

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import rlvitals as rv
 from rlvitals.reporting import rollout_spool
 from tests.formats.compare import as_far_as
 from tests.formats.make import record
@@ -84,6 +85,13 @@ def test_this_reporter_works_with_the_old_sidecar(old, new_sidecar, run, tmp_pat
     warnings = run_keeping_every_statistic(sidecar, "with-rollouts", tmp_path / "spool")
     assert warnings.count("takes no rollouts") == len(warnings.splitlines()) == 1
     assert not rollout_spool.find(tmp_path / "spool")
+
+    config = {f"key{index}": "x " * 99 for index in range(100_000)}
+    with rv.Reporter("with-config", sidecar.url, config=config, tags=["a"]) as reporter:
+        reporter.log(0, {"a": 1})
+        reporter.end_step(0)
+        assert reporter.flush(60)
+    assert [(p["state"], p["sum"]) for p in sidecar.points("with-config", "a")] == [("complete", 1)]
 
 
 def test_the_old_reporter_s_spool_is_synced_whole(old, sidecar, tmp_path):

@@ -11,6 +11,7 @@ import rlvitals as rv
 from tests.formats.compare import as_far_as
 from tests.formats.make import record
 from tests.support.alertmanager import Inbox
+from tests.support.configs import recorded
 from tests.support.needs import eventually
 from tests.support.prometheus import samples
 from tests.support.responses import response, upload_body
@@ -47,3 +48,7 @@ def test_an_old_database_and_spool_carry_on(new_sidecar, tmp_path, sample):
         assert sidecar.command("sync", spool).returncode == 0
         page = sidecar.get("/v1/rollouts", run="spooled")["rollouts"]
         assert sorted(each["reward"] for each in page) == [0, 1]
+    if sample.name >= "0004":
+        for run in ("old", "spooled"):
+            [(_, _, config, tags)] = recorded(sidecar, run)
+            assert (config, tags) == ({"hub_token": "[redacted]", "optim.lr": 1e-6}, ["sample"])

@@ -257,3 +257,23 @@ def test_a_run_is_diagnosed_by_role_and_steps(diagnose, sidecar, run, tmp_path):
     status, printed = diagnose(*of_run, "--role", "critic")
     assert (status, "Those that have are: trainer" in printed) == (2, True)
     assert "is not a file" in diagnose("typo.npz", "--url", sidecar.url)[1]
+
+
+def test_the_alert_and_the_api_quote_the_setting_of_the_launch_that_they_judge(sidecar, run):
+    for attempt, recorded in ((1, 0.7), (2, 1.0)):
+        config = {"sampling": {"temperature": recorded}}
+        with rv.Reporter(run, sidecar.url, attempt=attempt, config=config) as reporter:
+            assert reporter.flush(60)
+            for step in range(4 * attempt, 4 * attempt + 4):
+                reporter.log(step, rv.Rollouts(**batch(0.7)))
+                reporter.end_step(step)
+            assert reporter.flush(60)
+        eventually(lambda: sidecar.get("/v1/diagnosis", run=run)["last_step"] == step)  # noqa: B023
+        if attempt == 1:
+            (alert,) = eventually(lambda: sidecar.alerts(run=run))
+            assert "The run's config has `sampling.temperature=0.7`." in alert["message"]
+    first, second = (sidecar.get("/v1/diagnosis", run=run, attempt=each) for each in (1, 2))
+    assert first["findings"][0]["settings"] == {"sampling.temperature": 0.7}
+    assert (
+        second["cause"] == "temperature" and "config has" not in second["findings"][0]["evidence"]
+    )

@@ -22,6 +22,9 @@ _BOOKKEEPING = (
 )
 _LEAST_UNSURE_TOKENS = 50
 _MOST_FITTED_TOKENS = 200_000  # More would not change a verdict that rests on effect sizes.
+CONFINED = "This is confined to"
+"""How the evidence begins of a fault that only some responses have."""
+
 _NO_FAULT = ("none", "unknown")
 _OUTLIER = 3.0  # A log-ratio that rounding does not make.
 
@@ -84,7 +87,7 @@ def _findings(tokens: TokenTable, labels: Sequence[Mapping[str, str]]) -> list[C
         return whole
     for finding in confined:
         finding.evidence = (
-            f"This is confined to {suspects.describe()} "
+            f"{CONFINED} {suspects.describe()} "
             f"({values.count_responses(tokens, suspects.chosen)}), whose typical gap is "
             f"{suspects.ratio:.2g} times the others'. {finding.evidence}"
         )

@@ -58,6 +58,7 @@ class CauseFinding(msgspec.Struct):
             `shift`. The position where the gap starts, for `position`. Top-p, for
             `truncated_sampling` with a clear floor.
         where: The label and value that the fault is confined to, such as `{"sampler": "3"}`.
+        settings: The settings of the run's recorded config that confirm it. `evidence` quotes them.
     """
 
     cause: Cause
@@ -66,6 +67,7 @@ class CauseFinding(msgspec.Struct):
     plot: EvidencePlot | None = None
     estimate: float | None = None
     where: dict[str, str] = {}
+    settings: dict[str, float] = {}
 
 
 class Diagnosis(msgspec.Struct):

@@ -10,6 +10,9 @@ GapRepair = tuple[CauseFinding, LogOddsGap]
 """A finding, and the gap that it leaves unexplained."""
 
 SIGNIFICANT = 5.0  # In standard errors. A run is tested at every step, so this is strict.
+# `settings` tells by these words which of its two readings a finding has.
+RAW_LOGPROBS = "the trainer applies it, and the sampler reports log-probs from before it"
+SHARPER = "a sharper distribution"
 _LEAST_TOKENS = 30
 _PRIOR_FOR_COOLING = 4.0  # In nats of evidence: temperatures below 1 are far more common.
 # Unsure positions have both rarer tokens and more rivals, which flattens the slope by about this
@@ -73,7 +76,7 @@ def temperature(tokens: TokenTable, gap: LogOddsGap, is_truncated: bool) -> GapR
     is_raw = evidence > (_PRIOR_FOR_COOLING if sharpness > 1 else -_PRIOR_FOR_COOLING)
     estimate = sharpness if is_raw else 1 / sharpness
     if is_raw:
-        reading = "the trainer applies it, and the sampler reports log-probs from before it"
+        reading = RAW_LOGPROBS
         fix = (
             f"Make the sampler report the distribution that it samples from. {_PROCESSED_LOGPROBS}"
         )
@@ -201,7 +204,7 @@ def unreported_sampling(tokens: TokenTable, sampler_agrees: bool) -> CauseFindin
         return None  # Almost any fault makes tokens more surprising.
     return CauseFinding(
         "unreported_sampling",
-        f"The tokens were drawn from a {'sharper' if mean < 0 else 'flatter'} distribution than "
+        f"The tokens were drawn from {SHARPER if mean < 0 else 'a flatter distribution'} than "
         f"the log-probs describe. Their mean negative log-prob is {entropy + mean:.3g}, and should "
         f"equal the mean entropy, {entropy:.3g}: it is {score:.0f} standard errors away.",
         "Look for a temperature, top-p, top-k or min-p that the log-probs leave out. Sample "

@@ -12,12 +12,12 @@ from rlvitals.stats import HostMeasurement, Stats, nbytes, read
 
 
 def make_reporter(
-    run: str, url: str | None, rank: int, world_size: int, decode: Any = None
+    run: str, url: str | None, rank: int, world_size: int, decode: Any = None, config: Any = None
 ) -> Reporter:
     """Make a reporter that is safe whether or not this process offloads."""
     # slime and AReaL both set this variable when they offload with torch_memory_saver.
     kind = OffloadingReporter if os.environ.get("TMS_INIT_ENABLE") == "1" else Reporter
-    return kind(run, url, rank=rank, world_size=world_size, decode=decode)
+    return kind(run, url, rank=rank, world_size=world_size, decode=decode, config=config)
 
 
 class OffloadingReporter(Reporter):

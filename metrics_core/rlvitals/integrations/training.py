@@ -1,7 +1,7 @@
 """A reporter that begins and ends with a trainer's loop, in a process that may outlive it."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from rlvitals.catalog import EVAL_ROLE
@@ -23,6 +23,10 @@ class TrainingReporter(Reporter):
         """As `decode=`, for a trainer that loads its tokenizer after the reporter is made."""
         if self._enabled and self._text and tokenizer is not None:
             self._decoder = PieceDecoder(tokenizer)
+
+    def use_config(self, config: Any, tags: Iterable[str] = ()) -> None:
+        """As `config=` and `tags=`, for a trainer whose settings may change before it trains."""
+        self._record_config(config, tags)
 
     def log_evaluation(self, step: int, values: Mapping[str, Any]) -> None:
         """Report an evaluation in the role `eval`. Only one process may call this."""

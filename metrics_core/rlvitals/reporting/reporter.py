@@ -202,7 +202,8 @@ class Reporter:
         for problem in problems + more:
             self._warnings.warn("config", problem, problem)
         earlier = configs.FlatConfig(tags=member.config.tags if member.config else [])
-        if merged := configs.merge([earlier, given, ambient]):
+        merged = configs.merge([earlier, given, ambient])
+        if merged and merged != member.config:
             sender.set_config(member, merged)
 
     def _note_checkpoint(self, step: int, path: str | os.PathLike[str], *, deleted: bool) -> None:

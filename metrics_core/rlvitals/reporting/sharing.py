@@ -103,7 +103,8 @@ class SharedSender:
             self._continue()
             if self._remove_dropped():
                 self._begin_sender(Marker.NEW_SENDER, member)
-            self._send_config(member)
+            if not member.resting:  # A later trainer may have the sender by now.
+                self._send_config(member)
             self._has_logged = member.has_logged = True
             self._pending_failure = None
             member.accepting = self.pipeline
@@ -127,8 +128,8 @@ class SharedSender:
             if self._has_trained or dropped:
                 marker = Marker.NEW_TRAINING if self._has_trained else Marker.NEW_SENDER
                 self._begin_sender(marker, member)
-            self.admit(member)
             self._has_trained, member.resting = True, False
+            self.admit(member)
 
     def end_training(self, member: Member, failure: str | None) -> None:
         """End the sender with `train()`, unless all went well and another reporter is in use."""

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby, islice
 
-from rlvitals.rollouts import Response
 from rlvitals_service.alerts.blocks import AMBIGUOUS_CAUSES, DiagnosisHistory
 from rlvitals_service.alerts.model import Alert, NamedCause
 from rlvitals_service.alerts.rules import mismatch
@@ -64,9 +63,9 @@ class Diagnoser:
         if not added or not history.add(arrival.id, arrival.step, len(added), tokens):
             return None
         steps = sorted(history.block.steps, reverse=True)
-        responses = _load(tx, stored(steps, history.block.start))
+        found = reading.first_tokens(stored(steps, history.block.start), _MAX_TOKENS)
         has_grown = history.was_healthy and not history.is_launching
-        verdict = self.rule.diagnose(responses, has_grown)
+        verdict = self._diagnose(tx, found, has_grown)
         if not verdict.is_conclusive:
             return None
         history.conclude((each.cause for each in verdict.causes), verdict.is_healthy, verdict.k3)
@@ -99,11 +98,12 @@ class Diagnoser:
         first = max(alert.first_step, worsened, last - _STEPS_SEARCHED)
         listed = _in_suspects(_random(tx, Window(source.id, first, last)), alert.suspects)
         by_step = islice(groupby(listed, lambda each: each.sample.step), _ALERT_STEPS)
-        if not (responses := _load(tx, [each for _, step in by_step for each in step])):
+        found = reading.first_tokens((each for _, step in by_step for each in step), _MAX_TOKENS)
+        if not found:
             return None
         labels = {label for each in alert.suspects for label in each} - {"criterion"}
         has_grown = alert.baseline is not None and labels <= _SLICES_OF_WEIGHTS
-        verdict = self.rule.diagnose(responses, has_grown)
+        verdict = self._diagnose(tx, found, has_grown)
         if not verdict.is_conclusive:
             return None
         if watch.is_harmless:  # A few tokens account for it, so the models do not differ more.
@@ -112,6 +112,12 @@ class Diagnoser:
             return verdict.causes
         # A gap that was always there does not explain why a correction now costs more.
         return [] if alert.baseline is not None else _unambiguous(verdict.causes)
+
+    def _diagnose(
+        self, tx: Transaction, found: Sequence[reading.StoredResponse], has_grown: bool
+    ) -> SampleVerdict:
+        responses = [reading.load(tx, each) for each in found]
+        return self.rule.diagnose(responses, has_grown, reading.configs_of(tx, found))
 
     def _k3_is_steady(self, since: int) -> bool:
         levels = self._k3_levels(since)
@@ -158,7 +164,3 @@ def _in_suspects(
     label = next((name for each in suspects for name in each if name != "criterion"), "")
     values = {each[label] for each in suspects if label in each}
     return (each for each in found if label not in each.slices or each.slices[label] in values)
-
-
-def _load(tx: Transaction, found: Iterable[reading.StoredResponse]) -> list[Response]:
-    return [reading.load(tx, each) for each in reading.first_tokens(found, _MAX_TOKENS)]

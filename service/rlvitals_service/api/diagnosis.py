@@ -6,6 +6,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from rlvitals.diagnosis import Diagnosis, diagnose
+from rlvitals.diagnosis.settings import with_settings
 from rlvitals_service.api.context import Current
 from rlvitals_service.api.replies import reply, returns
 from rlvitals_service.api.rollouts import SelectedRollouts
@@ -32,11 +33,12 @@ def read_diagnosis(sidecar: Current, selected: SelectedRollouts, request: Reques
         in_slices = selected.in_slices(reading.listed(tx, window))
         found = reading.first_tokens(each for each in in_slices if "random" in each.header.reasons)
         responses = [reading.load(tx, each) for each in found]
+        configs = reading.configs_of(tx, found)
         roles = [each.role for each in reading.roles(tx, selected.run)]
     role = stream.role if stream else selected.role
     answer: dict[str, Any] = {"cause": None, "findings": []}
     if responses:
-        diagnosis = diagnose(responses)
+        diagnosis = with_settings(diagnose(responses), configs)
         answer = msgspec.to_builtins(diagnosis) | {
             "cause": diagnosis.cause,
             "report": str(diagnosis),

@@ -75,7 +75,10 @@ def _send(
     from rlvitals_service.importers import comparing, upload
 
     # Every run is compared before any is sent, so that a refusal stores nothing.
-    missing = [comparing.missing(run, upload.stored(client, run.name)) for run in runs]
+    missing = [
+        comparing.missing(run, upload.without_stored_configs(run, upload.stored(client, run.name)))
+        for run in runs
+    ]
     added = {run.name: 0 for run in runs}
     warned: set[str] = set()
     total, sent = sum(map(len, missing)), 0
@@ -97,6 +100,8 @@ def _send(
             # Without a terminal for the bar, print a line after each tenth but the last.
             if progress.disable and before * 10 // total < sent * 10 // total < 10:
                 progress.console.print(f"Sent {sent:,} of {total:,} records.")
+        for push in upload.config_pushes(run):
+            upload.send(client, push)
     return added
 
 

@@ -78,6 +78,7 @@ def pushes(database: Database, stream: streams.Stream, window: Window) -> Iterat
     wanted_senders = [s for s in senders.values() if window.attempt in (None, s.attempt)]
     with database.read() as tx:
         recorded = [each for each in configs.history(tx, stream.run) if each.role == stream.role]
+        senders = _senders(tx, stream) if recorded else senders
     for each in recorded:
         if window.attempt in (None, each.attempt) and (each.attempt, each.sender) in senders:
             push = _sender_push(stream, senders[each.attempt, each.sender], [])

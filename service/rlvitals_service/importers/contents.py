@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlvitals import wire
+from rlvitals.configs import FlatConfig
 from rlvitals.dialects import normalise
 from rlvitals.errors import SetupError
 from rlvitals_service.importers import formats
@@ -53,6 +54,7 @@ class ImportedRun:
     """The processes that ended a step or closed. Closing others would complete unfinished steps."""
     exported: dict[RecordSource, dict[str, Any]] = field(default_factory=dict)
     """What an export says of a process beyond its records, as fields of a push."""
+    configs: dict[RecordSource, FlatConfig] = field(default_factory=dict)
 
     def describe(self) -> dict[str, Any]:
         """The summary that `rlvitals import --json` prints."""
@@ -77,6 +79,8 @@ class ImportedRun:
         for name in ("clock_offset", "gaps", "error"):
             if value := getattr(push, name):
                 self.exported.setdefault(source, {})[name] = value
+        if checked.config:
+            self.configs[source] = checked.config
         if not push.records:
             return
         role = self.roles[push.role]
@@ -129,10 +133,11 @@ def read_runs(
     runs: dict[str, ImportedRun] = {}
     for where, checked in read_checked(path, encoding, name_map):
         push = checked.push
-        if push.records and push.run not in runs:
+        if (push.records or checked.config) and push.run not in runs:
             runs[push.run] = ImportedRun(push.run)
         if push.run in runs:
             runs[push.run].add(checked, where)
+    runs = {key: run for key, run in runs.items() if run.roles}
     return list(runs.values()) if name is None else [_choose(runs, name, path)]
 
 

@@ -9,7 +9,7 @@ import msgspec
 from rlvitals import wire
 from rlvitals.client.connection import RefusedError, SidecarConnection
 from rlvitals.http import Backoff
-from rlvitals_service.importers.contents import ImportedRun, RecordSource, SourcedRecord
+from rlvitals_service.importers.contents import ImportedRun, RecordSource, SourcedRecord, source_of
 from rlvitals_service.importers.spilling import SpillingList
 
 # A statistic takes over 20 bytes, so this also keeps a push under 30,000 values.
@@ -29,6 +29,22 @@ def stored(
     except RefusedError as error:
         if error.status != 404:
             raise
+
+
+def without_stored_configs(run: ImportedRun, stored: Iterator[wire.Push]) -> Iterator[wire.Push]:
+    """Pass `stored` on, and take the configs that it has out of `run`."""
+    for push in stored:
+        if push.config or push.tags:
+            run.configs.pop(source_of(push), None)
+        yield push
+
+
+def config_pushes(run: ImportedRun) -> Iterator[wire.Push]:
+    """Send them after the records, because they say how their processes ended."""
+    for sender, flat in run.configs.items():
+        fields = sender._asdict() | run.exported.get(sender, {}) | msgspec.to_builtins(flat)
+        closed = sender in run.closable
+        yield wire.Push(run.name, [], closed=closed, imported=True, **fields)
 
 
 def batches(run: ImportedRun, entries: SpillingList[SourcedRecord]) -> Iterator[wire.Push]:

@@ -15,6 +15,7 @@ from rlvitals.configs import FlatConfig, Scalar
 from rlvitals_service.steps import EVAL_ROLE, Sender
 from rlvitals_service.store import schema
 from rlvitals_service.store.database import Row, Transaction, Upsert, matching
+from rlvitals_service.store.streams import Stream
 
 _NO_SETTINGS = b"{}"
 
@@ -31,6 +32,7 @@ _ALL = (
         _configs.c.attempt,
         _configs.c.sender,
         _began,
+        _senders.c.active_at,
         _senders.c.resume_step,
         _senders.c.high_step,
         _configs.c.tags,
@@ -58,6 +60,7 @@ class RecordedConfig(msgspec.Struct):
     Attributes:
         sender: The `number` of the process that sent them.
         began: When that process began, by the sidecar's clock.
+        active_at: When it measured its latest record.
         first_step: The first step that it ended, if any.
         has_records: Whether it has logged anything.
         encoded: The config as a JSON object, which a reply can hold as it is.
@@ -67,6 +70,7 @@ class RecordedConfig(msgspec.Struct):
     attempt: int
     sender: int
     began: float
+    active_at: float
     first_step: int | None
     has_records: bool
     tags: list[str]
@@ -105,33 +109,34 @@ def latest_of_all(tx: Transaction) -> dict[str, RecordedConfig]:
     return {run: found for run, rows in by_run if (found := _latest(_in_order(rows)))}
 
 
-def of_attempt(tx: Transaction, run: str, role: str, attempt: int) -> dict[str, Scalar]:
-    """The settings that certainly held in an attempt: those on which all its launches agree.
+def of_senders(
+    tx: Transaction, stream: Stream, senders: Iterable[Sender]
+) -> list[dict[str, Scalar]]:
+    """Every config that these senders may have trained with. None at all, if one's is unknown.
 
-    A role without a config of its own has that of another, as a trainer has its driver's.
+    A role without a config of its own has that of the role that launched it, as its driver. An
+    evaluation has none, because it samples with other settings than the run's.
     """
-    found = [
-        each
-        for each in history(tx, run)
-        if each.attempt == attempt and each.encoded != _NO_SETTINGS
-    ]
-    own = [each for each in found if each.role == role]
-    configs = [each.config for each in own or found if each.role == role or each.role != EVAL_ROLE]
-    if not configs:
-        return {}
-    return {
-        key: value
-        for key, value in configs[0].items()
-        if all(key in other and other[key] == value for other in configs[1:])
-    }
+    recorded = [each for each in history(tx, stream.run) if each.encoded != _NO_SETTINGS]
+    own = [each for each in recorded if each.role == stream.role]
+    others = [each for each in recorded if each.role not in (stream.role, EVAL_ROLE)]
+    found: set[bytes] = set()
+    for sender in senders:
+        possible = [each for each in own if each.attempt == sender.attempt] or [
+            each
+            for each in others
+            if each.attempt == sender.attempt or each.began <= sender.began <= each.active_at
+        ]
+        if not possible or stream.role == EVAL_ROLE:
+            return []
+        found.update(each.encoded for each in possible)
+    return [_decode_config(each) for each in found]
 
 
 def _in_order(rows: Iterable[Row]) -> list[RecordedConfig]:
     found = [
-        RecordedConfig(
-            role, attempt, sender, began, first_step, high >= 0, _decode_tags(tags), bytes(config)
-        )
-        for _, role, attempt, sender, began, first_step, high, tags, config in rows
+        RecordedConfig(*fields, high_step >= 0, _decode_tags(tags), bytes(config))
+        for _, *fields, high_step, tags, config in rows
     ]
     return sorted(
         found,

@@ -15,6 +15,7 @@ import trl
 
 import rlvitals as rv
 from rlvitals_service.cli import main
+from tests.support.configs import recorded
 from tests.support.needs import ROOT, free_port, missing
 from tests.support.patience import ROLLOUTS, stretch
 from tests.support.slices import slice_points
@@ -425,3 +426,18 @@ def test_ppo_reports_its_critic_too(tmp_path, sidecar, run):
         found = sorted((each["reward"], each["tokens"]) for each in shown)
         assert found == sorted(each for each in sampled if each[1]) != []
         assert all(each["rollout_logp"] is None and max(each["logp"]) < 0 for each in shown)
+
+
+def test_each_training_records_its_config(tmp_path, sidecar, run, warnings):
+    trainer = group_trainer(tmp_path, max_steps=1, hub_token="not-to-be-sent", temperature=0.9)
+    with rv.attach(trainer, run, sidecar.url, tags=["sweep"]) as reporter:
+        for rate in (1e-3, 2e-3):
+            trainer.args.learning_rate = rate
+            trainer.train()
+        assert reporter.flush(60)
+    (*_, first, tags), (*_, second, later_tags) = recorded(sidecar, run)
+    assert tags == later_tags == ["sweep"] and "config" not in " ".join(warnings())
+    assert (first["temperature"], first["hub_token"]) == (0.9, "[redacted]")
+    assert first["reward_func_names"] == '["letters", "brevity"]'
+    assert [key for key, value in first.items() if value == "[redacted]"] == ["hub_token"]
+    assert (first["learning_rate"], second["learning_rate"]) == (1e-3, 2e-3)

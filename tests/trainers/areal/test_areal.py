@@ -13,6 +13,7 @@ from rlvitals import warn_once as trouble
 from rlvitals.integrations import micro_batch
 from rlvitals.integrations.areal import watch, worker
 from rlvitals.reporting.sharing import close_all
+from tests.support.configs import recorded
 from tests.support.needs import eventually
 from tests.support.numbered_tokens import numbered_text
 from tests.support.ranks import assert_pooled, on_ranks
@@ -338,3 +339,10 @@ def test_without_recomputing_there_is_no_comparison_and_text_is_opt_in(launch, s
         start, ids = int(s.mask.argmax()), s.tokens.tolist()
         assert each["prompt"] == numbered_text(ids[:start])
         assert "".join(each["pieces"]) == numbered_text(ids[start:])
+
+
+def test_the_config_is_recorded(launch, sidecar, run):
+    assert launch()[1] == []
+    [(role, _, settings, _)] = recorded(sidecar, run)
+    assert (role, settings["gconfig.max_new_tokens"]) == ("driver", job.MAX_NEW_TOKENS)
+    assert settings["actor.backend"] == "fsdp:d1" and "[redacted]" not in settings.values()

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from rlvitals.integrations import micro_batch
+from tests.support.configs import recorded
 from tests.support.needs import eventually
 from tests.support.numbered_tokens import numbered_text, numbered_tokenizer
 from tests.support.ranks import assert_pooled, on_ranks
@@ -338,3 +339,9 @@ def test_shards_are_not_sent_as_responses(launch, sidecar, run):
     _, warnings = launch({"cp": 2})
     assert len([each for each in warnings if "not reporting rollouts" in each]) == 1
     assert sidecar.get("/v1/rollouts", run=run)["total"] == 0
+
+
+def test_the_arguments_are_recorded(launch, sidecar, run):
+    launch(wandb_key="not-to-be-sent", env={"RLVITALS_TAGS": "sweep"})
+    [(_, _, config, tags)] = recorded(sidecar, run)
+    assert (config["wandb_group"], config["wandb_key"], tags) == (run, "[redacted]", ["sweep"])

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import rlvitals as rv
+from tests.support.configs import recorded
 from tests.support.needs import ROOT, eventually, free_port
 from tests.support.patience import ROLLOUTS, stretch
 from tests.support.slices import slice_points
@@ -179,3 +180,11 @@ def test_the_command_through_a_plugin_on_two_ranks_and_through_watch(tmp_path, s
     tokens = [round(24 * mean) for _, mean in means(sidecar, run, "response_length")]
     assert [each["count"] for each in sidecar.points(run, "entropy")] == tokens
     assert slice_points(sidecar, run, "entropy", task="code")
+
+
+def test_the_config_is_recorded(tmp_path, sidecar, run):
+    trainer = make_trainer(tmp_path)
+    rv.attach(trainer, run, sidecar.url, tags=["sweep"]).close()
+    [(_, _, config, tags)] = recorded(sidecar, run)
+    assert (config["temperature"], tags) == (trainer.args.temperature, ["sweep"])
+    assert "[redacted]" not in config.values()

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import pytest
 
 import rlvitals as rv
+from tests.support.configs import recorded
 from tests.support.slices import slice_points
 from tests.support.syncs import host_syncs
 
@@ -73,3 +74,10 @@ def test_rewards_are_pooled_and_the_rest_is_its_log(support, tmp_path, sidecar, 
         m: sidecar.get("/v1/series", run=run, metric=m)["pooled"] for m in ("reward", "clipfrac")
     }
     assert (pooled["reward"], pooled["clipfrac"]) == (True, False)
+
+
+def test_the_config_is_recorded(support, tmp_path, sidecar, run):
+    trainer = support.group_trainer(tmp_path, optim="adamw_torch", beta=0.0)
+    rv.attach(trainer, run, sidecar.url).close()
+    [(_, _, config, _)] = recorded(sidecar, run)
+    assert (config["trainer_class"], config["beta"]) == ("UnslothGRPOTrainer", 0.0)

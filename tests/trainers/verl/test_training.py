@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 
+from tests.support.configs import recorded
 from tests.support.needs import ROOT
 from tests.support.syncs import host_syncs
 
@@ -368,3 +369,12 @@ json.dump([gradients, sorted(m for m in sys.modules if "rlvitals" in m)], open(s
     assert np.frombuffer(bytes.fromhex(unwatched[0][0][0]), np.float32).all()
     package = "rlvitals.integrations.verl"
     assert modules == ["rlvitals", "rlvitals.integrations", package, f"{package}.plugin"]
+
+
+def test_the_config_is_recorded(loop, sidecar, run, monkeypatch, caplog):
+    monkeypatch.setenv("RLVITALS_TAGS", "sweep")
+    loop.train("v1", run, {"actor_rollout_ref.rollout.top_p": 0.9})
+    [(config, tags)] = [each[2:] for each in recorded(sidecar, f"tests/{run}") if each[2]]
+    assert (config["actor_rollout_ref.rollout.top_p"], tags) == (0.9, ["sweep"])
+    assert not [key for key, value in config.items() if value == "[redacted]" or "${" in str(value)]
+    assert not warnings(caplog, "rlvitals (run")

@@ -68,7 +68,7 @@ class ArealDriver:
                 watch_engine(engine, options)
             reports = is_controller or dist.get_rank() == 0
             self._reporter = TrainingReporter(
-                run, self.url, role="driver", rank=0, world_size=1, enabled=reports
+                run, self.url, role="driver", rank=0, world_size=1, enabled=reports, config=config
             )
 
     def _copy_scalars(self, call: PatchedCall) -> None:

@@ -105,6 +105,7 @@ class SlimeWorker:
             rank=self._mpu.get_data_parallel_rank(with_context_parallel=True),
             world_size=self._mpu.get_data_parallel_world_size(with_context_parallel=True),
             decode=self._tokenizer(),
+            config=self._args,
         )
         return self._reporter
 

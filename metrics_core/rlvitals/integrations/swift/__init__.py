@@ -17,6 +17,7 @@ def watch(
     on_alert: str | None = None,
     text: bool | None = None,
     slices: str | Iterable[str] = (),
+    tags: Iterable[str] = (),
 ) -> None:
     """Attach to the trainer that `swift rlhf` makes. Call it in a file of `--external_plugins`.
 
@@ -31,7 +32,9 @@ def watch(
                 raise ValueError(
                     'rlvitals needs a name for this run. Call watch("NAME"), or set RLVITALS_RUN.'
                 )
-            attach(call["trainer"], name, url, on_alert=on_alert, text=text, slices=slices)
+            attach(
+                call["trainer"], name, url, on_alert=on_alert, text=text, slices=slices, tags=tags
+            )
 
     pipeline = SWIFT.require(SWIFT.module("swift.pipelines.train.rlhf"), "SwiftRLHF")
     Patcher(SWIFT, HookWarnings(run or "")).hook(pipeline, "train", attach_first, "trainer")

@@ -20,6 +20,7 @@ def attach(
     on_alert: str | None = None,
     text: bool | None = None,
     slices: str | Iterable[str] = (),
+    tags: Iterable[str] = (),
 ) -> Reporter:
     """Report a trainer's run. Call it on every rank, before `trainer.train()`.
 
@@ -37,6 +38,7 @@ def attach(
         text: Send the prompts, text and token ids of the sampled rollouts, decoded by the trainer's
             tokenizer. By default `RLVITALS_TEXT`, or False.
         slices: Columns of the data set, by which statistics and rollouts are labelled.
+        tags: Texts to find the run by. The trainer's config is recorded in any case.
     """
     from rlvitals.integrations.trl.kinds import kind_of
 
@@ -48,12 +50,14 @@ def attach(
     callback: StepCallback | None = getattr(trainer, "_rlvitals", None)
     if callback:
         callback.reporter.point_at(run, url, text)
+        callback.record_config(tags)
         callback.columns = columns or callback.columns
         if on_alert is not None:
             trainer._rlvitals_saving.action = action
         return callback.reporter
     trainer._rlvitals = callback = StepCallback(trainer, kind.dialect, run, url, text)
     callback.columns = columns
+    callback.record_config(tags)
     kind.install(trainer, callback)
     patcher, reporter = Patcher(kind.seams, callback.warnings), callback.reporter
     trainer._rlvitals_saving = saving = SavingCallback(trainer, reporter, callback.warnings, action)

@@ -1,6 +1,6 @@
 """Follow the trainer's steps and its log."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from transformers import TrainerCallback
@@ -10,6 +10,7 @@ from rlvitals.dialects import Dialect
 from rlvitals.integrations.own_log import read_log
 from rlvitals.integrations.patching import HookWarnings
 from rlvitals.integrations.training import TrainingReporter
+from rlvitals.integrations.trl.settings import trainer_config
 from rlvitals.reporting.records import LoggedAverages
 from rlvitals.rollouts import Rollouts
 from rlvitals.stats import Stats
@@ -70,8 +71,15 @@ class StepCallback(TrainerCallback):  # type: ignore[misc]
         if self._trainer.accelerator.is_main_process:
             self.warnings.absent(metrics, reason)
 
+    def record_config(self, tags: Iterable[str] = ()) -> None:
+        config = None
+        with self.warnings.catching("reading the trainer's config"):
+            config = trainer_config(self._trainer)
+        self.reporter.use_config(config, tags)
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._open_step, self._latest_step = None, 0
+        self.record_config()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._end_step()

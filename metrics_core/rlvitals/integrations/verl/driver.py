@@ -144,7 +144,7 @@ class VerlDriver:
             slice_columns()
             self._attempt, action = _attempt(), read_action()
             self.reporter = TrainingReporter(
-                self._run, role="driver", rank=0, world_size=1, attempt=self._attempt
+                self._run, role="driver", rank=0, world_size=1, attempt=self._attempt, config=config
             )
         self._warnings = HookWarnings(self._run)
         self.saving = self._make_saving(action)

@@ -23,6 +23,7 @@ _FORWARDED = (
     "ON_ALERT",
     "TEXT",
     "SLICES",
+    "TAGS",
 )
 
 

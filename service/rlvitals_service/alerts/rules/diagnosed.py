@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rlvitals import diagnosis
+from rlvitals.diagnosis.settings import Config, with_settings
 from rlvitals.rollouts import Response
 from rlvitals_service.alerts import phrases
 from rlvitals_service.alerts.blocks import AMBIGUOUS_CAUSES, DiagnosisHistory, kind_of
@@ -44,9 +45,11 @@ class MismatchRule(Rule):
             expected |= ambiguous
         return {*causes}.intersection(FAULTS) - expected
 
-    def diagnose(self, responses: Sequence[Response], has_grown: bool) -> SampleVerdict:
+    def diagnose(
+        self, responses: Sequence[Response], has_grown: bool, configs: Sequence[Config]
+    ) -> SampleVerdict:
         """`has_grown` says that the gap was at its floor earlier in the launch."""
-        found = diagnosis.diagnose(list(responses))
+        found = with_settings(diagnosis.diagnose(list(responses)), configs)
         names = {each.cause for each in found.findings}
         is_ambiguous = {*AMBIGUOUS_CAUSES} <= names
         unexpected = self.unexpected(names)

@@ -14,11 +14,12 @@ import msgspec
 import sqlalchemy as sa
 from sqlalchemy import bindparam
 
+from rlvitals.configs import Scalar
 from rlvitals.rollouts.response import Response
 from rlvitals_service.intake import uploads
 from rlvitals_service.intake.uploads import ResponseHeader
 from rlvitals_service.steps import ALL_SENDERS, Sender, counted_attempt, counted_senders
-from rlvitals_service.store import schema, streams
+from rlvitals_service.store import configs, schema, streams
 from rlvitals_service.store.database import Transaction, matching
 from rlvitals_service.store.series import Window
 
@@ -142,6 +143,13 @@ def load(tx: Transaction, stored: StoredResponse) -> Response:
     sample = stored.sample
     data = tx.value(_DATA, stream=sample.stream, sample=sample.id, position=stored.position)
     return replace(uploads.decode_response(data), labels=stored.slices)
+
+
+def configs_of(tx: Transaction, found: Sequence[StoredResponse]) -> list[dict[str, Scalar]]:
+    """The configs that one stream's responses may have been sampled with."""
+    stream = streams.get(tx, found[0].sample.stream) if found else None
+    senders = {each.sample.id: each.sample.sender for each in found}
+    return configs.of_senders(tx, stream, senders.values()) if stream else []
 
 
 def responses(tx: Transaction, window: Window, max_tokens: int = MAX_TOKENS) -> list[Response]:
