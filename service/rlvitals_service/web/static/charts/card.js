@@ -36,3 +36,5 @@ export function card({ title, meaning, tag }, body, load) {
 }
 
 export const badge = (text, explanation) => h("span.badge", { title: explanation }, text);
+export const warningBadge = (text, explanation) =>
+  h("span.badge.warning", { title: explanation }, text);

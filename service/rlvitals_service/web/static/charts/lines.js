@@ -1,44 +1,34 @@
 // Series as lines, with their spikes, spread and unfinished steps.
 
 import { view } from "../address.js";
-import { series } from "../api.js";
 import { describe } from "../data.js";
-import { fill, h } from "../dom.js";
-import { formatOf, integer, steps } from "../format.js";
+import { integer, steps } from "../format.js";
 import { color } from "../theme.js";
-import { badge } from "./card.js";
+import { badge, warningBadge } from "./card.js";
 import { axis } from "./plot.js";
 import * as maths from "./points.js";
+import { readoutWriter } from "./readout.js";
+import { valueAxis } from "./scale.js";
 
-const POINTS = 600;
+export { fetchLines, fetchSeries } from "./fetching.js";
 
-// A derived metric is computed from pooled moments. Averaging it over steps would give a different,
-// wrong number, so it is never smoothed.
-const isDerived = (metric) => describe(metric)?.derived;
-const smoothingWindow = (metric) => (isDerived(metric) ? 0 : view().smooth);
+const poolsSteps = (point) => !point.isGap && maths.coversSeveralSteps(point);
 
-/** A source's series, with the steps before `from` that smoothing needs. */
-export function fetchSeries({ run, role, metric, attempt }, { from, to }, by) {
-  const leadIn = smoothingWindow(metric);
-  const range = { from: from && Math.max(0, from - leadIn), to, points: POINTS + leadIn };
-  return series({ run, role: role.role, metric, attempt, by, ...range });
-}
-
-/** Add each point's smoothed value, and drop the lead-in that was fetched only to smooth. */
-function prepared(line, from) {
-  const window = smoothingWindow(line.metric);
-  const smooth = window > 1 ? maths.smoothed(line.points, window) : null;
-  const undefinedFields = isDerived(line.metric) && { mean_of_means: null };
-  const points = line.points.map((point, i) => ({
+/** Give each gap a point without a value, which breaks the line there. */
+function prepared(line) {
+  const { smooth } = view();
+  const asShown = (point) => ({
     ...point,
-    ...undefinedFields,
-    smooth: smooth?.[i],
-  }));
-  return {
-    ...line,
-    isSmooth: !!smooth,
-    points: points.filter((point) => point.step >= (from ?? 0)),
-  };
+    // A derived metric is computed from pooled moments, so it has no mean of means.
+    ...(describe(line.metric)?.derived && { mean_of_means: null }),
+    // A point that pools more steps than the smoothing does is already the smoother of the two.
+    ...(poolsSteps(point) && point.step - maths.firstStep(point) >= smooth && { smoothed: null }),
+  });
+  const gap = ([first_step, step]) => ({ first_step, step, state: "complete", isGap: true });
+  const points = [...line.points.map(asShown), ...line.gaps.map(gap)];
+  points.sort((a, b) => a.step - b.step);
+  const isSmooth = points.some((point) => point.smoothed != null);
+  return { ...line, isSmooth, points, latest: asShown(line.latest) };
 }
 
 /** Plotly's traces for one line. `floor` is the lowest value of a log axis, and otherwise 0. */
@@ -60,7 +50,7 @@ function traces({ points, isSmooth, color: name }, floor) {
       line: { width, color: color(name, 0.5) },
     };
   };
-  const y = values(isSmooth ? "smooth" : "mean");
+  const y = points.map((point) => drawable(point.smoothed ?? point.mean));
   const dots = (role, test, marker, heights = y) => {
     const pick = (list) => list.filter((_, index) => test(points[index], index));
     const trace = { name: role, x: pick(x), y: pick(heights), mode: "markers", cliponaxis: false };
@@ -77,7 +67,7 @@ function traces({ points, isSmooth, color: name }, floor) {
   );
   return [
     view().spread && band("spread", points.map(maths.spread), 0.12, 0),
-    points.some(maths.coversSeveralSteps) && band("extremes", extremes, 0.2, 1),
+    points.some(poolsSteps) && band("extremes", extremes, 0.2, 1),
     isSmooth && line("raw", values("mean"), { color: color(name, 0.35), width: 1 }),
     view().naive &&
       line("naive", values("mean_of_means"), { color: color("text", 0.7), width: 1, dash: "dot" }),
@@ -86,42 +76,6 @@ function traces({ points, isSmooth, color: name }, floor) {
     dots("unfinished", (point) => point.state !== "complete", { symbol: "circle-open", size: 7 }),
     nonfinite && { ...nonfinite, yaxis: "y2" },
   ].filter(Boolean);
-}
-
-/** Make the function that writes each line's value at a step beside the chart. */
-function readoutWriter(lines) {
-  const { naive, spread } = view();
-  const pick = ({ points }, step) =>
-    step == null ? maths.latest(points) : maths.nearest(points, step);
-  const where = (point) => steps(maths.firstStep(point), point.step);
-
-  function entry(line, point, shared) {
-    const format = formatOf(line.metric);
-    const extras = [
-      !shared && where(point),
-      point.state !== "complete" && point.state,
-      maths.coversSeveralSteps(point) &&
-        `${format(point.lowest_mean)} to ${format(point.highest_mean)}`,
-      line.isSmooth && `smoothed ${format(point.smooth)}`,
-      spread && point.variance != null && `σ ${format(Math.sqrt(point.variance))}`,
-      naive && `mean of means ${format(point.mean_of_means)}`,
-      point.nonfinite && `${integer(point.nonfinite)} non-finite`,
-      lines.length === 1 && `n ${integer(point.count)}`,
-    ];
-    const key = line.label != null && [
-      h("i", { style: `background: var(--${line.color})` }),
-      line.label,
-    ];
-    const tag = line.isSuspect ? "span.entry.suspect" : "span.entry";
-    return h(tag, key, h("b", format(point.mean)), h("small", extras.filter(Boolean).join(" · ")));
-  }
-
-  return (element, step) => {
-    const points = lines.map((line) => pick(line, step));
-    const shared = new Set(points.map(where)).size === 1;
-    const entries = lines.map((line, index) => entry(line, points[index], shared));
-    fill(element, h("span.entries", entries), shared && h("small.where", where(points[0])));
-  };
 }
 
 /** The steps that a chart spans: the window's bounds, or else those of its points. */
@@ -134,45 +88,71 @@ export function extent(points, sources, { from, to }) {
   return [from ?? first, to ?? last];
 }
 
-/** A line is a source `{run, role, metric}` with `points`, a `color` and perhaps a `label`. */
+const stepsOf = ({ first, last }) => steps(first, last);
+
+function whyEmpty(lines, { from }) {
+  const lost = lines.find((line) => line.rolled_back)?.rolled_back;
+  if (lost) return `A rollback took away ${stepsOf(lost)}, which the run has not reached again.`;
+  const ends = lines.flatMap((line) => line.reported?.last ?? []);
+  if (ends.length && from > Math.max(...ends)) {
+    return `The zoom starts after the last step, which is ${integer(Math.max(...ends))}.`;
+  }
+  return "Nothing was reported in these steps.";
+}
+
+/** What a reader must know of where these lines' values come from. */
+function dataNotes(given, lines, [, to]) {
+  const spans = lines
+    .flatMap((line) => line.points.filter((point) => !point.isGap))
+    .map((point) => point.step - maths.firstStep(point) + 1)
+    .sort((a, b) => a - b);
+  const width = spans[spans.length >> 1];
+  const lost = given.filter((line) => line.rolled_back?.first <= to);
+  const absent = given.filter((line) => !line.points.length && line.label != null);
+  const names = (some) => some.map((line) => line.label ?? line.run).join(", ");
+  return [
+    width > 1 &&
+      badge(`${integer(width)} steps a point`, "They are pooled exactly. Zoom in to see each one."),
+    lines.some((line) => !line.pooled) &&
+      badge("not pooled", "These came as means without counts, so each one weighs the same."),
+    lost.length > 0 &&
+      warningBadge(
+        lost.length === 1 ? `${stepsOf(lost[0].rolled_back)} rolled back` : "steps rolled back",
+        `Not reached again since the rollback: ${names(lost)}.`,
+      ),
+    absent.length > 0 &&
+      warningBadge(`${absent.length} without values`, `Nothing in these steps: ${names(absent)}.`),
+  ];
+}
+
+/** A line is a source `{run, role, metric}` with its series, a `color` and perhaps a `label`. */
 export function lineFigure(given, window, notes = []) {
-  const lines = given
-    .map((line) => prepared(line, window.from))
-    .filter((line) => line.points.length);
-  if (!lines.length) return "Nothing was reported in these steps.";
+  const lines = given.filter((line) => line.points.length).map(prepared);
+  if (!lines.length) return whyEmpty(given, window);
   const points = lines.flatMap((line) => line.points);
   const values = points
     .flatMap((point) => [point.mean, point.lowest_mean])
     .filter((v) => v != null);
   const positive = values.filter((value) => value > 0);
   const log = view().log && positive.length > 0 && values.every((value) => value >= 0);
-  const floor = log ? Math.min(...positive) : 0;
+  const floor = log ? positive.reduce((a, b) => Math.min(a, b)) : 0;
+  const drawn = lines.flatMap((line) => traces(line, floor));
+  const heights = drawn.flatMap((trace) => (trace.yaxis ? [] : trace.y)).filter(Number.isFinite);
   const { metric } = lines[0];
-  const isShare = describe(metric)?.fraction;
-  const logFormat = floor < 1e-4 ? ".3~e" : ".3~g"; // More zeros would not fit in the margin.
-  const ticks = { nticks: 5, tickformat: isShare ? ".3~p" : log ? logFormat : "" };
-  // Plotly would label every digit of a short log axis, and they overlap.
-  const ratio = Math.max(...positive) / floor;
-  if (log && ratio > 3 && ratio < 300) ticks.dtick = "D2";
-  // Plotly would span a constant by ±1, where a small one looks like zero.
-  const isConstant = values.every((value) => value === values[0]);
-  const yaxis = axis({
-    type: log ? "log" : "linear",
-    rangemode: isShare || isConstant ? "tozero" : "normal",
-    ...ticks,
-  });
+  const { layout, digits } = valueAxis(heights, { log, isShare: describe(metric)?.fraction });
+  const range = extent(points, lines, window);
   return {
-    traces: lines.flatMap((line) => traces(line, floor)),
-    layout: { yaxis, yaxis2: axis({ overlaying: "y", range: [0, 1], visible: false }) },
-    range: extent(points, lines, window),
+    traces: drawn,
+    layout: { ...layout, yaxis2: axis({ overlaying: "y", range: [0, 1], visible: false }) },
+    range,
+    stops: [...new Set(points.map((point) => point.step))].sort((a, b) => a - b),
     sources: lines,
-    read: readoutWriter(lines),
+    read: readoutWriter(lines, digits),
     notes: [
       notes,
-      lines.some((line) => line.role.unpooled?.includes(line.metric)) &&
-        badge("not pooled", "Imported as means without counts, so each one weighs the same."),
+      dataNotes(given, lines, range),
       view().smooth > 1 &&
-        !smoothingWindow(metric) &&
+        lines.some((line) => line.latest.smoothed === undefined) &&
         badge("not smoothed", "It is derived after pooling, and an average of it would be wrong."),
       view().log && !log && badge("linear", "A log scale needs positive values."),
       log && positive.length < values.length && badge("zeros hidden", "A log scale has no zero."),

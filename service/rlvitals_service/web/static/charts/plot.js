@@ -10,7 +10,7 @@ import { color } from "../theme.js";
 
 export const MARGIN = { l: 62, r: 14, t: 8, b: 24 };
 
-const CONFIG = { displayModeBar: false, doubleClick: "autosize", showTips: false };
+const CONFIG = { displayModeBar: false, doubleClick: false, showTips: false };
 const drawn = new Map();
 const SCRIPT = "static/plotly.min.js";
 const preload = h("link", { rel: "preload", as: "script", href: SCRIPT });
@@ -47,8 +47,8 @@ const resizing = new ResizeObserver((entries) => {
   }
 });
 
-/** Draw a figure, unless it is drawn already. `onRange` is called when the user zooms. */
-export async function draw(element, traces, options, onRange) {
+/** Draw a figure, unless it is drawn already. */
+export async function draw(element, traces, options) {
   await (starting ??= startPlotly());
   if (!window.Plotly) throw new Error("The chart library did not load.");
   if (!element.isConnected) return;
@@ -61,22 +61,14 @@ export async function draw(element, traces, options, onRange) {
     font: { family: "system-ui, sans-serif", size: 11, color: color("muted") },
     showlegend: false,
     hovermode: false,
-    // On a touch screen a drag has to scroll the page.
-    dragmode: onRange && !matchMedia("(pointer: coarse)").matches && "zoom",
+    dragmode: false,
     ...options,
   };
   const [isNew, figure] = [!drawn.has(element), JSON.stringify([traces, layout])];
   if (drawn.get(element) === figure) return;
   drawn.set(element, figure);
   await Plotly.react(element, traces, layout, CONFIG);
-  if (!isNew || !drawn.has(element)) return;
-  resizing.observe(element);
-  element.on("plotly_relayout", (change) => {
-    const range = [0, 1].map((end) => change[`xaxis.range[${end}]`]);
-    if (range[0] == null && !change["xaxis.autorange"]) return;
-    drawn.set(element, null);
-    onRange?.(range[0] == null ? null : range);
-  });
+  if (isNew && drawn.has(element)) resizing.observe(element);
 }
 
 export function closeCharts() {

@@ -1,22 +1,8 @@
-// Arithmetic on the points of a series.
+// The shapes that the points of a series are drawn as.
 
 export const firstStep = (point) => point.first_step ?? point.step;
 export const middle = (point) => (firstStep(point) + point.step) / 2;
 export const coversSeveralSteps = (point) => firstStep(point) !== point.step;
-
-/** Each point's mean pooled with the others of the last `window` steps, weighted by count. */
-export function smoothed(points, window) {
-  return points.map((point, index) => {
-    if (point.mean == null) return null;
-    let [sum, count] = [point.sum, point.count];
-    for (let i = index - 1; i >= 0 && firstStep(points[i]) > point.step - window; i--) {
-      if (points[i].mean == null) continue;
-      sum += points[i].sum;
-      count += points[i].count;
-    }
-    return sum / count;
-  });
-}
 
 /** A standard deviation either side of the mean, within what was observed. */
 export function spread({ mean, variance, min, max }) {

@@ -3,7 +3,7 @@
 import { change, view } from "../address.js";
 import { h } from "../dom.js";
 import { integer, spaced } from "../format.js";
-import { menu, stepBox } from "../views/controls.js";
+import { menu, stepRange } from "../views/controls.js";
 import { ANY_REASON, EVERY_SLICE, LOOPS, sliceName } from "./selection.js";
 import { visible } from "./text.js";
 
@@ -33,9 +33,7 @@ export function filters() {
   });
   const reason = menu("Reason", (reason) => filter({ reason }));
   const order = menu("Order", (order) => filter({ order }));
-  // The other bound may be the alert's, which is not in the address yet.
-  const bounds = () => ({ from: scope.from, to: scope.to, group: null });
-  const [from, to] = ["from", "to"].map((name) => stepBox(name, () => scope[name], bounds));
+  const range = stepRange(() => scope, { group: null });
   const jumps = Object.entries({ Previous: "‹", Next: "›", Latest: "Latest" }).map(
     ([name, text]) => {
       const onclick = () => filter({ from: neighbours[name], to: neighbours[name] });
@@ -47,7 +45,7 @@ export function filters() {
     "div.toolbar",
     { hidden: true },
     [role, slice, reason, order].map((each) => each.element),
-    h("span.stepper", h("small", "Steps"), previous, from.element, "–", to.element, later),
+    h("span.stepper", h("small", "Steps"), previous, range.element, later),
   );
 
   function show({ stored, reason: chosenReason, scope: shown }) {
@@ -75,7 +73,7 @@ export function filters() {
       chosenReason,
     );
     order.show(ORDERS, chosenOrder());
-    [from, to].forEach((box) => box.render());
+    range.render();
 
     const latest = stored.steps.at(-1);
     neighbours = {

@@ -37,11 +37,52 @@ function toggle(name, label, title) {
   };
 }
 
-/** A box for the parameter `from` or `to`. `others()` gives what else to change along with it. */
-export function stepBox(name, read = (now) => now[name], others = () => ({})) {
-  const onchange = (event) => change({ ...others(), [name]: event.target.value }, true);
-  const attributes = { type: "number", min: 0, placeholder: name, "aria-label": `${name} step` };
-  return boundToView(h("input", { ...attributes, onchange }), "value", (now) => read(now) ?? "");
+/** The step that was typed: null for none, and NaN for anything but a whole number. */
+function typedStep({ value }) {
+  const text = value.trim();
+  if (!text) return null;
+  return /^(\d{1,15}|\d{1,3}(,\d{3}){1,4})$/.test(text) ? Number(text.replaceAll(",", "")) : NaN;
+}
+
+/**
+ * Boxes for the parameters `from` and `to`, which `read` gives. A range that is wrong changes
+ * nothing, and stays in the boxes with the reason. `others` is changed along with a right one.
+ */
+export function stepRange(read = (now) => now, others = {}) {
+  const problem = h("span", { role: "alert" });
+  const boxes = ["from", "to"].map((name) => {
+    const attributes = { inputmode: "numeric", placeholder: name, "aria-label": `${name} step` };
+    return h("input", { ...attributes, autocomplete: "off", onchange: apply });
+  });
+  let shown;
+
+  function complain(message, wrong = []) {
+    fill(problem, message);
+    for (const box of boxes) box.setAttribute("aria-invalid", wrong.includes(box));
+  }
+
+  function apply() {
+    const [from, to] = boxes.map(typedStep);
+    const unreadable = boxes.filter((box) => Number.isNaN(typedStep(box)));
+    if (unreadable.length) complain("A step is a whole number from 0, such as 100.", unreadable);
+    else if (to != null && from > to) complain("“From” must not be after “to”.", boxes);
+    else {
+      complain("");
+      change({ ...others, from, to }, true);
+    }
+  }
+
+  /** Only a change of the address may overwrite what the user is typing. */
+  function render() {
+    const { from, to } = read(view());
+    const texts = [from, to].map((step) => `${step ?? ""}`);
+    if (`${texts}` === shown) return;
+    shown = `${texts}`;
+    boxes.forEach((box, index) => box.value !== texts[index] && (box.value = texts[index]));
+    complain("");
+  }
+
+  return { element: h("span.steps", boxes[0], "–", boxes[1], problem), render };
 }
 
 /** A menu whose options may change. `show` takes pairs of a value and its text. */
@@ -64,7 +105,7 @@ export function toolbar(firstControl) {
     toggle("naive", "Mean of means", "Overlay what averaging micro-batch means would have shown."),
   ];
   const smoothing = menu("Smoothing", (steps) => change({ smooth: Number(steps) || null }));
-  const [from, to] = [stepBox("from"), stepBox("to")];
+  const range = stepRange();
   const reset = h(
     "button",
     { onclick: () => change({ from: null, to: null }, true) },
@@ -76,12 +117,12 @@ export function toolbar(firstControl) {
     firstControl,
     smoothing.element,
     toggles.map((each) => each.element),
-    h("span.range", from.element, "–", to.element, reset, download),
+    h("span.range", range.element, reset, download),
   );
 
   function render() {
     const now = view();
-    [...toggles, from, to].forEach((each) => each.render());
+    [...toggles, range].forEach((each) => each.render());
     const name = (steps) => (steps ? `Smooth over ${steps} steps` : "No smoothing");
     smoothing.show(
       [...new Set([...SMOOTHING_WINDOWS, now.smooth])].map((n) => [n, name(n)]),

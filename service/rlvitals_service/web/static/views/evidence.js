@@ -20,7 +20,7 @@ const titled = (title, meaning) => ({ name: title, title, meaning });
 
 async function lineOf(source, window, style) {
   const [found] = await fetchSeries(source, window);
-  return { ...source, ...style, points: found?.points ?? [] };
+  return { ...source, ...style, ...found };
 }
 
 function total(metric) {
@@ -54,7 +54,7 @@ function bySlice(metric, label) {
       .filter((each) => top.includes(each))
       .map((each, index) => {
         const style = { label: valueOf(each) ?? "(no label)", color: lineColor(index) };
-        return { ...found, ...style, points: each.points, isSuspect: isSuspect(each) };
+        return { ...found, ...style, ...each, isSuspect: isSuspect(each) };
       });
     const truncatedBadge =
       all.length > top.length &&

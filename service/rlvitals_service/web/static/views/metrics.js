@@ -1,10 +1,10 @@
 // Every metric of the runs in view: the headline four, then the rest by group.
 
 import { linkWithin, view } from "../address.js";
-import { fetchSeries, lineFigure } from "../charts/lines.js";
+import { fetchLines, lineFigure } from "../charts/lines.js";
 import { stepChart } from "../charts/steps.js";
 import { data, describe, HEADLINE, MAIN_ROLES } from "../data.js";
-import { arrange, getOrCreate, h } from "../dom.js";
+import { arrange, fill, getOrCreate, h } from "../dom.js";
 import { titleOf } from "../format.js";
 import { lineColor } from "../theme.js";
 import { searchBox } from "./controls.js";
@@ -64,11 +64,7 @@ function chart(family, metric) {
   return stepChart(heading(metric, title), async () => {
     const window = view();
     relink();
-    const line = async (source) => ({
-      ...source,
-      points: (await fetchSeries(source, window))[0]?.points ?? [],
-    });
-    return lineFigure(await Promise.all(sourcesOf(family, metric).map(line)), window);
+    return lineFigure(await fetchLines(sourcesOf(family, metric), window), window);
   });
 }
 
@@ -107,7 +103,8 @@ function section(group) {
 export function metricsView() {
   const [charts, sections] = [new Map(), new Map()];
   const [element, search] = [h("div"), searchBox("Search metrics")];
-  const nothing = h("p.nothing", "No metric to show.");
+  const nothing = h("p.nothing");
+  let lastSearch;
 
   function render() {
     const [groups, words] = [new Map(), view().search];
@@ -122,6 +119,13 @@ export function metricsView() {
       element,
       groups.size ? [...groups.keys()].map((group) => sections.get(group).element) : [nothing],
     );
+    const isSearching = words.trim() !== "";
+    fill(nothing, isSearching ? `No metric matches “${words.trim()}”.` : "No metrics yet.");
+    // A folded group would hide what a new search has found.
+    if (isSearching && words !== lastSearch) {
+      for (const group of groups.keys()) sections.get(group).element.open = true;
+    }
+    lastSearch = words;
     search.render();
   }
 
