@@ -9,11 +9,12 @@ const POINTS = 600;
  * A source's series, split `by` a label if one is given. Each also has what the reply says of them
  * all. An unsplit one is there even without points, since the reply may say why it has none.
  */
-export async function fetchSeries({ run, role, metric, attempt }, { from, to }, by, bucket) {
+export async function fetchSeries(source, { from, to }, by, bucket) {
+  const { run, role, metric, attempt, launch } = source;
   const pooling = bucket ? { bucket } : { points: POINTS };
   const smooth = view().smooth > 1 ? view().smooth : null;
-  const query = { run, role: role.role, metric, attempt, by, from, to, smooth, ...pooling };
-  const { series, ...shared } = await get("series", query);
+  const query = { run, role: role.role, metric, attempt, launch, by, from, to, smooth };
+  const { series, ...shared } = await get("series", { ...query, ...pooling });
   const found = series.length || by ? series : [{ labels: {}, points: [] }];
   return found.map((each) => ({ ...shared, ...each }));
 }
