@@ -70,7 +70,7 @@ def find(
 ) -> dict[str, EarlierLaunch]:
     """The alert's launch in each role that has since lost steps up to `last_drawn`."""
     every = launches_by_role(alert.role)
-    own = _fired_on(alert, every)
+    own = fired_on(alert, every)
     if own is None or not (later := every[every.index(own) + 1 :]):
         return {}
     if alert.resolution != "rollback" and (
@@ -90,7 +90,7 @@ def find(
     return found
 
 
-def _fired_on(alert: Alert, every: Sequence[StoredLaunch]) -> StoredLaunch | None:
+def fired_on(alert: Alert, every: Sequence[StoredLaunch]) -> StoredLaunch | None:
     """Of the launches that share its attempt, the first that was still being heard."""
     shared = [each for each in every if each.attempt == alert.attempt]
     reached = [each for each in shared if each.resume_step <= alert.step <= each.last_step]

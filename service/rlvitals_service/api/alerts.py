@@ -11,6 +11,8 @@ from rlvitals_service.alerts.config import AlertConfig
 from rlvitals_service.api.context import NAME, Current, OptionalName, streams_of
 from rlvitals_service.api.replies import RequestError, reply, returns
 from rlvitals_service.notify import sample
+from rlvitals_service.overview.story.compose import story_of
+from rlvitals_service.overview.story.model import Story
 from rlvitals_service.sidecar import Sidecar
 
 _CATCH_UP_SECONDS = 2.0
@@ -31,6 +33,17 @@ def list_alerts(sidecar: Current, run: OptionalName = None) -> Response:
     sidecar.alerter.catch_up(_CATCH_UP_SECONDS)
     with sidecar.database.read() as tx:
         return reply(AlertList(window.with_windows(tx, imported.load_marked(tx, run))))
+
+
+@router.get("/v1/alerts/{alert_id}/story", responses=returns(Story))
+def read_story(sidecar: Current, alert_id: AlertId) -> Response:
+    """An alert's whole incident as a story, in parts and as `markdown`."""
+    sidecar.alerter.catch_up(_CATCH_UP_SECONDS)
+    with sidecar.database.read() as tx:
+        story = story_of(tx, alert_id, sidecar.settings.link_base)
+    if story is None:
+        raise _no_such_alert()
+    return reply(story)
 
 
 @router.post("/v1/alerts/{alert_id}/acknowledge", responses=returns(window.WindowedAlert))
@@ -75,6 +88,11 @@ def run_backtest(
 
 def _reply_or_404(sidecar: Sidecar, alert: model.Alert | None) -> Response:
     if alert is None:
-        raise RequestError(404, "alert_id", "there is no such alert. /v1/alerts lists them.")
+        raise _no_such_alert()
     with sidecar.database.read() as tx:
         return reply(window.with_window(tx, alert))
+
+
+def _no_such_alert() -> RequestError:
+    cure = "`rlvitals alerts` and /v1/alerts list them."
+    return RequestError(404, "alert_id", f"there is no such alert. {cure}")

@@ -31,7 +31,7 @@ def list_alerts(
     url: Url = None,
     token: Token = None,
 ) -> None:
-    """List alerts, or acknowledge, mute or test them."""
+    """List alerts, or show, acknowledge, mute or test them."""
     if command := context.invoked_subcommand:
         # Ignoring a --url here would act on another sidecar's alert.
         sources = filter(None, map(context.get_parameter_source, context.params))
@@ -50,6 +50,17 @@ def list_alerts(
         print_alerts(alerts)
     else:
         print("No alerts.")
+
+
+@app.command()
+def show(alert_id: AlertId, as_json: AsJson = False, url: Url = None, token: Token = None) -> None:
+    """Print the story of an alert's incident, as the Markdown that the page copies."""
+    story = SidecarConnection(url, token).get(f"/v1/alerts/{alert_id}/story")
+    if as_json:
+        print_json(story)
+    else:
+        for line in story["markdown"].splitlines():
+            print(plain(line))
 
 
 @app.command()

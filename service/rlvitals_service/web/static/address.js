@@ -24,6 +24,7 @@ export function view() {
     search: query.get("search") ?? "",
     criterion: query.get("criterion"),
     threshold: Number(query.get("threshold")) || null,
+    incident: query.has("incident"),
     rollouts: query.has("rollouts"),
     slices: query.getAll("slice"),
     reason: query.get("reason"),

@@ -32,17 +32,25 @@ async function copy(text) {
   }
 }
 
+/** What each button that was just used says, by its id or else its text. It outlasts a redraw. */
+const outcomes = new Map();
+
 /**
  * A button that copies `text`, and says for a moment whether that worked. The text is kept in an
  * attribute, so a button that `fill` has updated copies the new text.
  */
 export function copyButton(label, text, attributes = {}) {
-  let timer;
   async function onclick({ currentTarget: button }) {
-    button.textContent = (await copy(button.value)) ? "Copied" : "Copy failed";
-    clearTimeout(timer);
-    timer = setTimeout(() => (button.textContent = label), OUTCOME_MILLISECONDS);
+    const key = button.id || button.value;
+    const outcome = { word: (await copy(button.value)) ? "Copied" : "Copy failed" };
+    outcomes.set(key, outcome);
+    button.textContent = outcome.word;
+    setTimeout(() => {
+      if (outcomes.get(key) !== outcome) return;
+      outcomes.delete(key);
+      button.textContent = label;
+    }, OUTCOME_MILLISECONDS);
   }
   const own = { type: "button", value: text, onclick, "data-key": label, "aria-live": "polite" };
-  return h("button", { ...own, ...attributes }, label);
+  return h("button", { ...own, ...attributes }, outcomes.get(attributes.id ?? text)?.word ?? label);
 }

@@ -12,12 +12,18 @@ const MAX_SUSPECTS = 8;
 // The sidecar writes these into the page, so that they read as in its notifications.
 const ENDINGS = JSON.parse(document.querySelector("meta[name=alert-endings]").content);
 
-/** A link to one of the alert's two views, unless that is open. A cause is shown by the rollouts. */
-function viewLink(alert, label, rollouts) {
-  if (alert.id === view().alert && rollouts === view().rollouts) return null;
-  const href = linkWithin(alert.run, { alert: alert.id, rollouts, from: null, to: null });
-  const leads = alert.id !== view().alert && rollouts === !!alert.cause;
-  return h(leads ? "a.button.primary" : "a.button", { href, "data-key": label }, label);
+/** Links to the alert's views, but for the one that is open. Its incident is the one to read first. */
+function viewLinks(alert) {
+  const now = view();
+  const isChosen = alert.id === now.alert;
+  const open = now.rollouts ? "Rollouts" : now.incident ? "Incident" : "Evidence";
+  const views = { Incident: { incident: true }, Evidence: {}, Rollouts: { rollouts: true } };
+  return Object.entries(views).map(([label, parameters]) => {
+    if (isChosen && label === open) return null;
+    const href = linkWithin(alert.run, { alert: alert.id, ...parameters, from: null, to: null });
+    const tag = label === "Incident" && !isChosen ? "a.button.primary" : "a.button";
+    return h(tag, { href, "data-key": label }, label);
+  });
 }
 
 function ending({ state, resolution, resolved_step: step, imported }) {
@@ -41,9 +47,9 @@ function notes({ initial, message, cause, leads, last_good_step: step, checkpoin
   ];
 }
 
-/** Above its own rollouts, an alert leaves the cause and the fix to their diagnosis. */
+/** Above its own rollouts or incident, an alert leaves the cause and the fix to them. */
 function wording({ id, message, cause }) {
-  const isDiagnosedBelow = cause && view().rollouts && id === view().alert;
+  const isDiagnosedBelow = cause && (view().rollouts || view().incident) && id === view().alert;
   return isDiagnosedBelow ? beforeCause(message, cause) : message;
 }
 
@@ -76,13 +82,12 @@ function item(alert, actions) {
     h(
       "div",
       h("p", wording(alert)),
-      notes(alert),
+      !(isOpen && view().incident) && notes(alert),
       h("small", alert.imported && h("span.badge.imported", "Imported"), cause, suspects, facts.filter(Boolean).join(" · ")),
     ),
     h(
       "div.actions",
-      viewLink(alert, "Evidence", false),
-      viewLink(alert, "Rollouts", true),
+      viewLinks(alert),
       actions.buttons(alert),
     ),
     actions.failure(alert),

@@ -11,11 +11,18 @@ import { toolbar } from "./controls.js";
 import { evidenceView } from "./evidence.js";
 import { metricsView } from "./metrics.js";
 import { runPicker } from "./picker.js";
+import { latestIncident, storyView } from "./story.js";
 
-const TABS = { Metrics: metricsView, Evidence: evidenceView, Rollouts: rolloutsView };
+const TABS = {
+  Metrics: metricsView,
+  Incident: storyView,
+  Evidence: evidenceView,
+  Rollouts: rolloutsView,
+};
 
-function openTab({ rollouts, alert, metric }) {
+function openTab({ incident, rollouts, alert, metric }) {
   if (rollouts) return "Rollouts";
+  if (incident) return "Incident";
   return alert != null || metric != null ? "Evidence" : "Metrics";
 }
 
@@ -25,8 +32,10 @@ function tabLinks(run) {
   const metric = HEADLINE.find((name) => roleWith(run, name)) ?? run.roles[0].metrics[0];
   const to = (parameters) =>
     linkWithin(run.run, { ...parameters, ...(rollouts && { from: null, to: null }) });
+  const told = alert ?? latestIncident(run);
   return {
     Metrics: to({}),
+    Incident: told != null && to({ alert: told, incident: true, from: null, to: null }),
     Evidence: metric && to(alert == null ? { metric } : { alert }),
     Rollouts: to({ alert, role, rollouts: true }),
   };
