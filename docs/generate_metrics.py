@@ -36,6 +36,7 @@ def render() -> str:
     metrics[after:after] = [catalog.describe(f"{catalog.CRITERION_PREFIX}CRITERION")]
     after = metrics.index(catalog.METRICS["reward"]) + 1
     metrics[after:after] = [catalog.describe(f"{catalog.COMPONENT_PREFIX}NAME")]
+    metrics.append(catalog.describe(f"{catalog.SECONDS_PREFIX}PHASE"))
     lines = [INTRODUCTION.rstrip()]
     for group, members in groupby(metrics, key=lambda metric: metric.group):
         lines += ["", f"## {group}", "", "| Metric | Over | Value | Meaning |", "|---|---|---|---|"]

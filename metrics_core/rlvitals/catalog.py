@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rlvitals.phases import SECONDS_PREFIX, STEP_SECONDS
 from rlvitals.summary import Summary
 
 LOG_RATIO_LIMIT = 20.0
@@ -147,7 +148,11 @@ DERIVED = tuple(metric for metric in _METRICS if metric.source)
 
 
 def describe(name: str) -> Metric | None:
-    """Look up a built-in metric, a criterion's rejection rate or a reward component, or None."""
+    """Look up a built-in metric, a criterion's rate, a reward component or a phase, or None."""
+    if name.startswith(SECONDS_PREFIX):
+        phase = f"the phase {name.removeprefix(SECONDS_PREFIX)} of a step"
+        meaning = f"The seconds that a rank spent in {'a step' if name == STEP_SECONDS else phase}."
+        return Metric(name, "Time", "ranks", "wall time, summed for the step", meaning)
     if name.startswith(COMPONENT_PREFIX):
         component = name.removeprefix(COMPONENT_PREFIX)
         meaning = f"The reward component or evaluation score {component}, before any weighting."

@@ -29,6 +29,7 @@ TRL = Dialect(
     | {
         "clip_ratio": "clipfrac",  # With the Liger loss, and in early versions.
         "objective/scores": "reward",  # PPO's, before the KL penalty.
+        "step_time": "seconds/step",  # Generation, rewards and gradients, but not the optimizer.
     },
 )
 TRL_REWRITTEN = rewritten(TRL, r"^(train/)?(completions|clip_ratio)[_.]")

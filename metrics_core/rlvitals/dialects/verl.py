@@ -1,7 +1,9 @@
 """verl's names, as of 0.9.1.
 
 Left out: `critic/rewards/mean` includes the KL penalty, `actor/kl_loss` follows `kl_loss_type`, and
-the other losses follow `loss_agg_mode`.
+the other losses follow `loss_agg_mode`. Of the timings, `generate_sequences` and `agent_loop/` are
+inside `gen`, `generate_async` runs beside the step, and `sync_rollout_weights` is around
+`update_weights`.
 """
 
 from rlvitals.dialects.dialect import Dialect
@@ -35,6 +37,21 @@ VERL = Dialect(
         r"val-core/(.+)/acc/mean@\d+": r"eval:reward/\1",
         r"val-core/(.+)/reward/mean@\d+": r"eval:reward/\1",
         "val/test_score/(.+)": r"eval:reward/\1",
+        # None of these phases is inside another. `step` leaves out `testing`, and in the
+        # asynchronous trainers `save_checkpoint` too.
+        "timing_s/step": "seconds/step",
+        "timing_s/gen": "seconds/generate",
+        "timing_s/reward": "seconds/reward",
+        "timing_s/old_log_prob": "seconds/logprobs",
+        "timing_s/ref": "seconds/reference",
+        "timing_s/values": "seconds/values",
+        "timing_s/adv": "seconds/advantages",
+        "timing_s/update_critic": "seconds/update_critic",
+        "timing_s/update_actor": "seconds/update",
+        "timing_s/update_weights": "seconds/sync_weights",
+        "timing_s/timing_s/param_sync": "seconds/sync_weights",
+        "timing_s/save_checkpoint": "seconds/save",
+        "timing_s/testing": "seconds/evaluate",
     },
 )
 VERL_REWRITTEN = rewritten(VERL, r"^(actor|critic|rollout_corr|response_length|val-core)[/_.]")

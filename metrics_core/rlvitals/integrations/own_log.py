@@ -7,6 +7,7 @@ from typing import Any
 from rlvitals import catalog
 from rlvitals.catalog import COMPONENT_PREFIX, EVAL_ROLE
 from rlvitals.dialects import Dialect
+from rlvitals.phases import SECONDS_PREFIX
 
 
 @dataclass
@@ -30,7 +31,7 @@ class TrainerLog:
         return {
             name: value
             for name, value in self.equivalents.items()
-            if name in ("grad_norm", "lr") or name.startswith(COMPONENT_PREFIX)
+            if name in ("grad_norm", "lr") or name.startswith((COMPONENT_PREFIX, SECONDS_PREFIX))
         }
 
 

@@ -6,7 +6,8 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from rlvitals.reporting import files, identity, sharing
 from rlvitals.reporting.pipeline import Pipeline
 from rlvitals.reporting.records import END_OF_STEP, LoggedAverages, LoggedRollouts
 from rlvitals.reporting.timeline import Marker
+from rlvitals.reporting.timers import PhaseTimers, SecondsByStep
 from rlvitals.reporting.values import snapshot, snapshot_stats
 from rlvitals.stats import Stats
 from rlvitals.warn_once import WarnOnce
@@ -74,6 +76,7 @@ class Reporter:
         self._warnings = WarnOnce(run)
         self._pid = os.getpid()
         self._member: sharing.Member | None = None
+        self._timers: PhaseTimers | None = None
         self._enabled = enabled and identity.enabled_by_environment()
         if not self._enabled:
             return
@@ -91,6 +94,7 @@ class Reporter:
         place = identity.resolve(run, role, rank, world_size, attempt)
         self._member = sharing.join(self, place, destination, self._warnings)
         self._warnings = self._member.sender.warnings
+        self._reset_timers()
         self._record_config(config, tags)
 
     def log(
@@ -126,8 +130,24 @@ class Reporter:
         except Exception as error:  # The first starts threads, which can fail.
             self._warnings.warn("bad rollouts", f"dropped rollouts: {error!r}")
 
+    @contextmanager
+    def timer(self, step: int, phase: str) -> Iterator[None]:
+        """Time a block as `seconds/PHASE`, without waiting for the device.
+
+        A step's times are added up and sent at `end_step`, with the whole as `seconds/step`.
+        A timer leaves out the time of the timers inside it, unless its phase is "step".
+        """
+        if not (self._timers and self._pid == os.getpid()):
+            yield
+            return
+        self._log_seconds(self._timers.take_overdue())
+        with self._timers.timing(step, phase):
+            yield
+
     def end_step(self, step: int) -> None:
         """Say that this rank has finished `step`, and all earlier ones."""
+        if self._timers and self._pid == os.getpid():
+            self._log_seconds(self._timers.end_step(step))
         member = self._member
         pipeline = (member and member.accepting) or self._admit()
         if member and pipeline:
@@ -162,6 +182,8 @@ class Reporter:
         """
         if self._member is None or self._pid != os.getpid():
             return True
+        if self._timers:
+            self._log_seconds(self._timers.take_ended())
         return self._member.sender.pipeline.flush(math.inf if timeout is None else timeout)
 
     def close(self) -> None:
@@ -185,7 +207,15 @@ class Reporter:
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickling a trainer, as for a spawned worker, gives a reporter that sends nothing."""
-        return self.__dict__ | {"_member": None, "_decoder": None}
+        return self.__dict__ | {"_member": None, "_decoder": None, "_timers": None}
+
+    def _reset_timers(self) -> None:
+        """Forget what has been timed and not sent."""
+        self._timers = PhaseTimers(self._warnings) if self._member else None
+
+    def _log_seconds(self, taken: SecondsByStep) -> None:
+        for step, seconds in taken.items():
+            self.log(step, seconds)
 
     def _record_config(self, config: Any, tags: Iterable[str] = ()) -> None:
         """Replace this reporter's config, and add to its tags."""
@@ -219,6 +249,8 @@ class Reporter:
         return self._member.sender.alerts(current_only=current_only)
 
     def _close(self, error: BaseException | None) -> None:
+        if self._timers and self._pid == os.getpid():
+            self._log_seconds(self._timers.take(math.inf))
         if self._member:
             sharing.close({self._member: error})
 

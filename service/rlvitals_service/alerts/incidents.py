@@ -7,6 +7,7 @@ import msgspec
 from rlvitals_service.alerts.model import RELATED_STEPS, Alert
 from rlvitals_service.alerts.rules import liveness
 from rlvitals_service.alerts.rules.diagnosed import MISMATCH
+from rlvitals_service.alerts.rules.timing import SLOW_STEP
 from rlvitals_service.alerts.watch import Watch, main_suspects
 
 _RELATED_SECONDS = 300.0  # For liveness alerts, during which no step closes.
@@ -86,7 +87,7 @@ class Incidents(msgspec.Struct):
         standing = (
             a for a in alerts if a.resolution in (None, "recovered") and a.severity != "info"
         )
-        return [alert for alert in standing if not self.watch(alert).is_harmless]
+        return [a for a in standing if not (self.watch(a).is_harmless or is_about_speed(a))]
 
     def firing(self, role: str) -> dict[str, Alert]:
         """A role's firing alerts, by rule."""
@@ -112,8 +113,13 @@ def is_liveness(alert: Alert) -> bool:
 
 
 def is_aside(alert: Alert) -> bool:
-    """Whether it only notes what may be a model's normal state. It joins no incident."""
-    return alert.rule == MISMATCH.name and alert.severity == "info"
+    """Whether it is about speed, or notes what may be a model's normal state. It stands alone."""
+    return is_about_speed(alert) or (alert.rule == MISMATCH.name and alert.severity == "info")
+
+
+def is_about_speed(alert: Alert) -> bool:
+    """Such an alert says nothing of the model, so it has no last good step and causes no other."""
+    return alert.rule == SLOW_STEP.name
 
 
 def is_relapse(alert: Alert, earlier: Alert) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import sqlalchemy as sa
 
-from rlvitals_service.alerts.incidents import Incident, is_liveness
+from rlvitals_service.alerts.incidents import Incident, is_about_speed, is_liveness
 from rlvitals_service.alerts.lifecycle import Lifecycle
 from rlvitals_service.alerts.model import Alert
 from rlvitals_service.alerts.watch import CutShort
@@ -31,7 +31,7 @@ def mark(tx: Transaction, lifecycle: Lifecycle, incident: Incident, position: in
     watch = lifecycle.incidents.watch
     standing = [a for a in incident.alerts if a.resolution in (None, "recovered")]
     harmful = [a for a in standing if a.severity != "info" and not watch(a).is_harmless]
-    if not standing:
+    if not standing or is_about_speed(standing[0]):
         return
     # A symptom that was noticed after its cause may reach back into healthy drift.
     lead, *others = lifecycle.by_likelihood(harmful or standing, standing[-1].fired_at)

@@ -9,7 +9,13 @@ from collections.abc import Callable, Iterable, Sequence
 import msgspec
 
 from rlvitals_service.alerts.blocks import kind_of
-from rlvitals_service.alerts.incidents import Incident, Incidents, is_liveness, is_relapse
+from rlvitals_service.alerts.incidents import (
+    Incident,
+    Incidents,
+    is_about_speed,
+    is_liveness,
+    is_relapse,
+)
 from rlvitals_service.alerts.model import SEVERITIES, Alert, AlertState, Notification, Reason
 from rlvitals_service.alerts.rules.base import AlertUpdate, Explanation
 from rlvitals_service.alerts.watch import CutShort, main_suspects
@@ -145,7 +151,8 @@ class Lifecycle:
             self.incidents.open.remove(incident)
             if incident.notified:
                 self._notify(incident, "resolved", ordered, ordered, now)
-            if all(a.resolution == "recovered" and not is_liveness(a) for a in ordered):
+            has_symptoms = not any(is_liveness(a) or is_about_speed(a) for a in ordered)
+            if has_symptoms and all(a.resolution == "recovered" for a in ordered):
                 self.incidents.recovered = incident
 
     def assign_ids(self, new_id: Callable[[], int]) -> None:

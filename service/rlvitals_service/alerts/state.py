@@ -34,6 +34,8 @@ class RoleState(msgspec.Struct):
         lost_steps: For a loss or gradient norm that was once finite, how many steps in a row have
             had no finite value of it.
         diagnosis: None until it has sent rollouts.
+        slowdown_block: The size of the blocks of steps in which the latest slowdown showed.
+        times_updates: Whether a step has had the phase `update`.
     """
 
     tracks: dict[str, Track] = {}
@@ -42,3 +44,5 @@ class RoleState(msgspec.Struct):
     clean_steps: int = 0
     lost_steps: dict[str, int] = {}
     diagnosis: DiagnosisHistory | None = None
+    slowdown_block: int = 1
+    times_updates: bool = False

@@ -20,6 +20,7 @@ from rlvitals_service.api import (
     rollouts,
     runs,
     sign_in,
+    time,
     upload,
     whatif,
 )
@@ -44,6 +45,7 @@ def create_app(sidecar: Sidecar, is_stopping: Callable[[], bool]) -> ASGIApp:
         diagnosis,
         alerts,
         whatif,
+        time,
         events,
         manage,
         health,

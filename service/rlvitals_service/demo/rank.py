@@ -31,10 +31,12 @@ def main(rank: int, job: DemoJob) -> None:
         # Unwind when told to stop, so that the sidecar sees a closed run and not a silent one.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         trainer = DemoTrainer(reporter)
+        due = 0.0
         for step in range(job.steps):
+            with reporter.timer(step, "pause"):  # Only so that a person can follow.
+                time.sleep(max(0.0, due - time.monotonic()))
             due = time.monotonic() + job.step_seconds
             trainer.train(step, job.fault.at(step, rank) if job.fault else Conditions())
-            time.sleep(max(0.0, due - time.monotonic()))
         if not reporter.flush(60):
             sys.exit("The sidecar did not take this rank's last steps.")
     dist.destroy_process_group()

@@ -65,19 +65,24 @@ class DemoTrainer:
         self.optimizer.param_groups[0]["lr"] = rate
         self.reporter.log(step, {"lr": rate})
         if conditions.sampler_gets_weights:
-            self.sampler.load_weights(self.model)
+            with self.reporter.timer(step, "sync_weights"):
+                self.sampler.load_weights(self.model)
         batch = self._roll_out(step, conditions)
         for update, rows in enumerate(torch.randperm(len(batch.mask)).chunk(UPDATES)):
-            self._update(step, update, batch.select(rows))
+            with self.reporter.timer(step, "update"):
+                self._update(step, update, batch.select(rows))
         self.reporter.end_step(step)
 
     @torch.no_grad()
     def _roll_out(self, step: int, conditions: Conditions) -> RolloutBatch:
         prompts = self.task.prompts(PROMPTS).repeat_interleave(GROUP_SIZE, dim=0)
-        responses, rollout_logp, mask = self.sampler.generate(prompts, conditions)
-        old_logp, entropy = self.model.score(prompts, responses)
-        rewards = self.task.rewards(prompts, responses, mask)
-        rewards = with_judge_timeouts(prompts, rewards, conditions.judge_timeouts)
+        with self.reporter.timer(step, "generate"):
+            responses, rollout_logp, mask = self.sampler.generate(prompts, conditions)
+        with self.reporter.timer(step, "reward"):
+            rewards = self.task.rewards(prompts, responses, mask)
+            rewards = with_judge_timeouts(prompts, rewards, conditions.judge_timeouts)
+        with self.reporter.timer(step, "logprobs"):
+            old_logp, entropy = self.model.score(prompts, responses)
         rows = torch.arange(len(prompts))
         grouped = rv.group_advantages(rewards, rows // GROUP_SIZE)
         ids = rows + len(rows) * (step * dist.get_world_size() + dist.get_rank())

@@ -46,6 +46,7 @@ def attach(
     columns = checked_columns(slices, trainer)
     from rlvitals.integrations.trl.callback import StepCallback
     from rlvitals.integrations.trl.saving import SavingCallback
+    from rlvitals.integrations.trl.timing import PhaseHooks
 
     callback: StepCallback | None = getattr(trainer, "_rlvitals", None)
     if callback:
@@ -63,6 +64,7 @@ def attach(
     trainer._rlvitals_saving = saving = SavingCallback(trainer, reporter, callback.warnings, action)
     if kind.base.__name__.endswith("PPOTrainer"):
         saving.stop_by_raising()
+    callback.times_phases = PhaseHooks(trainer, reporter).install(patcher)
     patcher.hook(trainer, "train", lambda call: reporter.follow_training())
     patcher.hook(trainer, "evaluate", lambda call: reporter.follow_evaluation())
     trainer.add_callback(callback)

@@ -11,6 +11,7 @@ from rlvitals.integrations.own_log import read_log
 from rlvitals.integrations.patching import HookWarnings
 from rlvitals.integrations.training import TrainingReporter
 from rlvitals.integrations.trl.settings import trainer_config
+from rlvitals.phases import SECONDS_PREFIX
 from rlvitals.reporting.records import LoggedAverages
 from rlvitals.rollouts import Rollouts
 from rlvitals.stats import Stats
@@ -48,6 +49,7 @@ class StepCallback(TrainerCallback):  # type: ignore[misc]
         columns: The data set's columns to slice by.
         pools_rewards: Whether hooks report rewards and lengths. If not, they come from the log.
         pools_tokens: Likewise, for the metrics of the loss.
+        times_phases: Likewise, for a step's time.
     """
 
     def __init__(
@@ -55,7 +57,7 @@ class StepCallback(TrainerCallback):  # type: ignore[misc]
     ) -> None:
         self._trainer, self._dialect = trainer, dialect
         self.columns: tuple[str, ...] = ()
-        self.pools_rewards = self.pools_tokens = False
+        self.pools_rewards = self.pools_tokens = self.times_phases = False
         self.reporter = AttachedReporter(run, url, text, trainer.processing_class)
         self.warnings = HookWarnings(run)
         self._open_step: int | None = None
@@ -114,6 +116,8 @@ class StepCallback(TrainerCallback):  # type: ignore[misc]
 
     def _is_missing(self, metric: str) -> bool:
         """Whether only the log has the metric. Otherwise its figure must not join the hooks'."""
+        if metric.startswith(SECONDS_PREFIX):
+            return not self.times_phases
         if metric in _OF_SAMPLING or metric.startswith(catalog.COMPONENT_PREFIX):
             return not self.pools_rewards
         return not self.pools_tokens and metric not in _OF_OPTIMIZER

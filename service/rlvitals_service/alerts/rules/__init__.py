@@ -17,6 +17,7 @@ from rlvitals_service.alerts.rules import (
     rollouts,
     slices,
     stability,
+    timing,
     update,
 )
 from rlvitals_service.alerts.rules.base import Rule
@@ -48,6 +49,7 @@ _RULES: tuple[Rule, ...] = (
     slices.REWARD_COMPONENT,
     rollouts.ZERO_ADVANTAGE,
     evaluation.EVALUATION,
+    timing.SLOW_STEP,
 )
 BUILT_IN = {rule.name: rule for rule in _RULES}
 SAMPLER_RULES = {diagnosed.MISMATCH.name} | {

@@ -21,6 +21,7 @@ class Explanation:
         is_critical: It is critical, whatever its rule's severity.
         is_harmless: It does no harm, as when a few tokens account for it. If it comes back, its
             old alert fires again and nobody is told.
+        is_expected: It follows from something that is no fault, so its severity is info.
     """
 
     metric: str
@@ -32,6 +33,7 @@ class Explanation:
     suspects: Sequence[dict[str, str]] = ()
     is_critical: bool = False
     is_harmless: bool = False
+    is_expected: bool = False
     cause: NamedCause | None = None
 
 
@@ -104,13 +106,14 @@ class StepRule(Rule, ABC, Generic[BreachT]):
 def new_alert(
     rule: Rule, explanation: Explanation, run: str, role: str, attempt: int, step: int, now: float
 ) -> Alert:
+    severity: Severity = "info" if explanation.is_expected else rule.severity
     alert = Alert(
         run=run,
         role=role,
         attempt=attempt,
         rule=rule.name,
         metric=explanation.metric,
-        severity="critical" if explanation.is_critical else rule.severity,
+        severity="critical" if explanation.is_critical else severity,
         step=step,
         first_step=explanation.first_step,
         value=explanation.value,

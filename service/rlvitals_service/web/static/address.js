@@ -26,6 +26,7 @@ export function view() {
     threshold: Number(query.get("threshold")) || null,
     incident: query.has("incident"),
     rollouts: query.has("rollouts"),
+    time: query.has("time"),
     slices: query.getAll("slice"),
     reason: query.get("reason"),
     order: query.get("order"),

@@ -12,17 +12,20 @@ import { evidenceView } from "./evidence.js";
 import { metricsView } from "./metrics.js";
 import { runPicker } from "./picker.js";
 import { latestIncident, storyView } from "./story.js";
+import { timeView } from "./time.js";
 
 const TABS = {
   Metrics: metricsView,
   Incident: storyView,
   Evidence: evidenceView,
   Rollouts: rolloutsView,
+  Time: timeView,
 };
 
-function openTab({ incident, rollouts, alert, metric }) {
+function openTab({ incident, rollouts, time, alert, metric }) {
   if (rollouts) return "Rollouts";
   if (incident) return "Incident";
+  if (time) return "Time";
   return alert != null || metric != null ? "Evidence" : "Metrics";
 }
 
@@ -38,6 +41,7 @@ function tabLinks(run) {
     Incident: told != null && to({ alert: told, incident: true, from: null, to: null }),
     Evidence: metric && to(alert == null ? { metric } : { alert }),
     Rollouts: to({ alert, role, rollouts: true }),
+    Time: to({ time: true }),
   };
 }
 
