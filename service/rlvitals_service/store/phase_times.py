@@ -20,7 +20,7 @@ from rlvitals_service.store.database import Transaction
 from rlvitals_service.store.streams import Stream
 
 _RANK_STEPS = 16
-_OVERLAP = 1.02
+_OVERLAP, _UNEVEN = 1.02, 1.1
 _RESPONSE_LENGTH, _VERL_TOKENS = "response_length", "verl/perf/total_num_tokens"
 
 
@@ -30,6 +30,7 @@ class SlowestRank(msgspec.Struct):
     rank: int
     seconds: float
     others_seconds: float
+    stands_out: bool
 
 
 class PhaseTime(msgspec.Struct):
@@ -203,5 +204,6 @@ def _slowest_ranks(
     for metric, ranks in by_metric.items():
         rank = max(ranks, key=ranks.__getitem__)
         if others := [seconds for each, seconds in ranks.items() if each != rank]:
-            found[metric] = SlowestRank(rank, ranks[rank], median(others))
+            usual = median(others)
+            found[metric] = SlowestRank(rank, ranks[rank], usual, ranks[rank] > _UNEVEN * usual)
     return found

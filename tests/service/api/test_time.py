@@ -22,7 +22,12 @@ def test_phases_tokens_and_the_slowest_rank(sidecar, run):
     reply = sidecar.get("/v1/time", run=run, points=2)
     assert by_name(reply) == {"generate": 14, "update": 10, "save": 2, None: 1}
     assert by_name(reply, "share")["generate"] == pytest.approx(14 / 27)
-    assert by_name(reply, "slowest")["generate"] == {"rank": 2, "seconds": 20, "others_seconds": 11}
+    assert by_name(reply, "slowest")["generate"] == {
+        "rank": 2,
+        "seconds": 20,
+        "others_seconds": 11,
+        "stands_out": True,
+    }
     assert (reply["tokens"], reply["tokens_per_second"]) == ("response", 5400 / 108)
     assert [tuple(point.values()) for point in reply["points"]] == [
         (0, 1, 25, [14, 10, 0, 1], 2700 / 50),

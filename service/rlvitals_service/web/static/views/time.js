@@ -87,16 +87,16 @@ function tokensFigure(run, time) {
 function phaseRow(phase, { phases, rank_steps }) {
   const { slowest } = phase;
   const compared = slowest && [
-    h("b", `rank ${integer(slowest.rank)}`),
+    h(slowest.stands_out ? "b" : "span", `rank ${integer(slowest.rank)}`),
     ` ${seconds(slowest.seconds)}, others ${seconds(slowest.others_seconds)}`,
   ];
   return h(
     "tr",
     { "data-key": JSON.stringify(phase.name) },
-    h("td", swatch(shadeOf(phase)), nameOf(phase, phases)),
+    h("td", h("div.named", swatch(shadeOf(phase)), nameOf(phase, phases))),
     h("td", seconds(phase.seconds)),
     h("td", percent(phase.share)),
-    rank_steps && h("td", compared ?? "–"),
+    rank_steps && h(slowest?.stands_out ? "td" : "td.even", compared ?? "–"),
   );
 }
 
