@@ -22,6 +22,7 @@ _HARMLESS_NAME = re.compile(
     r"(?:eos|bos|pad|unk|sep|cls|mask|stop|image|video|per)_token"
     r"|(?:prompt|input|label|reward|metadata|step|sort|cache)_key"
     r"|(?:image|video|audio|tools?|response|answer|messages?|text|thinking|fn|source|group)_key"
+    r"|(?:teacher|tag|layer|prng)_key"
     r")$"
 )
 _VOCABULARY_TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[[A-Z/_]{1,20}\]|\W{1,8}")

@@ -137,6 +137,7 @@ def test_settings_that_only_sound_secret_are_kept():
     config |= {"hub_token": None, "use_auth_token": True, "pad_token_id": 0, "max_token": 8192}
     config |= {"think_end_token": "</think>", "reward_fn_key": "data_source", "image_key": "images"}
     config |= {"model_revision": "0123456789" * 4, "url": "http://judge:8000/v1"}
+    config |= {"distillation.teacher_key": "data_source"}
     assert flat(config) == config
 
 

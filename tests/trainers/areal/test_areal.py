@@ -342,7 +342,7 @@ def test_without_recomputing_there_is_no_comparison_and_text_is_opt_in(launch, s
 
 
 def test_the_config_is_recorded(launch, sidecar, run):
-    assert launch()[1] == []
+    assert launch(**REJECT)[1] == []
     [(role, _, settings, _)] = recorded(sidecar, run)
     assert (role, settings["gconfig.max_new_tokens"]) == ("driver", job.MAX_NEW_TOKENS)
     assert settings["actor.backend"] == "fsdp:d1" and "[redacted]" not in settings.values()
