@@ -21,6 +21,13 @@ from rlvitals_service.alerts.phrases import duration
 from rlvitals_service.cli.options import AsJson, FirstStep, LastStep, Token, Url, print_json
 
 STATE_COLOURS = {"running": "green", "silent": "red", "finished": "dim"}
+HEALTH_COLOURS = {
+    "critical": "red",
+    "warning": "yellow",
+    "unknown": "magenta",
+    "healthy": "green",
+    "finished": "dim",
+}
 
 
 class ExportFormat(str, Enum):

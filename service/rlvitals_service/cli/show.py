@@ -1,55 +1,53 @@
-"""`rlvitals show`: a run in the terminal."""
+"""`rlvitals show`: a run in the terminal, or several side by side."""
 
 import json
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
-from statistics import median
-from typing import Annotated, Any
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Annotated
 
 import typer
-from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
-from rich.measure import Measurement
-from rich.table import Table
 from rich.text import Text
 
 from rlvitals import catalog
 from rlvitals.client.connection import RefusedError, SidecarConnection
 from rlvitals.errors import SetupError
 from rlvitals.text import plain
-from rlvitals_service.alerts import phrases
 from rlvitals_service.cli.alerts import describe_alerts, is_standing
+from rlvitals_service.cli.comparison import describe_comparison
+from rlvitals_service.cli.metric_table import Json, metric_table
 from rlvitals_service.cli.options import AsJson, Token, Url, print_json
-from rlvitals_service.cli.runs import STATE_COLOURS, ranks
+from rlvitals_service.cli.runs import HEALTH_COLOURS, STATE_COLOURS, ranks
 
 _MAIN_METRICS = (*catalog.HEADLINE, "reward", "entropy", "response_length", "effective_sample_size")
-_BARS = "▁▂▃▄▅▆▇█"
 _SPARKLINE_POINTS = 32
 _MAX_METRICS = 12
+_MAX_LISTED_NAMES = 40
 _MAX_RESOLVED_ALERTS = 3
-_MAX_UNWRAPPED_NAME = 22
 _POLL_SECONDS = 2.0
-
-Json = dict[str, Any]
 
 
 def show(
-    run: str,
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...")],
     metric: Annotated[
-        list[str] | None, typer.Option("--metric", "-m", help="In place of the main ones.")
+        list[str] | None,
+        typer.Option("--metric", "-m", help="In place of the main ones. * and ? are wildcards."),
     ] = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the run ends.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the runs end.")] = False,
     as_json: AsJson = False,
     url: Url = None,
     token: Token = None,
 ) -> None:
-    """Summarise a run: its main metrics with sparklines, and its alerts."""
-    client, console = SidecarConnection(url, token), Console()
+    """Summarise a run's health, metrics and alerts, or compare several runs with the first."""
+    console = Console()
+    read = partial(_read, SidecarConnection(url, token), list(dict.fromkeys(runs)), metric)
     if not follow:
-        summary = _summarise(client, run, metric)
+        summary = read()
         return print_json(summary) if as_json else console.print(_render(summary))
-    updates = _follow(client, run, metric)
+    updates = _follow(read)
     if console.is_terminal and not as_json:
         with Live(console=console, auto_refresh=False) as live:
             for summary in updates:
@@ -62,14 +60,14 @@ def show(
     return None
 
 
-def _follow(client: SidecarConnection, run: str, wanted: list[str] | None) -> Iterator[Json]:
+def _follow(read: Callable[[], Json]) -> Iterator[Json]:
     """Each summary that differs from the one before. Polling goes on while the sidecar restarts."""
-    summary = _summarise(client, run, wanted)
+    summary = read()
     yield summary
-    while not _has_ended(summary):
+    while not all(map(_has_ended, summary.get("runs", [summary]))):
         time.sleep(_POLL_SECONDS)
         try:
-            latest = _summarise(client, run, wanted)
+            latest = read()
         except SetupError as error:
             if isinstance(error, RefusedError) and error.status < 500:
                 raise
@@ -84,125 +82,109 @@ def _has_ended(summary: Json) -> bool:
     return raised or summary["state"] == "finished"
 
 
-def _summarise(client: SidecarConnection, run: str, wanted: list[str] | None) -> Json:
-    [found] = client.get("/v1/runs", run=run)["runs"]
-    present = [(name, role["role"]) for role in found["roles"] for name in role["metrics"]]
-    names = [name for name, _ in present]
-    if unknown := [name for name in wanted or () if name not in names]:
-        known = plain(", ".join(names[:40])) or "none yet"
-        raise SetupError(f"{run!r} has no metric {unknown[0]!r}. It has {known}.")
-    order = wanted or [name for name in _MAIN_METRICS if name in names] or names[:_MAX_METRICS]
-    chosen = sorted((pair for pair in present if pair[0] in order), key=lambda p: order.index(p[0]))
-    unpooled = {(name, role["role"]) for role in found["roles"] for name in role["unpooled"]}
-    rows = [(pair, _metric_row(client, run, *pair)) for pair in chosen]
+def _read(client: SidecarConnection, names: list[str], patterns: list[str] | None) -> Json:
+    """One run's summary, or else several under `runs`, with their `comparison`."""
+    comparison = client.get("/v1/compare", run=names) if len(names) > 1 else None
+    present = comparison["runs"] if comparison else names
+    runs = [client.get("/v1/runs", run=name)["runs"][0] for name in present]
+    if "health" not in runs[0]:
+        raise SetupError(f"The sidecar at {client.url} is older than this command. Upgrade it.")
+    metrics = _choose_metrics(runs, patterns)
+    summaries = [_summarise(client, run, metrics) for run in runs]
+    return {"runs": summaries, "comparison": comparison} if comparison else summaries[0]
+
+
+def _metrics_of(*runs: Json) -> list[str]:
+    names = (name for run in runs for role in run["roles"] for name in role["metrics"])
+    return list(dict.fromkeys(names))
+
+
+def _choose_metrics(runs: list[Json], patterns: list[str] | None) -> list[str]:
+    names = _metrics_of(*runs)
+    if not patterns:
+        return [name for name in _MAIN_METRICS if name in names] or names[:_MAX_METRICS]
+    chosen = []
+    for pattern in patterns:
+        # A metric's own name may hold a wildcard.
+        found = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
+        if not found:
+            raise _no_such_metric(runs, pattern, names)
+        chosen += found
+    return list(dict.fromkeys(chosen))
+
+
+def _no_such_metric(runs: list[Json], pattern: str, names: list[str]) -> SetupError:
+    known = plain(", ".join(names[:_MAX_LISTED_NAMES])) or "none yet"
+    if (unlisted := len(names) - _MAX_LISTED_NAMES) > 0:
+        known += f" and {unlisted:,} more, which -m '*' shows"
+    if len(runs) > 1:
+        return SetupError(f"None of these runs has a metric {pattern!r}. They have {known}.")
+    return SetupError(f"{runs[0]['run']!r} has no metric {pattern!r}. It has {known}.")
+
+
+def _summarise(client: SidecarConnection, run: Json, metrics: list[str]) -> Json:
+    name = run["run"]
+    held = [
+        (metric, role) for metric in metrics for role in run["roles"] if metric in role["metrics"]
+    ]
+    rows = [row for pair in held if (row := _metric_row(client, name, *pair))]
     return {
-        "run": run,
-        "state": found["state"],
-        "exception": found.get("error"),  # Here `error` says why `--follow` is out of date.
-        "step": found["step"],
-        "ranks": ranks(found),
-        "metrics": [row | {"pooled": pair not in unpooled} for pair, row in rows if row],
-        "alerts": client.get("/v1/alerts", run=run)["alerts"],
+        "run": name,
+        "state": run["state"],
+        "health": run["health"],
+        "health_reason": run["health_reason"],
+        "imported": run["imported"],
+        "exception": run["error"],  # Here `error` says why `--follow` is out of date.
+        "step": run["step"],
+        "ranks": ranks(run),
+        "metrics": rows,
+        "other_metrics": len(set(_metrics_of(run)) - set(metrics)),
+        "alerts": client.get("/v1/alerts", run=name)["alerts"],
     }
 
 
-def _metric_row(client: SidecarConnection, run: str, name: str, role: str) -> Json | None:
-    """A metric's downsampled history, and its latest step that is no longer open."""
-
-    def points(**query: Any) -> list[Json]:
-        series = client.get("/v1/series", run=run, metric=name, role=role, **query)["series"]
-        return list(series[0]["points"]) if series else []
-
-    if not (history := points(points=_SPARKLINE_POINTS)):
+def _metric_row(client: SidecarConnection, run: str, metric: str, role: Json) -> Json | None:
+    """A metric's downsampled history, and its latest step."""
+    where = {"metric": metric, "role": role["role"]}
+    found = client.get("/v1/series", run=run, points=_SPARKLINE_POINTS, **where)
+    if not found["series"]:
         return None
-    # A point of the history may cover many steps, so fetch those of the last two in full.
-    recent = points(**{"from": history[-2:][0]["first_step"]})
-    latest = ([point for point in recent if point["state"] != "open"] or recent or history)[-1]
-    return {"metric": name, "role": role, "latest": latest, "history": history}
+    [series] = found["series"]
+    return where | {
+        "latest": series["latest"],
+        "history": series["points"],
+        "pooled": found["pooled"],
+    }
 
 
 def _render(summary: Json) -> RenderableType:
+    parts = describe_comparison(summary) if "runs" in summary else _describe(summary)
+    if error := summary.get("error"):
+        parts.insert(0, Text(plain(f"Out of date: {error}"), "red"))
+    return Group(*parts)
+
+
+def _describe(summary: Json) -> list[RenderableType]:
     step = "" if summary["step"] is None else f" at step {summary['step']}"
     state = (summary["state"], STATE_COLOURS[summary["state"]])
     title = Text.assemble((plain(summary["run"]), "bold"), ": ", state, step)
-    title.append(f", ranks: {summary['ranks']}")
+    title.append(", imported" if summary["imported"] else f", ranks: {summary['ranks']}")
+    health, reason = summary["health"], summary["health_reason"]
+    verdict = Text.assemble((health.capitalize(), HEALTH_COLOURS[health]), ". ", plain(reason))
+    lines: list[RenderableType] = [title, verdict]
+    if summary["exception"] and summary["exception"] not in reason:
+        lines.append(Text(plain(f"It raised {summary['exception']}"), "red"))
+    lines += ["", metric_table(summary["metrics"])]
+    if others := summary["other_metrics"]:
+        lines.append(Text(f"It has {others:,} more, which -m '*' shows.", "dim"))
+    return [*lines, "", *_alerts(summary)]
+
+
+def _alerts(summary: Json) -> list[Text]:
     standing = [alert for alert in summary["alerts"] if is_standing(alert, summary["state"])]
     incidents = {alert["incident"] for alert in standing}
     resolved = [alert for alert in summary["alerts"] if alert not in standing]
     causes = [alert for alert in resolved if alert.get("leads") and alert["incident"] in incidents]
     others = [alert for alert in resolved if alert not in causes][-_MAX_RESOLVED_ALERTS:]
     standing.sort(key=lambda alert: (alert["incident"], not alert.get("leads")))
-    alerts = describe_alerts(others + causes + standing) or [Text("No alerts.", "dim")]
-    problems = [
-        Text(plain(f"{label} {summary[key]}"), "red")
-        for key, label in (("exception", "It raised"), ("error", "Out of date:"))
-        if summary.get(key)
-    ]
-    return Group(title, *problems, "", _table(summary["metrics"]), "", *alerts)
-
-
-def _table(rows: list[Json]) -> RenderableType:
-    if not rows:
-        return Text("No metrics yet.", "dim")
-    table = Table("Metric", "Latest", "Step", "Whole run", "Range", box=None, pad_edge=False)
-    table.columns[0].overflow = "fold"
-    # A narrow terminal shrinks the sparklines first. Long names wrap, to leave them some room.
-    table.columns[0].no_wrap = all(len(row["metric"]) <= _MAX_UNWRAPPED_NAME for row in rows)
-    for index in (1, 2, 4):
-        table.columns[index].no_wrap = True
-    for row in rows:
-        name, latest = row["metric"], row["latest"]
-        label = _with_notes(
-            name, row["role"] != "trainer" and row["role"], not row["pooled"] and "not pooled"
-        )
-        value = _with_notes(
-            "none" if latest["mean"] is None else phrases.value(name, latest["mean"]),
-            latest["state"] != "complete" and latest["state"],
-            latest["nonfinite"] and f"{latest['nonfinite']} non-finite",
-        )
-        table.add_row(label, value, str(latest["step"]), *_trend(name, row["history"]))
-    return table
-
-
-def _with_notes(text: str, *notes: object) -> Text:
-    """The text, followed in brackets by those notes that are not false."""
-    remarks = ", ".join(str(note) for note in notes if note)
-    return Text(plain(f"{text} ({remarks})" if remarks else text))
-
-
-def _trend(metric: str, history: list[Json]) -> tuple[RenderableType, str]:
-    known = [point for point in history if point["mean"] is not None]
-    if not known:
-        return "", ""
-    low = min(point["lowest_mean"] for point in known)
-    high = max(point["highest_mean"] for point in known)
-    span = f"{phrases.value(metric, low)} to {phrases.value(metric, high)}"
-    return _Sparkline(history, low, high), span
-
-
-@dataclass
-class _Sparkline:
-    """A sparkline that shrinks to its column, because cropping would hide the newest steps."""
-
-    history: list[Json]
-    low: float
-    high: float
-
-    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
-        return Measurement(1, len(self.history))
-
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        size = len(self.history)
-        width = min(size, options.max_width)
-        buckets = (self.history[i * size // width : (i + 1) * size // width] for i in range(width))
-        yield Text("".join(map(self._bar, buckets)), "cyan")
-
-    def _bar(self, bucket: list[Json]) -> str:
-        """The bucket's most extreme step, so that no spike is averaged away."""
-        if not (known := [point for point in bucket if point["mean"] is not None]):
-            return " "
-        # Measured from the run's median, because any two steps are equally far from their mean.
-        baseline = median(point["mean"] for point in self.history if point["mean"] is not None)
-        ends = [point[end] for point in known for end in ("highest_mean", "lowest_mean")]
-        value: float = max(ends, key=lambda end: abs(end - baseline))
-        return _BARS[round((len(_BARS) - 1) * (value - self.low) / ((self.high - self.low) or 1))]
+    return describe_alerts(others + causes + standing) or [Text("No alerts.", "dim")]

@@ -16,7 +16,7 @@ from rlvitals_service.store.database import Transaction
 
 _LEVEL, _SHARE, _FACTOR = LeastGap(0.3), LeastGap(0.5, 0.03), LeastGap(0.6)
 # What a run did, and not what it was told to do: a different `lr` is no parting.
-_WATCHED = {
+WATCHED = {
     "reward": LeastGap(0.2, 0.02),
     "entropy": _LEVEL,
     "response_length": _LEVEL,
@@ -31,6 +31,7 @@ _WATCHED = {
     "value_loss": _FACTOR,
 }
 _MAX_OTHER_METRICS = 12
+_MAX_NAMED = 3
 _REPLICATES_SHARE = 0.5  # Seeds of one config must differ by a factor of two at least.
 
 
@@ -59,6 +60,7 @@ class RunComparison(msgspec.Struct):
         missing: Those that don't.
         partings: One for each run after the first, with the earliest first.
         configured: The runs that have a config, in the order of each difference's values.
+        reconfigured: Those whose earlier launches had other settings than the ones compared.
     """
 
     runs: list[str]
@@ -67,6 +69,7 @@ class RunComparison(msgspec.Struct):
     scores: list[ranking.Scoreboard]
     partings: list[Parting]
     configured: list[str]
+    reconfigured: list[str]
     differences: list[differences.Difference]
 
 
@@ -84,8 +87,11 @@ def compare(tx: Transaction, names: Sequence[str]) -> RunComparison:
     recorded = {name: configs.latest(tx, name) for name in present}
     config = {name: each.config if each else {} for name, each in recorded.items()}
     configured = [name for name in present if config[name]]
+    reconfigured = [n for n in configured if differences.was_reconfigured(configs.history(tx, n))]
+    throughout = {name: {} if name in reconfigured else config[name] for name in present}
     partings = [
-        _parting(run, runs[0], differences.are_replicates(config[run.run], config[present[0]]))
+        _parting(run, first, differences.are_replicates(throughout[run.run], throughout[first.run]))
+        for first in runs[:1]
         for run in runs[1:]
     ]
     scores = ranking.scoreboards(runs)
@@ -96,6 +102,7 @@ def compare(tx: Transaction, names: Sequence[str]) -> RunComparison:
         scores,
         sorted(partings, key=lambda each: (each.step is None, each.step)),
         configured,
+        reconfigured,
         differences.between([config[name] for name in configured]),
     )
 
@@ -119,10 +126,10 @@ def _parting(run: Curves, first: Curves, are_replicates: bool) -> Parting:
 
     lead, *rest = sorted(found, key=lambda each: each.step)
     followers = [each.metric for each in rest]
-    when = "from their first shared steps" if lead.is_from_start else f"near step {lead.step:,}"
+    when = "at once" if lead.is_from_start else f"near step {lead.step:,}"
     message = f"{run.run} parts from {first.run} {when}, in {lead.metric}: {lead.evidence}."
-    if followers:
-        message += f" So {'do' if rest[1:] else 'does'} {phrases.joined(followers)}."
+    if later := [f"{each.metric} near step {each.step:,}" for each in rest[:_MAX_NAMED]]:
+        message += f" It also parts in {phrases.joined(later)}."
     if are_replicates:
         message += " No setting differs, seeds aside."
     return Parting(run.run, message, most_shared, lead.step, lead.metric, followers)
@@ -131,8 +138,8 @@ def _parting(run: Curves, first: Curves, are_replicates: bool) -> Parting:
 def _compared_metrics(run: Curves, first: Curves) -> Iterator[tuple[str, LeastGap]]:
     """The watched metrics that both have. If there are none, some of the user's own."""
     shared = {name.metric for name in run.streams.keys() & first.streams.keys() if not name.role}
-    if shared & _WATCHED.keys():
-        return ((metric, least) for metric, least in _WATCHED.items() if metric in shared)
+    if shared & WATCHED.keys():
+        return ((metric, least) for metric, least in WATCHED.items() if metric in shared)
     own = sorted(name for name in shared if "/" not in name and not catalog.describe(name))
     return ((metric, _LEVEL) for metric in own[:_MAX_OTHER_METRICS])
 

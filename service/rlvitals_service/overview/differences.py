@@ -7,7 +7,7 @@ from itertools import groupby, pairwise
 
 import msgspec
 
-from rlvitals.configs import Scalar
+from rlvitals.configs import CUT_KEY, Scalar
 from rlvitals_service.store.configs import RecordedConfig
 
 Config = Mapping[str, Scalar]
@@ -22,6 +22,7 @@ _INCIDENTAL = re.compile(
     )$|^(save|name)$""",
     re.VERBOSE | re.IGNORECASE,
 )
+_RESUME = re.compile(r"(^|[._])resume", re.IGNORECASE)
 _SEED = re.compile(r"(^|[._])(seed|random_state)$", re.IGNORECASE)
 
 
@@ -76,8 +77,16 @@ def _identity(config: Config, key: str) -> tuple[bool, bool, Scalar]:
 
 
 def are_replicates(a: Config, b: Config) -> bool:
-    """Whether both configs are known, and at most their seeds differ."""
-    return bool(a and b) and all(d.incidental or _SEED.search(d.key) for d in between([a, b]))
+    """Whether both configs are known in full, and at most their seeds differ."""
+    if not a or not b or CUT_KEY in a:
+        return False
+    return all(d.incidental or _SEED.search(d.key) for d in between([a, b]))
+
+
+def was_reconfigured(history: Sequence[RecordedConfig]) -> bool:
+    """Whether a relaunch changed a setting, other than where to resume from."""
+    changes = (change for relaunch in relaunches(history) for change in relaunch.changes)
+    return any(not each.incidental and not _RESUME.search(each.key) for each in changes)
 
 
 def relaunches(history: Sequence[RecordedConfig]) -> list[Relaunch]:

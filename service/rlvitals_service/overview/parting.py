@@ -19,6 +19,7 @@ Values = NDArray[np.float64]
 MIN_STEPS = 16
 _SMALLEST_WINDOW, _WINDOW_GROWTH = 6, 1.4
 _MIN_BLOCKS = 8  # With fewer, the noise of a block's mean is not known.
+_LONGEST_BLOCK = 12  # Over more steps, a gradual parting would itself be taken for noise.
 _STANDARD_ERRORS = 3.5
 _LASTING_SHARE = 0.25
 _MAD_TO_SIGMA = 1.4826
@@ -80,7 +81,7 @@ def _standard_errors(gap: Values, size: int) -> Values:
     series' changes from block to block show noise that carries over between steps.
     """
     own = _window_means(np.diff(gap) ** 2, size - 1) / 2
-    block = min(size, len(gap) // _MIN_BLOCKS)
+    block = min(size, len(gap) // _MIN_BLOCKS, _LONGEST_BLOCK)
     means = _window_means(gap, block)
     changes = means[block:] - means[:-block]
     carried = block * (_MAD_TO_SIGMA * np.median(abs(changes - np.median(changes)))) ** 2 / 2

@@ -120,8 +120,8 @@ def test_runs_chosen_on_the_front_page_are_compared(tab, sidecar, run):
     tab.wait_for_lines("k3", [0.002] * 2, [0.001] * 2)
     page.get_by_label(f"Remove {run}-b").click()
     tab.wait_for_lines("k3", [0.001] * 2)
-    page.get_by_label("Compare with").focus()
-    page.get_by_label("Compare with").select_option(f"{run}-b")
+    page.get_by_role("button", name="Compare with").click()
+    page.get_by_role("dialog").get_by_text(f"{run}-b").click()
     tab.wait_for_lines("k3", [0.001] * 2, [0.002] * 2)
 
 

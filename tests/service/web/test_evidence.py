@@ -101,8 +101,8 @@ def test_names_with_html_stay_text(tab, sidecar, run):
     page.get_by_role("link", name=name, exact=True).click()
     expect(page.locator("h1")).to_have_text(name)
     expect(page.locator("h3")).to_have_text(["k3", HTML, "k3", HTML])
-    page.get_by_label("Compare with").focus()
-    page.get_by_label("Compare with").select_option(run)
+    page.get_by_role("button", name="Compare with").click()
+    page.get_by_role("dialog").get_by_text(run, exact=True).click()
     expect(page.locator(".readout").first).to_contain_text(name)
     assert markup() == 0
     tab.open(sidecar, run=name, metric="k3")

@@ -12,6 +12,8 @@ export function view() {
   return {
     runs: [...new Set(query.getAll("run").filter(Boolean))],
     of: query.get("of"),
+    config: query.has("config"),
+    setting: query.get("setting") ?? "",
     alert: wholeNumber("alert"),
     metric: query.get("metric"),
     role: query.get("role"),

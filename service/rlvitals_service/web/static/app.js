@@ -35,9 +35,9 @@ function render() {
 
 /** Follow a change of the address. The page is built anew only if its subject has changed. */
 function route() {
-  const { runs, of, alert, incident, metric, role, rollouts, time } = address.view();
+  const { runs, of, config, alert, incident, metric, role, rollouts, time } = address.view();
   const runsKey = JSON.stringify(runs);
-  const pageKey = JSON.stringify([runs, of, alert, incident, metric, role, rollouts, time]);
+  const pageKey = JSON.stringify([runs, of, config, alert, incident, metric, role, rollouts, time]);
   if (runsKey !== mountedRuns) {
     data.runs = data.alerts = null;
     data.problems.clear();

@@ -15,6 +15,7 @@ export const data = { runs: null, alerts: null, catalog: null, access: null, pro
 
 const listeners = [];
 export const onChange = (listener) => listeners.push(listener);
+export const announce = () => listeners.forEach((listener) => listener());
 
 /** Do a request, and show its error under `name` until one succeeds. */
 export async function trackErrors(name, task) {
@@ -24,7 +25,7 @@ export async function trackErrors(name, task) {
   } catch (error) {
     data.problems.set(name, error.message);
   }
-  listeners.forEach((listener) => listener());
+  announce();
 }
 
 const runsInView = () => JSON.stringify(view().runs);

@@ -5,7 +5,7 @@ import { lastAnswer } from "./api.js";
 import { data, mayAct } from "./data.js";
 import { fill, h } from "./dom.js";
 import { ago, integer, plural } from "./format.js";
-import { isOutOfDate, worstVerdict } from "./health.js";
+import { isOutOfDate, verdict, worstFirst } from "./health.js";
 import { connection } from "./live.js";
 
 const CONNECTIONS = {
@@ -56,7 +56,7 @@ function caveat({ applies, tone, words, forSeveral, meaning }, runs) {
 function signs() {
   const runs = view().runs.length ? data.runs : null;
   if (!runs?.length) return null;
-  const { tone, word, reason } = worstVerdict(runs);
+  const { tone, word, reason } = verdict(worstFirst(runs)[0]);
   return [sign(tone, word, reason), CAVEATS.map((each) => caveat(each, runs))];
 }
 

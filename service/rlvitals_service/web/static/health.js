@@ -35,9 +35,9 @@ export function verdict({ health, health_reason: reason }) {
   return { tone: "idle", word: "Unknown", reason: `It was last known as ${health}. ${reason}` };
 }
 
-export function worstVerdict(runs) {
+export function worstFirst(runs) {
   const place = (run) => Object.keys(TONES).indexOf(run.health);
-  return verdict(runs.reduce((worst, run) => (place(run) < place(worst) ? run : worst)));
+  return runs.toSorted((a, b) => place(a) - place(b));
 }
 
 export const ranks = (role) =>

@@ -34,5 +34,5 @@ export function color(name, opacity = 1) {
   return getComputedStyle(root).getPropertyValue(`--${name}`).trim() + alpha;
 }
 
-export const LINE_COLORS = 8;
+export const LINE_COLORS = 12;
 export const lineColor = (index) => `line-${index % LINE_COLORS}`;

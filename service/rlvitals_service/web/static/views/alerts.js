@@ -4,7 +4,7 @@ import { linkWithin, view } from "../address.js";
 import { data } from "../data.js";
 import { fill, h } from "../dom.js";
 import { ago, integer, plural, spaced, suspectName } from "../format.js";
-import { pill, standing } from "../health.js";
+import { pill, standing, worstFirst } from "../health.js";
 import { alertActions, isMuted } from "./actions.js";
 
 const MAX_OPEN = 3;
@@ -96,6 +96,12 @@ function item(alert, actions) {
 
 const needsAttention = (alert) => alert.state === "firing" && !alert.acknowledged && !isMuted(alert);
 
+/** The alerts to leave unfolded. Among several runs, each run gets only its first. */
+function foremost(alerts) {
+  const isFirstOfRun = (alert) => alerts.find(({ run }) => run === alert.run) === alert;
+  return (data.runs.length > 1 ? alerts.filter(isFirstOfRun) : alerts).slice(0, MAX_OPEN);
+}
+
 export function alertList() {
   const actions = alertActions(() => data.runs && render());
   const items = (alerts) => alerts.map((alert) => item(alert, actions));
@@ -105,14 +111,14 @@ export function alertList() {
   const element = h("section.card.alerts", { "aria-label": "Alerts" }, open, rest);
 
   function render() {
-    const active = data.runs.flatMap(standing);
+    const active = worstFirst(data.runs).flatMap(standing);
     const resolved = (data.alerts ?? []).filter((alert) => !active.includes(alert)).reverse();
     const all = [...active, ...resolved];
     const chosen = all.filter((alert) => alert.id === view().alert);
     // Alerts that have been dealt with never hide others. One that was just acted on stays, to undo.
     const unfolded = new Set([
-      ...active.slice(0, MAX_OPEN),
-      ...active.filter(needsAttention).slice(0, MAX_OPEN),
+      ...foremost(active),
+      ...foremost(active.filter(needsAttention)),
       ...active.filter((each) => actions.wasUsedOn(each) && shown.some(({ id }) => id === each.id)),
     ]);
     shown = chosen.length ? chosen : active.filter((alert) => unfolded.has(alert));

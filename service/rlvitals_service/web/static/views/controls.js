@@ -18,15 +18,15 @@ function boundToView(input, property, read) {
   return { element: input, render };
 }
 
-export function searchBox(label) {
-  const oninput = (event) => change({ search: event.target.value });
+export function searchBox(label, name = "search") {
+  const oninput = (event) => change({ [name]: event.target.value });
   const input = h("input", {
     type: "search",
     placeholder: `${label}  /`,
     "aria-label": label,
     oninput,
   });
-  return boundToView(input, "value", ({ search }) => search);
+  return boundToView(input, "value", (now) => now[name]);
 }
 
 function toggle(name, label, title) {

@@ -7,6 +7,7 @@ import { rolloutsView } from "../rollouts/view.js";
 import { alertList } from "./alerts.js";
 import { banner } from "./banner.js";
 import { comparison } from "./compare.js";
+import { configView } from "./config.js";
 import { toolbar } from "./controls.js";
 import { evidenceView } from "./evidence.js";
 import { metricsView } from "./metrics.js";
@@ -20,9 +21,11 @@ const TABS = {
   Evidence: evidenceView,
   Rollouts: rolloutsView,
   Time: timeView,
+  Config: configView,
 };
 
-function openTab({ incident, rollouts, time, alert, metric }) {
+function openTab({ config, incident, rollouts, time, alert, metric }) {
+  if (config) return "Config";
   if (rollouts) return "Rollouts";
   if (incident) return "Incident";
   if (time) return "Time";
@@ -42,6 +45,7 @@ function tabLinks(run) {
     Evidence: metric && to(alert == null ? { metric } : { alert }),
     Rollouts: to({ alert, role, rollouts: true }),
     Time: to({ time: true }),
+    Config: to({ config: true }),
   };
 }
 
@@ -50,7 +54,8 @@ export function runView() {
   const content = TABS[open]();
   const [head, tabs] = [view().runs.length > 1 ? comparison() : banner(), h("nav.tabs")];
   const [alerts, tools] = [alertList(), content.toolbar ?? toolbar(content.control)];
-  const bar = h("div.bar", tabs, open === "Metrics" && runPicker());
+  const picker = runPicker(open !== "Metrics");
+  const bar = h("div.bar", tabs, picker.element);
   const element = h(
     "div",
     { hidden: true },
@@ -73,7 +78,7 @@ export function runView() {
     const { runs } = data;
     element.hidden = false;
     renderTabs(runShown());
-    for (const part of [head, alerts, tools, content]) part.render();
+    for (const part of [head, alerts, picker, tools, content]) part.render();
     // Charts mark alerts and rollbacks, which don't come with a series. Redraw when those change.
     const previous = chartContext;
     const roles = runs
