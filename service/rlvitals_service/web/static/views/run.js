@@ -54,7 +54,7 @@ export function runView() {
   const content = TABS[open]();
   const [head, tabs] = [view().runs.length > 1 ? comparison() : banner(), h("nav.tabs")];
   const [alerts, tools] = [alertList(), content.toolbar ?? toolbar(content.control)];
-  const picker = runPicker(open !== "Metrics");
+  const picker = runPicker(!["Metrics", "Time"].includes(open));
   const bar = h("div.bar", tabs, picker.element);
   const element = h(
     "div",
