@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
+from rlvitals_service.alerts.model import Alert
+from rlvitals_service.overview.story import cause
 from tests.service.alerts.test_mismatch import sample
 from tests.support import incident
 from tests.support.needs import eventually
@@ -50,7 +52,7 @@ def test_a_collapse_is_told_in_order_and_keeps_its_own_figures_after_a_rollback(
     ]
     assert story["events"][0]["notes"] == ["lr from 1e-06 to 0.0001"]
     assert (story["cause"]["certainty"], story["cause"]["name"]) == ("unknown", None)
-    assert "approxkl is the likeliest origin" in story["cause"]["summary"]
+    assert "approxkl most likely led to the rest" in story["cause"]["summary"]
     assert story["cause"]["summary"].endswith("soon after a relaunch that changed lr.")
     assert story["markdown"].count("Label sequences by task") == 1
     assert (story["last_good_step"], story["checkpoint"]) == (59, incident.CHECKPOINT)
@@ -109,6 +111,28 @@ def test_a_diagnosed_cause_is_told_once_with_the_way_to_its_rollouts(sidecar, ru
         "Cause: temperature"
         in sidecar.command(*shlex.split(story["rollouts"]["command"])[1:]).stdout
     )
+
+
+def alert_of(rule, step=50, **fields):
+    fixed = {"run": "r", "role": "trainer", "attempt": 0, "metric": "k3", "severity": "warning"}
+    unused = {"value": None, "baseline": None, "fired_at": 0, "message": ""}
+    return Alert(rule=rule, step=step, first_step=step, **fixed, **unused, **fields)
+
+
+@pytest.mark.parametrize(
+    ("alerts", "certainty", "words"),
+    [
+        ([alert_of("k3"), alert_of("mismatch", cause="shift")], "diagnosed", "rollouts: shift."),
+        ([alert_of("k3", cause="weights")], "possible", "Possibly weights."),
+        ([alert_of("approxkl"), alert_of("k3", cause="weights")], "unknown", "may be a symptom"),
+        ([alert_of("k3", suspects=[{"rank": "3"}])], "located", "rank 3, which says where"),
+        ([alert_of("mask_rate", suspects=[{"criterion": "veto"}])], "unknown", "Not established."),
+        ([alert_of("k3"), alert_of("reward", step=45)], "unknown", "although reward fired first"),
+    ],
+)
+def test_a_cause_is_only_as_sure_as_its_evidence(alerts, certainty, words):
+    found = cause.explain(alerts[0], alerts, changed_before=[])
+    assert (found.certainty, words in found.summary) == (certainty, True)
 
 
 def test_a_crash_is_told_with_its_last_steps_and_its_relaunch(sidecar, run):

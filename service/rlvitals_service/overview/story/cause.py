@@ -59,7 +59,7 @@ def _likeliest_origin(lead: Alert, alerts: Sequence[Alert]) -> str:
     first = min(alerts, key=lambda each: each.step)
     although = f", although {first.rule} fired first" if first.step < lead.step else ""
     return (
-        f"Of the {len(alerts)} alerts, {lead.rule} is the likeliest origin{although}. "
+        f"Of the {len(alerts)} alerts, {lead.rule} most likely led to the rest{although}. "
         "That is inferred from what usually causes what."
     )
 

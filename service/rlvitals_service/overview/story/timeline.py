@@ -19,7 +19,7 @@ _MOST_CHANGES = 8
 _LONGEST_VALUE = 120
 
 
-class Timeline(NamedTuple):
+class StoryTimeline(NamedTuple):
     """An incident's events.
 
     Attributes:
@@ -39,7 +39,7 @@ def build(
     launches: Sequence[StoredLaunch],
     relaunches: Sequence[Relaunch],
     first_drawn: int,
-) -> Timeline:
+) -> StoryTimeline:
     """Steps repeat after a rollback, so the order is by launch and only then by step.
 
     Args:
@@ -51,7 +51,11 @@ def build(
     ordered = sorted(alerts, key=lambda a: (places[a.id], a.step, a.id != lead.id, a.first_step))
     cause = diagnosed.cause if diagnosed else None
     said: set[str] = set()
-    keyed = [(places[alert.id], 1, _alert_event(alert, lead, cause, said)) for alert in ordered]
+    endings_differ = len(set(map(ending, alerts))) > 1  # Otherwise the story's status says it.
+    keyed = [
+        (places[alert.id], 1, _alert_event(alert, lead, cause, said, endings_differ))
+        for alert in ordered
+    ]
 
     first, last = min(places.values()), max(places.values())
     # The launch in which it began is part of the story only if it began soon after that launch.
@@ -68,7 +72,7 @@ def build(
         if began_soon
         else None
     )
-    return Timeline(
+    return StoryTimeline(
         events,
         changed_before=[each.key for each in changes or () if not each.incidental],
         relaunched_from=int(launches[ended_it[0]].resume_step) if ended_it else None,
@@ -114,7 +118,9 @@ def _outlives(alerts: Sequence[Alert], launch: StoredLaunch) -> bool:
     )
 
 
-def _alert_event(alert: Alert, lead: Alert, cause: str | None, said: set[str]) -> StoryEvent:
+def _alert_event(
+    alert: Alert, lead: Alert, cause: str | None, said: set[str], says_ending: bool
+) -> StoryEvent:
     """`said` has the sentences of the events before it, and gains this one's."""
     opening, *rest = _sentences(alert.initial.message if alert.initial else alert.message, cause)
     # Alerts often share their advice, which is given once. A figure is each alert's own.
@@ -124,18 +130,20 @@ def _alert_event(alert: Alert, lead: Alert, cause: str | None, said: set[str]) -
     said.update(news)
     facts = []
     if alert.first_step < alert.step and not is_liveness(alert):
-        facts.append(f"The change began at step {alert.first_step}.")
+        facts.append(f"It dates from step {alert.first_step}.")
     if alert.escalated:
         facts.append("It began as a warning.")
     if alert.recurrences:
         facts.append(f"It fired {alert.recurrences + 1:,} times.")
-    stands = ending(alert)
-    facts.append(f"{stands[0].upper()}{stands[1:]}.")
+    if says_ending:
+        stands = ending(alert)
+        facts.append(f"{stands[0].upper()}{stands[1:]}.")
+    later = f"Later: {' '.join(news)}" if news else ""
     return StoryEvent(
         step=max(0, alert.step),
         title=alert.rule if alert.role == lead.role else f"{alert.rule} ({alert.role})",
         text=" ".join([opening, *kept]),
-        notes=[*([f"Later: {' '.join(news)}"] if news else []), " ".join(facts)],
+        notes=[note for note in (later, " ".join(facts)) if note],
         alert=alert.id,
         severity=alert.highest_severity,
     )
