@@ -2,6 +2,7 @@
 
 import math
 import re
+from bisect import bisect_left
 from dataclasses import replace
 from typing import Any
 
@@ -80,7 +81,7 @@ def read(
     with_lead_in = replace(window, first=max(0, window.first - (smooth or 1) + 1))
     derived, tables = _read_tables(tx, with_lead_in, metric, by)
     shown = {
-        value: table[np.searchsorted(table[:, Column.STEP], window.first) :]
+        value: table[bisect_left(table[:, Column.STEP], window.first) :]
         for value, table in tables.items()
         if table[-1, Column.STEP] >= window.first
     }
@@ -121,8 +122,8 @@ def _series(
 ) -> Series:
     """A point for each step or, given `edges`, for each bucket that has any steps."""
     steps = table[:, Column.STEP]
-    closed = np.flatnonzero(table[:, Column.STATE] != State.OPEN)
-    [latest] = map(Point, *_point_fields(table[[closed[-1] if len(closed) else -1]], derived))
+    closed = (row for row in reversed(table) if row[Column.STATE] != State.OPEN)
+    [latest] = map(Point, *_point_fields(next(closed, table[-1])[None], derived))
     if edges is None:
         points = list(map(Point, *_point_fields(table, derived)))
         return Series(labels, points, latest, spacing.gaps(steps, None))

@@ -19,9 +19,10 @@ def rows_after_gaps(steps: Steps) -> Rows:
     median of the intervals before it, and of those after it. An evaluation every 50 steps then has
     no gaps, and neither has a run that changes how often it logs.
     """
-    intervals = np.diff(steps)
-    if len(intervals) < 2:
+    has_every_step = steps[-1] - steps[0] == len(steps) - 1
+    if has_every_step or len(steps) < 3:
         return np.empty(0, np.intp)
+    intervals = np.diff(steps)
     candidates = np.flatnonzero(intervals >= 2 * intervals.min())
     padded = np.pad(intervals, _NEIGHBOURS, constant_values=np.inf)
     usual = np.zeros(len(candidates))

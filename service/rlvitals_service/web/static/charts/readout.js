@@ -21,7 +21,7 @@ function remarks(line, point, format, isOnlyLine) {
   return [
     STATES[point.state],
     coversSeveralSteps(point) &&
-      `pooled from ${format(point.lowest_mean)} to ${format(point.highest_mean)}`,
+      `range ${format(point.lowest_mean)} to ${format(point.highest_mean)}`,
     point.smoothed != null && `smoothed ${format(point.smoothed)}`,
     spread && point.variance != null && `σ ${formatOf(line.metric)(deviation(point))}`,
     naive && `mean of means ${format(point.mean_of_means)}`,

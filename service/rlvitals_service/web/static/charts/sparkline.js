@@ -12,8 +12,9 @@ function svg(tag, attributes) {
 
 export function sparkline(points) {
   const defined = points.filter((point) => point.mean != null);
+  // The scale includes zero, so that a constant's rounding error is never drawn as swings.
   const low = Math.min(0, ...defined.map((point) => point.lowest_mean));
-  const high = Math.max(...defined.map((point) => point.highest_mean));
+  const high = Math.max(0, ...defined.map((point) => point.highest_mean));
   const [first, last] = [middle(points[0]), middle(points.at(-1))];
   const x = (point) => PAD + ((middle(point) - first) / (last - first || 1)) * (WIDTH - 2 * PAD);
   const y = (value) => HEIGHT - PAD - ((value - low) / (high - low || 1)) * (HEIGHT - 2 * PAD);
