@@ -5,6 +5,7 @@ import { color } from "../theme.js";
 import { verticalLine } from "./plot.js";
 
 const MAX_MARKS = 40;
+const SEVERITIES = ["info", "warning", "critical"];
 
 /** An alert is a line on every chart of its run, and shades its own metric's while it fires. */
 export function marks(sources, [from, to]) {
@@ -22,7 +23,9 @@ export function marks(sources, [from, to]) {
     const alerts = alertsOf(run).filter(
       (a) => belongsToAttempt(a) && a.first_step <= to && end(a) >= from,
     );
-    for (const alert of alerts.slice(-MAX_MARKS)) {
+    // Of the alerts at one step, the last one added is drawn, so the worst goes last.
+    const worstLast = (a, b) => SEVERITIES.indexOf(a.severity) - SEVERITIES.indexOf(b.severity);
+    for (const alert of alerts.slice(-MAX_MARKS).sort(worstLast)) {
       add(`alert ${alert.step}`, verticalLine(alert.step, tone(alert.severity), "solid", 0.6));
       if (alert.metric !== metric || alert.role !== role.role) continue;
       const span = { x0: alert.first_step, x1: end(alert), yref: "paper", y0: 0, y1: 1 };

@@ -11,9 +11,15 @@ import { axis, draw, MARGIN } from "./plot.js";
 const cursorPainters = new WeakMap();
 let cursor = null;
 
-// A readout that wraps keeps its height, so that charts don't jump under the pointer.
+// A readout that wraps keeps its height, so that charts don't jump under the pointer. At another
+// width it wraps differently, and so starts afresh.
+const readoutWidths = new WeakMap();
 const keepTallestHeight = new ResizeObserver((entries) => {
-  for (const { target } of entries) target.style.minHeight = `${target.offsetHeight}px`;
+  for (const { target } of entries) {
+    if (readoutWidths.get(target) !== target.offsetWidth) target.style.minHeight = "";
+    readoutWidths.set(target, target.offsetWidth);
+    target.style.minHeight = `${target.offsetHeight}px`;
+  }
 });
 
 function moveCursor(step) {

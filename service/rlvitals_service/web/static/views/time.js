@@ -9,7 +9,7 @@ import { data } from "../data.js";
 import { arrange, fill, getOrCreate, h, table } from "../dom.js";
 import { integer, number, percent, steps } from "../format.js";
 import { color, lineColor } from "../theme.js";
-import { stepBox } from "./controls.js";
+import { stepRange } from "./controls.js";
 
 const POINTS = 120;
 const NO_TIMINGS = 'No timings in these steps. Add some: with reporter.timer(step, "generate"): …';
@@ -141,13 +141,13 @@ function section(run) {
 }
 
 function rangeToolbar() {
-  const [from, to] = [stepBox("from"), stepBox("to")];
+  const range = stepRange();
   const reset = h("button", { onclick: () => change({ from: null, to: null }, true) }, "Reset zoom");
   function render() {
-    for (const box of [from, to]) box.render();
+    range.render();
     reset.disabled = view().from == null && view().to == null;
   }
-  return { element: h("div.toolbar", h("span.range", from.element, "–", to.element, reset)), render };
+  return { element: h("div.toolbar", h("span.range", range.element, reset)), render };
 }
 
 export function timeView() {
