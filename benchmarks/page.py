@@ -1,10 +1,13 @@
-"""Time the live page on a long run, beside Plotly drawing the same four series whole.
+"""Time the live page on a long run, beside Plotly drawing the same series whole, and its list.
 
     python -m benchmarks.page --steps 100000
+    python -m benchmarks.page --only list --runs 5000
 
 Both are timed in headless Chromium against a sidecar on loopback, from the start of navigation to
 the frame after the four headline charts are drawn. "Values" ends at the frame that shows the
 verdict and their latest values. "Plotly alone" is fetching and starting it on an empty page.
+
+The list is timed to the frame that shows its first page, with verdicts and latest values.
 """
 
 import argparse
@@ -12,9 +15,12 @@ import random
 import tempfile
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
+from benchmarks.logs import usage
 from tests.support.browser import chromium
 from tests.support.sidecar import Sidecar
 
@@ -59,6 +65,17 @@ WHOLE = f"""async (metrics) => {{
     {FRAME}
     return performance.now();
 }}"""
+LISTED = f"""async () => {{
+    while (!document.querySelector("li.run .trend b")) await new Promise(requestAnimationFrame);
+    {FRAME}
+    return performance.now();
+}}"""
+LIST_VIEWS = {
+    "list, first visit": "",
+    "list, by reward": "sort=-reward&column=reward&column=config.seed",
+    "list, searched": "search=qwen+seed%3D2+reward%3E0.5",
+}
+IDLE_SECONDS = 20
 
 
 def fill(sidecar, steps):
@@ -117,21 +134,73 @@ def push_delays(browser, sidecar, steps):
         yield 1000 * (time.monotonic() - start)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=100_000)
-    parser.add_argument("--repeats", type=int, default=5)
-    options = parser.parse_args()
+def fill_list(sidecar, runs):
+    """Finished runs of two steps, each with 30 metrics, 100 settings and a tag."""
+
+    def push(number):
+        rng = random.Random(number)
+        stats = {m: {"mean": 0.001 * rng.random(), "count": 4096} for m in METRICS}
+        stats |= {"reward": rng.random()} | {f"other/metric_{i}": rng.random() for i in range(25)}
+        config = {"model": "Qwen/Qwen2.5-7B", "seed": number % 10, "lr": rng.random() * 1e-5}
+        config |= {f"section_{i % 7}.setting_{i}": i for i in range(97)}
+        records = [{"step": step, "last": True, "stats": stats} for step in range(2)]
+        tags = [f"sweep-{number // 100}"]
+        sidecar.push(f"grpo-{number}", *records, config=config, tags=tags, closed=True)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(push, range(runs)))
+    sidecar.alerts()  # It waits until the rules have judged them all.
+
+
+def measure_list(browser, url, repeats):
+    times = defaultdict(list)
+    for _ in range(repeats):
+        for name, query in LIST_VIEWS.items():
+            page = browser.new_page(viewport=VIEWPORT)  # With an empty cache.
+            page.goto(f"{url}/?{query}", wait_until="commit")
+            times[name].append(page.evaluate(LISTED))
+            page.close()
+    return times
+
+
+def idle_share(browser, sidecar):
+    """The share of a core that the sidecar uses while the list is open and nothing is pushed."""
+    page = browser.new_page(viewport=VIEWPORT)
+    page.goto(sidecar.url)
+    page.wait_for_timeout(3000)
+    before = usage(sidecar.process.pid)[0]
+    page.wait_for_timeout(1000 * IDLE_SECONDS)
+    return (usage(sidecar.process.pid)[0] - before) / IDLE_SECONDS
+
+
+@contextmanager
+def running_sidecar():
     with tempfile.TemporaryDirectory() as folder:
         sidecar = Sidecar(Path(folder)).start()
         try:
-            fill(sidecar, options.steps)
-            with chromium() as browser:
-                times = measure(browser, sidecar.url, options.repeats)
-                new_steps = range(options.steps, options.steps + options.repeats)
-                delays = list(push_delays(browser, sidecar, new_steps))
+            yield sidecar
         finally:
             sidecar.stop()
+
+
+def report_list(options):
+    with running_sidecar() as sidecar, chromium() as browser:
+        fill_list(sidecar, options.runs)
+        times = measure_list(browser, sidecar.url, options.repeats)
+        share = idle_share(browser, sidecar)
+        size = len(sidecar.request("GET", "/v1/runs?sort=health&limit=50&brief=true").data)
+    for name, each in times.items():
+        print(f"{name:20} {median(each):6.0f} ms ({min(each):.0f}-{max(each):.0f})")
+    print(f"{'list, idle':20} {100 * share:6.1f} % of a core, and {size / 1000:.0f} kB a page")
+
+
+def report_run(options):
+    with running_sidecar() as sidecar:
+        fill(sidecar, options.steps)
+        with chromium() as browser:
+            times = measure(browser, sidecar.url, options.repeats)
+            new_steps = range(options.steps, options.steps + options.repeats)
+            delays = list(push_delays(browser, sidecar, new_steps))
     peer = median(times["every point"])
     for name, each in times.items():
         spread = f"{min(each):.0f}-{max(each):.0f}"
@@ -139,6 +208,19 @@ def main():
         ratio = f", {peer / median(each):.1f}x" if draws else ""
         print(f"{name:20} {median(each):6.0f} ms ({spread}){ratio}")
     print(f"{'a new step':20} {median(delays):6.0f} ms ({min(delays):.0f}-{max(delays):.0f})")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=100_000)
+    parser.add_argument("--runs", type=int, default=5000)
+    parser.add_argument("--only", choices=["run", "list"])
+    parser.add_argument("--repeats", type=int, default=5)
+    options = parser.parse_args()
+    if options.only != "list":
+        report_run(options)
+    if options.only != "run":
+        report_list(options)
 
 
 if __name__ == "__main__":

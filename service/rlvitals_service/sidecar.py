@@ -13,6 +13,7 @@ from rlvitals_service.clock import ListeningClock
 from rlvitals_service.errors import UnavailableError
 from rlvitals_service.exporters.wandb.exporter import WandbExporter
 from rlvitals_service.notify import outbox, receivers
+from rlvitals_service.overview.index import RunIndex
 from rlvitals_service.settings import Settings
 from rlvitals_service.store import blocks, compaction, lease, timeouts
 from rlvitals_service.store.attachments.saving import RolloutSaver
@@ -60,6 +61,7 @@ class Sidecar:
         self.alerter = Alerter(
             self.database, settings.alerts, settings.step_timeout, self.watch, enqueue, throttle()
         )
+        self.run_index = RunIndex(self.database, self.silent_before)
         compact = partial(compaction.compact, self.database, settings.keep_rank_steps)
         liveness_interval = min(5, settings.step_timeout / 4)
         self.liveness = Worker("liveness", self._as_leader(self._check_liveness), liveness_interval)
@@ -71,6 +73,7 @@ class Sidecar:
             Worker("lease", self.lease.renew, lease.RENEW_SECONDS),
             background("compaction", compact, interval=1.0),
             background("purging", self.space.turn, interval=1.0),
+            background("indexing", self.run_index.turn, interval=30.0),
             self.alerter.worker,
             self.liveness,
             Worker("clock", self._save_clock, max(1, liveness_interval)),

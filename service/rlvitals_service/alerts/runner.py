@@ -13,6 +13,7 @@ from functools import lru_cache
 
 import msgspec
 
+from rlvitals import wire
 from rlvitals.text import plain
 from rlvitals_service.alerts import feed, imported, storage
 from rlvitals_service.alerts.config import AlertConfig
@@ -113,6 +114,7 @@ class Alerter:
         self._step_timeout = step_timeout
         self._clock = clock
         self._enqueue = enqueue
+        self._closed: set[streams.Heard] = set()  # Only a push or an alert changes these.
 
     def turn(self) -> bool:
         """Judge the next stretch of the log. Return whether there was any."""
@@ -148,11 +150,14 @@ class Alerter:
         return True
 
     def check_liveness(self) -> None:
-        """Run the liveness rules. A healthy stream needs no write."""
+        """Run the liveness rules. A healthy stream needs no write, and a closed one no read."""
         with self._database.read() as tx:
-            recent = streams.heard_since(tx, time.time() - _LIVENESS_SECONDS)
-        for stream in recent:
-            if draft := self._draft_liveness(stream.id):
+            since = time.time() - _LIVENESS_SECONDS
+            recent = {each for each in streams.last_heard(tx) if each[2] >= since}
+            alerting = {run for _, run in storage.firing_or_after(tx, wire.MAX_INTEGER)}
+        self._closed = {each for each in self._closed & recent if each[1] not in alerting}
+        for stream_id, _, _ in sorted(recent - self._closed):
+            if draft := self._draft_liveness(stream_id):
                 with self._database.write() as tx:
                     if not draft.is_current(tx):
                         continue
@@ -213,6 +218,8 @@ class Alerter:
             timeout = self._step_timeout
             listened = self._clock.can_judge_silence(timeout)
             changed = draft.pipeline.check_liveness(tx, stream, time.time(), timeout, listened)
+            if not changed and streams.has_closed(tx, stream, time.time() - timeout):
+                self._closed.add((stream.id, stream.run, stream.heard_at))
         return draft if changed else None
 
     def _draft(self, tx: Transaction, run: str) -> _Draft:

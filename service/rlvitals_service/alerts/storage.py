@@ -13,6 +13,9 @@ _OF_RUN = _ALL.where(matching(_alerts, "run"))
 _BY_ID = _ALL.where(matching(_alerts, "id"))
 _FIRING = _ALL.where(_alerts.c.firing == sa.true())
 _FIRING_OF_RUN = _FIRING.where(matching(_alerts, "run"))
+_FIRING_OR_AFTER = sa.select(_alerts.c.id, _alerts.c.run).where(
+    sa.or_(_alerts.c.firing == sa.true(), _alerts.c.id > sa.bindparam("after"))
+)
 _SAVE = Upsert(_alerts)
 _decode = msgspec.msgpack.Decoder(Alert).decode
 
@@ -27,6 +30,11 @@ def firing(tx: Transaction) -> list[Alert]:
 
 def firing_of_run(tx: Transaction, run: str) -> list[Alert]:
     return [_decode(data) for (data,) in tx.rows(_FIRING_OF_RUN, run=run)]
+
+
+def firing_or_after(tx: Transaction, alert_id: int) -> list[tuple[int, str]]:
+    """The id and run of each alert that is firing, or is newer than this one."""
+    return tx.rows(_FIRING_OR_AFTER, after=alert_id)
 
 
 def get(tx: Transaction, alert_id: int) -> Alert | None:

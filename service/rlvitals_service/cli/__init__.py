@@ -15,7 +15,8 @@ from rlvitals_service.cli.demo import demo
 from rlvitals_service.cli.diagnose import diagnose
 from rlvitals_service.cli.doctor import doctor
 from rlvitals_service.cli.importing import import_file
-from rlvitals_service.cli.runs import delete, export, runs
+from rlvitals_service.cli.run_list import runs
+from rlvitals_service.cli.runs import delete, export
 from rlvitals_service.cli.serve import serve
 from rlvitals_service.cli.show import show
 from rlvitals_service.cli.sync import sync

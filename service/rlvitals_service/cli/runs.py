@@ -1,24 +1,17 @@
-"""The commands on whole runs: `runs`, `export` and `delete`."""
+"""The commands on whole runs: `export` and `delete`, and how the others word a run."""
 
 import gzip
 import shutil
 import sys
-import time
-from collections import Counter
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from rlvitals.client.connection import SidecarConnection
 from rlvitals.errors import SetupError
-from rlvitals.text import plain
-from rlvitals_service.alerts.phrases import duration
-from rlvitals_service.cli.options import AsJson, FirstStep, LastStep, Token, Url, print_json
+from rlvitals_service.cli.options import FirstStep, LastStep, Token, Url
 
 STATE_COLOURS = {"running": "green", "silent": "red", "finished": "dim"}
 HEALTH_COLOURS = {
@@ -35,41 +28,9 @@ class ExportFormat(str, Enum):
     jsonl = "jsonl"
 
 
-def runs(as_json: AsJson = False, url: Url = None, token: Token = None) -> None:
-    """List the runs, starting with the one that pushed last."""
-    client = SidecarConnection(url, token)
-    found = client.get("/v1/runs")["runs"]
-    alerts = client.get("/v1/alerts")["alerts"]
-    firing = Counter(alert["run"] for alert in alerts if alert["state"] == "firing")
-    # A run that was heard from after an alert ended has gone on, and finished anew.
-    heard = {run["run"]: run["heard_at"] for run in found}
-    ended = [alert for alert in alerts if alert["resolution"] == "finished"]
-    at_finish = Counter(a["run"] for a in ended if a["resolved_at"] >= heard.get(a["run"], 0))
-    if as_json:
-        return print_json({"runs": [run | {"firing": firing[run["run"]]} for run in found]})
-    if not found:
-        return print("No runs yet. Add an rlvitals.Reporter to a trainer, or try `rlvitals demo`.")
-    table = Table("Run", "State", "Step", "Ranks", "Alerts", "Last heard", box=None, pad_edge=False)
-    table.columns[0].overflow = "fold"
-    for run in found:
-        count, when = firing[run["run"]], "firing"
-        if run["state"] == "finished" and not count:
-            count, when = at_finish[run["run"]], "at the end"
-        table.add_row(
-            Text(plain(run["run"])),
-            Text(run["state"], STATE_COLOURS[run["state"]]),
-            "" if run["step"] is None else str(run["step"]),
-            ranks(run),
-            Text(f"{count} {when}", "red") if count else "",
-            f"{duration(max(1, time.time() - run['heard_at']))} ago",
-        )
-    console = Console()
-    console.print(table)
-    for run in found:
-        if run.get("error"):
-            line = f"{run['run']} raised {run['error']}"
-            console.print(Text(plain(line), "red"), soft_wrap=True)
-    return None
+def health_of(run: dict[str, Any]) -> str:
+    """A sidecar of an earlier version gives no verdict."""
+    return str(run.get("health", "unknown"))
 
 
 def ranks(run: dict[str, Any]) -> str:

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
 from rlvitals_service.alerts import imported
-from rlvitals_service.overview import verdict
-from rlvitals_service.store import log, runs, streams
+from rlvitals_service.overview import latest, verdict
+from rlvitals_service.overview.latest import LatestValue
+from rlvitals_service.store import configs, log, runs, streams
 from rlvitals_service.store.database import Transaction
 
 RULES = log.Follower("alerts")
@@ -31,6 +33,8 @@ class RunSummary(runs.Run, kw_only=True):
         firing: How many of its alerts are firing, apart from imported ones.
         acknowledged: Whether some are, and all of those have been acknowledged.
         standing: The ids of the alerts behind its health, each incident's likeliest cause first.
+        config: That of its latest launch, with dotted keys.
+        latest: By column.
     """
 
     health: verdict.Health
@@ -40,6 +44,9 @@ class RunSummary(runs.Run, kw_only=True):
     acknowledged: bool
     alert: StandingAlert | None
     standing: list[int]
+    config: dict[str, Any]
+    tags: list[str]
+    latest: dict[str, LatestValue]
 
 
 def summarise(
@@ -55,6 +62,7 @@ def summarise(
     health, reason = verdict.judge(run, alerts, absent, _is_judged(tx, run_streams))
     firing = [alert for alert in alerts if alert.state == "firing" and not alert.imported]
     standing = verdict.standing_alerts(run, alerts)
+    recorded = configs.latest(tx, run.run)
     return RunSummary(
         **msgspec.structs.asdict(run),
         health=health,
@@ -64,6 +72,9 @@ def summarise(
         acknowledged=bool(firing) and all(alert.acknowledged for alert in firing),
         alert=next((StandingAlert(a.id, a.message, len(standing) - 1) for a in standing), None),
         standing=[alert.id for alert in standing],
+        config=recorded.config if recorded else {},
+        tags=recorded.tags if recorded else [],
+        latest=latest.read(tx, run_streams),
     )
 
 

@@ -1,7 +1,7 @@
 """A run's health, judged from its state, its ranks and its alerts."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from rlvitals_service.alerts.model import SEVERITIES, Alert
 from rlvitals_service.alerts.phrases import listing
@@ -9,6 +9,7 @@ from rlvitals_service.steps import Sender
 from rlvitals_service.store.runs import Run
 
 Health = Literal["critical", "warning", "unknown", "healthy", "finished"]
+HEALTHS: tuple[Health, ...] = get_args(Health)  # The worst comes first.
 
 
 class Verdict(NamedTuple):

@@ -65,12 +65,16 @@ class Stream(msgspec.Struct):
     contents: Contents = msgspec.field(default_factory=Contents)
 
 
+Heard = tuple[int, str, float]
+"""A stream's id, its run, and its `heard_at`."""
+
 _streams, _senders = schema.streams, schema.senders
 _ALL = sa.select(_streams).order_by(_streams.c.run, _streams.c.role)
 _BY_NAME = sa.select(_streams).where(matching(_streams, "run", "role"))
 _BY_ID = sa.select(_streams).where(matching(_streams, "id"))
 _OF_RUN = _ALL.where(matching(_streams, "run"))
 _HEARD_SINCE = _ALL.where(_streams.c.heard_at >= bindparam("since"))
+_LAST_HEARD = sa.select(_streams.c.id, _streams.c.run, _streams.c.heard_at)
 _SAVE = Upsert(_streams, fixed=("run", "role"))
 SENDER_COLUMNS = [_senders.c[name] for name in Sender.__struct_fields__]
 _SENDERS = (
@@ -88,6 +92,9 @@ _LATEST_WITH_RECORDS = (
 )
 _SENDERS_FROM = sa.select(*SENDER_COLUMNS).where(
     matching(_senders, "stream"), _senders.c.attempt >= bindparam("attempt")
+)
+_NEXT_TO_FALL_SILENT = sa.select(sa.func.min(_senders.c.heard_at)).where(
+    matching(_senders, "stream"), _senders.c.heard_at >= bindparam("since")
 )
 
 _decode_gaps = msgspec.msgpack.Decoder(list[StepRange]).decode
@@ -111,6 +118,17 @@ def heard_since(tx: Transaction, since: float = 0.0) -> list[Stream]:
     return [_from_row(row) for row in tx.rows(_HEARD_SINCE, since=since)]
 
 
+def last_heard(tx: Transaction) -> list[Heard]:
+    """Every stream, in no order. This is far cheaper than reading them whole."""
+    return tx.rows(_LAST_HEARD)
+
+
+def next_to_fall_silent(tx: Transaction, stream_id: int, silent_before: float) -> float | None:
+    """The oldest `heard_at` among a stream's senders that are not yet silent."""
+    heard_at: float | None = tx.value(_NEXT_TO_FALL_SILENT, stream=stream_id, since=silent_before)
+    return heard_at
+
+
 def save(tx: Transaction, stream: Stream) -> None:
     contents = msgspec.msgpack.encode(stream.contents)
     tx.run(_SAVE, **msgspec.structs.asdict(stream) | {"contents": contents})
@@ -130,6 +148,10 @@ def current_senders(tx: Transaction, stream: Stream, silent_before: float) -> li
     attempt = tx.value(_LATEST_WITH_RECORDS, stream=stream.id) or 0
     rows = tx.rows(_SENDERS_FROM, stream=stream.id, attempt=attempt)
     return launches.current_senders([sender_from_row(row) for row in rows], silent_before)
+
+
+def has_closed(tx: Transaction, stream: Stream, silent_before: float) -> bool:
+    return all(each.closed for each in current_senders(tx, stream, silent_before))
 
 
 def lineup_cache(tx: Transaction, stream_id: int) -> Callable[[int], launches.Lineup]:

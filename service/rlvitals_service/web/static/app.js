@@ -49,6 +49,7 @@ function route() {
     if (runs.length) fetchPlotly();
     page = runs.length ? runView() : runsView();
     document.querySelector("main").replaceChildren(page.element);
+    renderHeader(); // A change of its height would move the page after scrolling.
     if (page.restoreScroll) page.restoreScroll();
     else scrollTo(0, 0);
   }

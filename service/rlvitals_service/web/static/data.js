@@ -4,7 +4,7 @@ import { view } from "./address.js";
 import { get } from "./api.js";
 import { coalesced } from "./tasks.js";
 
-const STATUS_MILLISECONDS = 20_000; // A verdict that takes longer to come is out of date.
+export const STATUS_MILLISECONDS = 20_000; // A verdict that takes longer to come is out of date.
 
 export const HEADLINE = ["rejection_fraction", "k3", "approxkl", "clipfrac"];
 export const MAIN_ROLES = ["trainer", "driver"];
@@ -43,11 +43,12 @@ function loader(route) {
   async function load() {
     const [requested, { runs }] = [runsInView(), view()];
     const ask = (run) => get(route, { run }, STATUS_MILLISECONDS);
-    const replies = await ofExisting(runs.length ? runs : [null], ask);
+    const replies = await ofExisting(runs, ask);
     // Drop the reply if the user has moved to other runs meanwhile.
     if (requested === runsInView()) data[route] = replies.flatMap((reply) => reply[route]);
   }
-  return coalesced(() => trackErrors(route, load));
+  // The list of runs loads its own page, and tracks its own errors.
+  return coalesced(() => (view().runs.length ? trackErrors(route, load) : load().then(announce)));
 }
 
 export const loadRuns = loader("runs");

@@ -1,130 +1,118 @@
-// The front page: every run, or how to start one.
+// The front page: a page of runs, which the sidecar filters and sorts, or how to start one.
 
-import { change, freshLink, view } from "../address.js";
-import { series } from "../api.js";
-import { coversSeveralSteps, latest } from "../charts/points.js";
-import { sparkline } from "../charts/sparkline.js";
-import { data, HEADLINE, roleWith, runNamed } from "../data.js";
+import { change, onChange, view } from "../address.js";
+import { get } from "../api.js";
+import { STATUS_MILLISECONDS, trackErrors } from "../data.js";
 import { arrange, fill, getOrCreate, h } from "../dom.js";
-import { ago, formatOf, integer, plural, titleOf } from "../format.js";
-import { firing, pill, ranks, standing, stateOf, verdict } from "../health.js";
-import { whenVisible } from "../tasks.js";
-import { searchBox } from "./controls.js";
+import { integer, plural } from "../format.js";
+import { columnPicker } from "../runs/columns.js";
+import { filters, headings, pager } from "../runs/controls.js";
+import { runRow } from "../runs/row.js";
+import { listQuery, listState, PAGE_SIZE, refilter } from "../runs/state.js";
+import { welcome } from "../runs/welcome.js";
+import { coalesced } from "../tasks.js";
 
-const SPARK_POINTS = 48;
+const STEPS_GAP_MILLISECONDS = 1000;
 
-function welcome() {
-  const lines = `import rlvitals as rv
-
-reporter = rv.Reporter("my-run", "${location.origin}${location.pathname.slice(0, -1)}")
-
-# In the training loop, on every rank:
-reporter.log(step, rv.policy_stats(logp, old_logp, mask, advantages=advantages))
-reporter.log(step, rv.mismatch_stats(old_logp, rollout_logp, mask) + rv.rejection_stats(mask, kept))
-reporter.end_step(step)`;
-  return h(
-    "section.card.welcome",
-    h("h1", "No runs yet"),
-    h("p", "Add these lines to your trainer. The run appears here with its first step."),
-    h("pre", { tabindex: 0 }, lines),
-    h("p", "To see one first, run ", h("code", "rlvitals demo"), "."),
-  );
-}
-
-async function trend(run, metric) {
-  const role = roleWith(run, metric)?.role;
-  const read = async (query) => (await series({ run: run.run, role, metric, ...query }))[0]?.points;
-  const points = role && (await read({ points: SPARK_POINTS }));
-  if (!points) return h("span.muted", "–");
-  const recent = coversSeveralSteps(points.at(-1)) && (await read({ from: points.at(-2).step }));
-  return [sparkline(points), h("b", formatOf(metric)(latest(recent || points).mean))];
-}
-
-function row(name, onChoose) {
-  const box = h("input", { type: "checkbox", "aria-label": `Compare ${name}`, onchange: onChoose });
-  const [health, about, step, reporting] = ["health", "about", "fact", "fact"].map((c) =>
-    h(`div.${c}`),
-  );
-  step.dataset.label = "Step";
-  reporting.dataset.label = "Ranks";
-  const trends = HEADLINE.map((metric) => h("div.trend", { "data-label": titleOf(metric) }));
-  const why = h("div.why");
-  const element = h("li.run", box, health, about, step, reporting, trends, why);
-  let metrics;
-
-  const refresh = whenVisible(element, async () => {
-    const failed = (error) => h("span.muted", { title: error.message }, "unavailable");
-    const contents = await Promise.all(HEADLINE.map((m) => trend(runNamed(name), m).catch(failed)));
-    contents.forEach((content, index) => fill(trends[index], content));
+function searchBox() {
+  return h("input", {
+    type: "search",
+    placeholder: "Search: qwen seed=2 reward>0.5  /",
+    "aria-label": "Search runs",
+    title: "Words from a name, tag or setting, and conditions on a metric or setting",
+    maxlength: 500,
+    oninput: (event) => refilter({ search: event.target.value }, false),
   });
+}
 
-  function render(run) {
-    const [{ tone, word }, [alert, ...others]] = [verdict(run), standing(run)];
-    const more = others.length > 0 && h("small", ` and ${plural(others.length, "more alert")}`);
-    fill(health, pill(tone, word));
-    fill(
-      about,
-      h("a.name", { href: freshLink({ run: name }) }, name),
-      h("small", `${stateOf(run)} · heard ${ago(run.heard_at)}`),
-    );
-    const href = alert && freshLink({ run: name, alert: alert.id });
-    const isQuoted = run.error == null || alert?.message.includes(run.error);
-    fill(
-      why,
-      !isQuoted && h("div", `It raised ${run.error}`),
-      alert && [h("a", { href, "data-key": alert.id }, alert.message), more],
-    );
-    fill(step, integer(run.step));
-    fill(reporting, ranks(run.roles[0]));
-    const previous = metrics;
-    metrics = HEADLINE.filter((metric) => roleWith(run, metric)).join();
-    if (previous !== metrics) refresh();
+/** What is ticked, on any page, and the way to compare it. */
+function comparison() {
+  const { picked } = listState();
+  const compare = () => change({ ...allParametersRemoved(), run: listState().picked }, true);
+  const attributes = { "data-key": "compare", disabled: picked.length < 2, onclick: compare };
+  const clear = { "data-key": "clear", onclick: () => change({ pick: null }) };
+  const text = picked.length === 1 ? "Tick another run" : `${plural(picked.length, "run")} ticked`;
+  return (
+    picked.length > 0 && [
+      h("span", { title: picked.join("\n") }, text),
+      h("button", clear, "Untick all"),
+      h("button.primary", attributes, "Compare"),
+    ]
+  );
+}
+
+const allParametersRemoved = () =>
+  Object.fromEntries([...new URLSearchParams(location.search).keys()].map((name) => [name, null]));
+
+function createList() {
+  let reply, isFiltered;
+  const rows = new Map();
+  const [summary, chips, notes] = [h("span.muted"), h("div.run-filters"), h("p.run-notes")];
+  const [head, list, pages, ticked] = [h("div.run.head"), h("ul"), h("div.pager"), h("div.ticked")];
+  const [search, picker] = [searchBox(), columnPicker(() => reply.columns)];
+  const showAll = () => refilter({ search: null, health: null, tag: null });
+  const none = h("p.nothing", "No run matches. ", h("button", { onclick: showAll }, "Show all"));
+  const table = h("div.card.runs", h("div.run-table", head, list), none);
+  const bar = h("div.title", h("h1", "Runs"), summary, search, picker.button);
+  const listing = h("section.run-list", bar, picker.element, chips, notes, table, pages, ticked);
+  const [element, empty] = [h("div"), welcome()];
+
+  async function fetchPage() {
+    const query = listQuery();
+    const found = await get("runs", query, STATUS_MILLISECONDS);
+    if (!element.isConnected || JSON.stringify(query) !== JSON.stringify(listQuery())) return;
+    const lastPage = Math.max(1, Math.ceil(found.total / PAGE_SIZE));
+    if (listState().page > lastPage) return change({ page: lastPage });
+    reply = found;
+    isFiltered = Boolean(query.search.trim() || query.health.length || query.tag.length);
   }
 
-  return { element, box, render, refresh };
-}
-
-export function runsView() {
-  const rows = new Map();
-  const chosen = () => [...rows].filter(([, { box }]) => box.checked).map(([name]) => name);
-  const onclick = () => change({ run: chosen(), search: null }, true);
-  const compare = h("button", { disabled: true, onclick }, "Compare");
-  const onChoose = () => (compare.disabled = chosen().length < 2);
-  const [summary, list, search] = [h("span.muted"), h("ul"), searchBox("Search runs")];
-  const headings = ["", "Health", "Run", "Step", "Ranks", ...HEADLINE.map(titleOf)];
-  const head = h(
-    "div.run.head",
-    headings.map((text) => h("div", text)),
-  );
-  const bar = h("div.title", h("h1", "Runs"), summary, search.element, compare);
-  const [listing, empty] = [h("section", bar, h("div.card.runs", head, list)), welcome()];
-  const element = h("div");
+  const load = coalesced(() => element.isConnected && trackErrors("runs", fetchPage));
+  const loadSteps = coalesced(load, STEPS_GAP_MILLISECONDS);
 
   function render() {
-    const alerting = data.runs.filter((run) => firing(run).length).length;
-    document.title = alerting ? `(${alerting}) rlvitals` : "rlvitals";
-    fill(
-      summary,
-      plural(data.runs.length, "run"),
-      alerting > 0 && `, ${alerting} with alerts firing`,
-    );
-    // Not by when they were last heard, or live runs would keep swapping places.
-    const isLive = (run) => run.state === "running";
-    const shown = data.runs
-      .filter((run) => run.run.toLowerCase().includes(view().search.toLowerCase()))
-      .sort((a, b) => isLive(b) - isLive(a) || b.created_at - a.created_at);
-    for (const run of shown) getOrCreate(rows, run.run, () => row(run.run, onChoose)).render(run);
+    if (!reply) return;
+    const { runs, total, attention, columns } = reply;
+    document.title = attention ? `(${attention}) rlvitals` : "rlvitals";
+    const needs = `${integer(attention)} ${attention === 1 ? "needs" : "need"} attention`;
+    const count = isFiltered ? `${plural(total, "run")} found` : plural(total, "run");
+    fill(summary, count, attention > 0 && `, ${needs}${isFiltered ? " in all" : ""}`);
+    if (search.value !== listState().search) search.value = listState().search;
+    fill(chips, filters(reply));
+    fill(notes, reply.notes.join(" "));
+    fill(head, headings(reply));
+    table.style.setProperty("--columns", columns.length);
+    table.style.setProperty("--tracks", "100px ".repeat(columns.length));
+    const names = new Set(runs.map((run) => run.run));
+    for (const name of rows.keys()) if (!names.has(name)) rows.delete(name);
+    for (const run of runs) getOrCreate(rows, run.run, () => runRow(run.run)).render(run, columns);
     arrange(
       list,
-      shown.map((run) => rows.get(run.run).element),
+      runs.map((run) => rows.get(run.run).element),
     );
-    arrange(element, [data.runs.length ? listing : empty]);
-    search.render();
+    none.hidden = total > 0;
+    fill(pages, pager(reply));
+    fill(ticked, comparison());
+    picker.render();
+    arrange(element, [total || isFiltered ? listing : empty]);
   }
 
-  function refresh(run) {
-    for (const [name, each] of rows) if (run == null || run === name) each.refresh();
-  }
+  // Where the user left the list, for Back and for the link in the page's header.
+  const left = { address: location.search, scroll: 0 };
+  addEventListener("scroll", () => {
+    if (element.isConnected) left.scroll = scrollY;
+  });
+  onChange(() => {
+    const isListed = !view().runs.length;
+    if (isListed) left.address = location.search;
+    document.querySelector(".brand").href = isListed ? "./" : `./${left.address}`;
+  });
+  const restoreScroll = () => scrollTo(0, location.search === left.address ? left.scroll : 0);
 
-  return { element, render, refresh };
+  return { element, render, restoreScroll, refresh: (run) => (run == null ? load : loadSteps)() };
 }
+
+let list;
+
+/** There is only one, so that coming back to it shows it at once, as it was left. */
+export const runsView = () => (list ??= createList());
