@@ -60,7 +60,7 @@ def _sizes(steps: int) -> list[int]:
 
 
 def _window_means(values: Values, size: int) -> Values:
-    sums = np.concatenate([[0.0], np.cumsum(values)])
+    sums: Values = np.concatenate([[0.0], np.cumsum(values)])
     return (sums[size:] - sums[:-size]) / size
 
 
