@@ -83,7 +83,7 @@ def test_longer_responses_are_said_and_hide_no_later_fault(watched):
     timed(watched, 8, {"generate": 32, "reward": 60, "update": 13}, response_length=520)
     _, fault = slow_alerts(watched)
     assert (fault.severity, fault.metric) == ("warning", "seconds/reward")
-    assert "from 450 to 520 tokens, which does not account for it" in fault.message
+    assert "from 450 to 520 tokens, which is too little to explain it" in fault.message
 
 
 @pytest.mark.parametrize(("ranks", "wait"), [(2, 30), (8, 30), (8, 0)])

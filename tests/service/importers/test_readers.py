@@ -50,6 +50,7 @@ def test_a_verl_log():
         "trainer:reward": {1: -0.5, 2: None, 3: 1},
         "trainer:verl/actor/lr": {1: 1e-6, 2: 1e-6, 3: 1e-6},
         "trainer:verl/timing_s/step": {1: 12.5, 2: 13.5, 3: 14},
+        "trainer:seconds/step": {1: 12.5, 2: 13.5, 3: 14},
     }
 
 

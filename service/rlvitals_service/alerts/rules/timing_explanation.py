@@ -208,7 +208,7 @@ def _of_lengths(
     change = f"from {lengths.before:,.0f} to {lengths.now:,.0f} tokens"
     if metric not in _SAME_FOR_ANY_LENGTH and phase.now <= phase.before * ratio**_LENGTH_EXPONENT:
         return f" Longer responses explain it: they went {change}.", True
-    return f" Responses went {change}, which does not account for it.", False
+    return f" Responses went {change}, which is too little to explain it.", False
 
 
 def _subject(metric: str) -> str:

@@ -8,7 +8,7 @@ from urllib.parse import quote, urlencode
 
 from rlvitals.text import plain
 from rlvitals_service.alerts import earlier_launch, last_good, storage
-from rlvitals_service.alerts.incidents import is_liveness
+from rlvitals_service.alerts.incidents import is_about_speed, is_liveness
 from rlvitals_service.alerts.model import SEVERITIES, Alert, Severity
 from rlvitals_service.alerts.related import RoleMetric
 from rlvitals_service.alerts.window import WindowedAlert, with_windows
@@ -72,7 +72,7 @@ def story_of(tx: Transaction, alert_id: int, link_base: str) -> Story | None:
         last_good_step=lead.last_good_step,
         checkpoint=saved.path if saved else None,
         checkpoint_step=saved.step if saved else None,
-        way_back=_way_back(lead.last_good_step, saved.step if saved else None),
+        way_back=_way_back(lead, saved.step if saved else None),
         rollouts=_rollouts(tx, [lead, *alerts], roles, link_base),
         worst=[each.id for each in lead.worst],
         link=_link(link_base, lead, "incident"),
@@ -98,8 +98,10 @@ def _status(lead: Alert, alerts: Sequence[Alert]) -> str:
     return f"Incident {lead.incident}, with {count}, {when}. Status: {timeline.ending(last)}."
 
 
-def _way_back(last_good_step: int | None, checkpoint_step: int | None) -> str:
-    if last_good_step is None:
+def _way_back(lead: Alert, checkpoint_step: int | None) -> str:
+    if is_about_speed(lead):
+        return "Slow steps do no harm to the model, so there is nothing to roll back."
+    if (last_good_step := lead.last_good_step) is None:
         return "No step is known to be good."
     if checkpoint_step is None:
         return f"Last good step: {last_good_step}. No checkpoint from before then is on record."
