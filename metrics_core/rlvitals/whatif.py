@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-from rlvitals.corrections.criteria import Criterion
+from rlvitals.corrections.criteria import Bound, Criterion
 from rlvitals.histogram import HIGHEST_BIN, Histogram, bin_start
 
 Unit = Literal["tokens", "sequences"]
@@ -36,6 +36,8 @@ class WhatIf(msgspec.Struct):
         current: The threshold in force, or null if it varied.
         threshold: The one asked about, or found. Null if no threshold gives the rate asked for.
         curve: The shares at each edge of a bin, from the strictest threshold to the loosest.
+        bound: A threshold `t` is an `upper` or `lower` bound, or the `band` from `1/t` to `t`.
+        lower: The bound in force, or null if there is none or it varied. `upper` likewise.
     """
 
     criterion: str
@@ -44,6 +46,9 @@ class WhatIf(msgspec.Struct):
     tokens: Estimate | None
     sequences: Estimate | None
     curve: list[CurvePoint]
+    bound: Bound
+    lower: float | None
+    upper: float | None
 
 
 def at_threshold(
@@ -88,9 +93,9 @@ def _answer(
     for edge in sorted(edges - {0.0}):
         shares = [_rejected_share(histogram.bins, counts, edge).estimate for counts in both]
         curve.append(CurvePoint(criterion.threshold(edge), *shares))
-    return WhatIf(
-        name, _threshold_in_force(criterion, histogram), threshold, tokens, sequences, curve
-    )
+    current = _threshold_in_force(criterion, histogram)
+    in_force = (criterion.bound, histogram.lower, histogram.upper)
+    return WhatIf(name, current, threshold, tokens, sequences, curve, *in_force)
 
 
 def _rejected_share(bins: Sequence[int], counts: Sequence[int], limit: float) -> Estimate:

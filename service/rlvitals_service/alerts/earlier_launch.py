@@ -20,11 +20,13 @@ class EarlierLaunch(msgspec.Struct):
         attempt: For the query parameter of that name.
         launch: Likewise. Null unless a later launch shares the attempt.
         last_step: The highest step that the launch reached.
+        redone_from: The step to which the run went back, if it has ended a step since.
     """
 
     attempt: int
     launch: int | None
     last_step: int
+    redone_from: int | None
 
 
 class StoredLaunch(NamedTuple):
@@ -115,4 +117,6 @@ def _went_on(alert: Alert, own: StoredLaunch, later: Sequence[StoredLaunch]) -> 
 
 def _selector(launch: StoredLaunch, later: Sequence[StoredLaunch]) -> EarlierLaunch:
     is_shared = any(each.attempt == launch.attempt for each in later)
-    return EarlierLaunch(launch.attempt, launch.number if is_shared else None, launch.last_step)
+    resumes = [int(each.resume_step) for each in later if each.resume_step < inf]
+    number = launch.number if is_shared else None
+    return EarlierLaunch(launch.attempt, number, launch.last_step, min(resumes, default=None))

@@ -16,6 +16,7 @@ from rlvitals.wire import MAX_INTEGER
 from rlvitals_service.alerts import earlier_launch, related, storage
 from rlvitals_service.alerts.evidence import STEPS_COMPARED
 from rlvitals_service.alerts.model import Alert
+from rlvitals_service.alerts.rules.nonfinite import NONFINITE
 from rlvitals_service.steps import EVAL_ROLE
 from rlvitals_service.store import streams
 from rlvitals_service.store.database import Transaction
@@ -119,6 +120,8 @@ def _criterion(alert: Alert) -> str | None:
 
 
 def _direction(alert: Alert) -> Literal["higher", "lower"] | None:
+    if alert.rule == NONFINITE.name:  # Its value counts the bad values, and is not the metric's.
+        return None
     if alert.value is None or alert.baseline is None or alert.value == alert.baseline:
         return None
     return "higher" if alert.value > alert.baseline else "lower"

@@ -1,6 +1,6 @@
 """The routes that read a run's metrics."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 from urllib.parse import urlencode
 
 import msgspec
@@ -8,6 +8,7 @@ from fastapi import APIRouter, Query, Response
 
 from rlvitals import catalog, wire
 from rlvitals.corrections.criteria import CRITERIA
+from rlvitals_service.alerts.rules import worse_direction
 from rlvitals_service.api.context import Current, Name, OptionalName, Selected, streams_of
 from rlvitals_service.api.replies import RequestError, reply, returns
 from rlvitals_service.store import detail, metric_names, points, reach, streams
@@ -36,6 +37,7 @@ class Described(msgspec.Struct):
     """A built-in metric. `fraction` says that its mean is a share of what it is `over`.
 
     A `derived` one is worked out after pooling, so an average of its values is another number.
+    `worse` is the way in which the built-in rules fear that it moves, if there is just one.
     """
 
     name: str
@@ -45,6 +47,7 @@ class Described(msgspec.Struct):
     meaning: str
     fraction: bool
     derived: bool
+    worse: Literal["higher", "lower"] | None
 
 
 class Catalog(msgspec.Struct):
@@ -56,7 +59,10 @@ def read_catalog() -> Response:
     """What each built-in metric means, including each criterion's rate."""
     names = [*catalog.METRICS, *(catalog.CRITERION_PREFIX + name for name in CRITERIA)]
     found = filter(None, map(catalog.describe, names))
-    metrics = [vars(each) | {"derived": each in catalog.DERIVED} for each in found]
+    metrics = [
+        vars(each) | {"derived": each in catalog.DERIVED, "worse": worse_direction(each.name)}
+        for each in found
+    ]
     return reply(Catalog(msgspec.convert(metrics, list[Described])))
 
 

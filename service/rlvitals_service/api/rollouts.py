@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Annotated, Any, Literal
 
@@ -28,7 +28,6 @@ from rlvitals_service.store import streams
 from rlvitals_service.store.attachments import reading
 from rlvitals_service.store.attachments.reading import StoredResponse
 from rlvitals_service.store.database import Transaction
-from rlvitals_service.store.series import Window
 
 _PAGE_TOKENS = 250_000
 _MAX_LISTED_VALUES = 1000  # Of one label.
@@ -161,7 +160,7 @@ def read_rollouts(
         answer = RolloutPage(
             role=stream.role if stream else selected.role,
             roles=[each.role for each in reading.roles(tx, selected.run)],
-            steps=reading.steps(tx, Window(window.stream, attempt=window.attempt)),
+            steps=reading.steps(tx, replace(window, first=0, last=wire.MAX_INTEGER)),
             slices=_slices_of(in_range),
             reasons=sorted({name for each in in_range for name in each.header.reasons}),
             total=len(matches),

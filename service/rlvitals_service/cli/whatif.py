@@ -1,6 +1,7 @@
 """`rlvitals whatif`."""
 
-from typing import Annotated
+import math
+from typing import Annotated, Any
 
 import typer
 
@@ -15,6 +16,14 @@ from rlvitals_service.cli.options import (
     Url,
     print_json,
 )
+
+
+def _band_in_force(answer: dict[str, Any]) -> str | None:
+    """A ratio's bounds, if no one threshold stands for them."""
+    lower, upper = answer.get("lower"), answer.get("upper")
+    if answer["current"] is not None or not (lower or upper):
+        return None
+    return f"{lower or 0:.6g} to {upper or math.inf:.6g}"
 
 
 def whatif(
@@ -38,12 +47,17 @@ def whatif(
     answer = SidecarConnection(url, token).get("/v1/whatif", **steps, **query)
     if as_json:
         return print_json(answer)
+    band = _band_in_force(answer)
     if (found := answer["threshold"]) is None:
+        if rate is None and band:
+            return print(f"The band in force, {band}, is not 1/t to t. Give --threshold or --rate.")
         if rate is None:
             return print("No single threshold was in force. Give --threshold or --rate.")
         return print("No threshold rejects so little: non-finite tokens alone are more.")
     # The sidecar keeps histograms, so each answer is an estimate between two exact bounds.
     notes = [] if answer["current"] is None else [f"now {answer['current']:.6g}"]
+    if band:
+        notes = [f"now {band}"]
     if rate is not None:
         notes.insert(0, f"between {found['low']:.6g} and {found['high']:.6g}")
     remarks = f" ({'; '.join(notes)})" if notes else ""

@@ -51,3 +51,11 @@ def test_a_run_without_histograms_is_told_how_to_get_them(sidecar, run):
     sidecar.step(run, 1, {"a": 1})
     done = sidecar.command("whatif", run, "--threshold", 1)
     assert (done.returncode, "rlvitals.correct" in done.stderr) == (2, True)
+
+
+def test_a_lopsided_band_is_quoted_as_it_was_in_force(sidecar, run):
+    histogram = {"bins": [-8], "tokens": [10], "sequences": [1], "lower": 0.8, "upper": 2}
+    sidecar.push(run, {"step": 0, "last": True, "histograms": {"token_ratio": histogram}})
+    assert (
+        "token_ratio at 3 (now 0.8 to 2)" in sidecar.command("whatif", run, "--threshold", 3).stdout
+    )

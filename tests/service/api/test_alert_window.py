@@ -38,11 +38,16 @@ def test_an_alert_says_where_its_evidence_is_and_follows_a_rollback(sidecar, run
     launch(sidecar, run, range(45, 48), bad=(), attempt=1)
     [alert] = sidecar.alerts(run=run)
     assert alert["window"]["earlier"] == {
-        "trainer": {"attempt": 0, "launch": None, "last_step": 199}
+        "trainer": {"attempt": 0, "launch": None, "last_step": 199, "redone_from": 45}
     }
     sidecar.step(run, 45, {"reward": 0}, role="driver", attempt=8)
     [alert] = sidecar.alerts(run=run)
-    assert alert["window"]["earlier"]["driver"] == {"attempt": 7, "launch": None, "last_step": 50}
+    assert alert["window"]["earlier"]["driver"] == {
+        "attempt": 7,
+        "launch": None,
+        "last_step": 50,
+        "redone_from": 45,
+    }
 
 
 def test_an_alert_that_goes_on_in_a_relaunch_is_read_from_the_steps_that_count(sidecar, run):
@@ -65,7 +70,9 @@ def test_a_launch_is_read_back_after_another_redid_it_in_the_same_attempt(sideca
     sidecar.alerts(run=run)
     both_ranks(range(45, 70), (), relaunched)
     [alert] = sidecar.alerts(run=run)
-    assert alert["window"]["earlier"] == {"trainer": {"attempt": 3, "launch": 0, "last_step": 59}}
+    assert alert["window"]["earlier"] == {
+        "trainer": {"attempt": 3, "launch": 0, "last_step": 59, "redone_from": 45}
+    }
 
     def read(**query):
         points = sidecar.points(run, "rejection_fraction", **{"from": 49}, **query)

@@ -21,9 +21,9 @@ COUNT = {
 on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
 
-def read(store, function, first=0, last=MAX_INTEGER, attempt=None, role="trainer"):
+def read(store, function, first=0, last=MAX_INTEGER, attempt=None, role="trainer", launch=None):
     with store.database.read() as tx:
-        return function(tx, Window(streams.find(tx, "r", role).id, first, last, attempt))
+        return function(tx, Window(streams.find(tx, "r", role).id, first, last, attempt, launch))
 
 
 def ids(store, **window):
@@ -92,6 +92,7 @@ def test_a_relaunch_hides_the_rollouts_of_the_steps_that_it_redoes(store, relaun
     latest = read(store, lambda tx, window: reading.latest_window(tx, window.stream, 4))
     assert (latest.first, latest.last) == (3, 3)
     assert ids(store, first=5, attempt=0) == ["old5"]
+    assert ids(store, first=3, last=3, attempt=0, launch=0) == ["old3"]
 
 
 def test_a_smaller_relaunch_hides_the_ranks_that_it_no_longer_has(store):

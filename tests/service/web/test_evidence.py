@@ -46,7 +46,7 @@ def test_an_alert_leads_to_its_suspect(tab, sidecar, run):
 
     answer = tab.card("What if").locator("output b")
     expect(answer).to_have_text(["0.1", "21.5%", "50%"])
-    page.get_by_label("Threshold").press("End")
+    page.get_by_label("Threshold slider").press("End")
     page.reload()
     tab.card("What if")
     expect(answer).to_have_text(["0.28125", "0%", "0%"])

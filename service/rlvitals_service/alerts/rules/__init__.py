@@ -5,7 +5,9 @@ One that is not about a series' level subclasses `StepRule`, as `nonfinite` does
 """
 
 from dataclasses import replace
+from typing import Literal
 
+from rlvitals.catalog import CRITERION_PREFIX
 from rlvitals_service.alerts.rules import (
     collapse,
     diagnosed,
@@ -58,6 +60,17 @@ SAMPLER_RULES = {diagnosed.MISMATCH.name} | {
 """The rules whose alerts can have a `cause`."""
 ROLLOUT_RULES = {diagnosed.MISMATCH.name, policy.REPETITION.name}
 """The rules whose evidence is in the rollouts, and not on a chart."""
+
+
+def worse_direction(metric: str) -> Literal["higher", "lower"] | None:
+    """The way in which the built-in rules fear that a metric moves. None for both or neither."""
+    if metric.startswith(CRITERION_PREFIX):
+        return "higher"
+    signals = (each for rule in _RULES if isinstance(rule, SeriesRule) for each in rule.signals)
+    falls = {each.detector.falling for each in signals if each.metric.name == metric}
+    if len(falls) != 1:
+        return None
+    return "lower" if falls.pop() else "higher"
 
 
 def watched_metric(name: str) -> WatchedMetric:

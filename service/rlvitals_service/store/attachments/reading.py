@@ -18,6 +18,7 @@ from rlvitals.configs import Scalar
 from rlvitals.rollouts.response import Response
 from rlvitals_service.intake import uploads
 from rlvitals_service.intake.uploads import ResponseHeader
+from rlvitals_service.launches import by_launch
 from rlvitals_service.steps import ALL_SENDERS, Sender, counted_attempt, counted_senders
 from rlvitals_service.store import configs, schema, streams
 from rlvitals_service.store.database import Transaction, matching
@@ -183,7 +184,12 @@ def _sender(tx: Transaction, stream: int, attempt: int, number: int) -> Sender:
 def _counted_by_step(tx: Transaction, window: Window) -> Iterator[list[StoredSample]]:
     if (stream := streams.get(tx, window.stream)) is None:
         return
-    for _, samples in groupby(all_samples(tx, window), lambda sample: sample.step):
+    found = all_samples(tx, window)
+    if window.attempt is not None and window.launch is not None:
+        later = by_launch(streams.senders(tx, stream.id, window.attempt))[window.launch + 1 :]
+        numbers = {sender.number for senders in later for sender in senders}
+        found = (sample for sample in found if sample.sender.number not in numbers)
+    for _, samples in groupby(found, lambda sample: sample.step):
         if counted := _counted(stream, list(samples), window.attempt):
             yield counted
 

@@ -27,6 +27,8 @@ export function view() {
     criterion: query.get("criterion"),
     threshold: Number(query.get("threshold")) || null,
     incident: query.has("incident"),
+    rate: Number.isFinite(Number(query.get("rate") || NaN)) ? Number(query.get("rate")) : null,
+    unit: query.get("unit") === "sequences" ? "sequences" : "tokens",
     rollouts: query.has("rollouts"),
     time: query.has("time"),
     slices: query.getAll("slice"),

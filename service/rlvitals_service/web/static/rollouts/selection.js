@@ -50,7 +50,7 @@ export async function selection() {
   const queryFor = (role) => ({
     run,
     role,
-    attempt: launchOf(alert, role).attempt,
+    ...launchOf(alert, role),
     ...windowOf(now, alert),
   });
   const look = (role) => get("rollouts", { ...queryFor(role), limit: 0, tokens: false });

@@ -98,7 +98,8 @@ export function menu(label, choose) {
   return { element, show };
 }
 
-export function toolbar(firstControl) {
+/** `exported()` may say which steps the CSV has, in place of the zoom. */
+export function toolbar(firstControl, exported) {
   const toggles = [
     toggle("log", "Log scale", "Draw values on a log scale."),
     toggle("spread", "Spread", "Shade a standard deviation either side of the mean."),
@@ -131,7 +132,7 @@ export function toolbar(firstControl) {
     reset.disabled = now.from == null && now.to == null;
     const { run } = runShown();
     download.title = `Download these steps of ${run}`;
-    download.href = url("export", { run: run, from: now.from, to: now.to });
+    download.href = url("export", { run: run, from: now.from, to: now.to, ...exported?.() });
   }
 
   return { element, render };

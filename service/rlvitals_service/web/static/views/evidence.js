@@ -1,110 +1,94 @@
-// Where a change comes from: one metric by rank, slice and criterion, and the samples behind it.
+// Where a change comes from: which cards bear on a metric or an alert, and in what order.
 
 import { change } from "../address.js";
-import { badge } from "../charts/card.js";
-import { heatmapFigure } from "../charts/heatmap.js";
-import { fetchSeries, lineFigure } from "../charts/lines.js";
-import { stepChart } from "../charts/steps.js";
-import { CRITERION_PREFIX, MAIN_ROLES, runShown } from "../data.js";
+import { describe, MAIN_ROLES, roleWith, runShown } from "../data.js";
 import { arrange, fill, getOrCreate, h } from "../dom.js";
-import { titleOf } from "../format.js";
-import { LINE_COLORS, lineColor } from "../theme.js";
+import { integer } from "../format.js";
+import { byCriterion, byRank, bySlice, total } from "./breakdowns.js";
 import { menu } from "./controls.js";
 import { LENGTH_LABEL, lengthsCard } from "./lengths.js";
-import { heading } from "./metrics.js";
-import { subject, withSubject } from "./subject.js";
+import { criteriaOf, query, subject } from "./subject.js";
 import { whatIfCard } from "./whatif.js";
 import { worstCard } from "./worst.js";
 
-const titled = (title, meaning) => ({ name: title, title, meaning });
+/** The catalog's groups of the metrics on which rejection and the worst sequences bear. */
+const SAMPLER_GROUPS = ["Engine mismatch", "Rejection"];
 
-async function lineOf(source, window, style) {
-  const [found] = await fetchSeries(source, window);
-  return { ...source, ...style, ...found };
-}
+// A card is planned as its `key`, how to `make` it, and the suspects' `label` that it shows.
+const plan = (make, args, label) => ({
+  key: JSON.stringify([make.name, ...args]),
+  make: () => make(...args),
+  label,
+});
 
-function total(metric) {
-  const figure = async (found) => {
-    const line = await lineOf(found.sourceOf(metric), found.window, { color: lineColor(0) });
-    const earlier =
-      line.attempt != null && badge("earlier launch", "The launch on which the alert fired.");
-    return lineFigure([line], found.window, earlier);
-  };
-  return stepChart(heading(metric), withSubject(figure));
-}
-
-function byRank(metric) {
-  const meaning = `${titleOf(metric)} on each rank. A suspect is outlined.`;
-  const figure = (found) => heatmapFigure(found, found.window, found.suspects("rank"));
-  return stepChart(titled("By rank", meaning), withSubject(figure));
-}
-
-function bySlice(metric, label) {
-  async function figure(found) {
-    const all = await fetchSeries(found, found.window, label);
-    const valueOf = ({ labels }) => (Object.hasOwn(labels, label) ? labels[label] : null);
-    if (all.every((each) => valueOf(each) == null)) return "This metric has no such slices here.";
-    const isSuspect = (each) => found.suspects(label).includes(valueOf(each));
-    const peak = ({ points }) =>
-      Math.max(...points.map((point) => point.highest_mean ?? -Infinity));
-    const top = all
-      .toSorted((a, b) => isSuspect(b) - isSuspect(a) || peak(b) - peak(a))
-      .slice(0, LINE_COLORS);
-    const lines = all
-      .filter((each) => top.includes(each))
-      .map((each, index) => {
-        const style = { label: valueOf(each) ?? "(no label)", color: lineColor(index) };
-        return { ...found, ...style, ...each, isSuspect: isSuspect(each) };
-      });
-    const truncatedBadge =
-      all.length > top.length &&
-      badge(`${top.length} of ${all.length}`, "Suspects, then the highest.");
-    return lineFigure(lines, found.window, truncatedBadge);
-  }
-  return stepChart(titled(`By ${label}`, `${titleOf(metric)} in each slice.`), withSubject(figure));
-}
-
-function criteriaOf(found) {
-  const names = found.sourceOf("rejection_fraction")?.role.metrics ?? [];
-  return names.filter((name) => name.startsWith(CRITERION_PREFIX));
-}
-
-function byCriterion() {
-  async function figure(found) {
-    const lines = criteriaOf(found).map((name, index) => {
-      const style = { label: name.slice(CRITERION_PREFIX.length), color: lineColor(index) };
-      return lineOf(found.sourceOf(name), found.window, style);
-    });
-    return lineFigure(await Promise.all(lines), found.window);
-  }
-  const meaning = "The share of tokens that each criterion alone would reject.";
-  return stepChart(titled("By criterion", meaning), withSubject(figure));
-}
-
-/** The cards that this subject has something for, each as its name and how to make it. */
-function cardsFor(found) {
-  const { metric, role } = found;
-  const rejection = found.sourceOf("rejection_fraction");
-  const labels = role.labels.filter((label) => label !== LENGTH_LABEL);
+/** The metric by rank and by each label, and what rejection did. */
+function breakdownsOf(found) {
+  const { metric, role, alert } = found;
+  const hasRanks = role.world_size > 1 || found.attempt != null || found.suspects("rank").length;
+  const isFromLog = runShown().imported && role.unpooled.includes(metric); // Averages have no ranks.
+  const isAboutSampler = SAMPLER_GROUPS.includes(describe(metric)?.group) && !found.isStandIn;
+  const rejection = isAboutSampler && found.sourceOf("rejection_fraction");
+  const lengthsShowIt = metric === "rejection_fraction";
+  const labels = role.labels.filter(
+    (label) => label !== LENGTH_LABEL || (found.suspects(label).length && !lengthsShowIt),
+  );
   return [
-    [`total ${metric}`, () => total(metric)],
-    [`ranks ${metric}`, () => byRank(metric)],
-    rejection && ["what if", whatIfCard],
-    (rejection || found.sourceOf("k3")) && ["worst", worstCard],
-    ...labels.map((label) => [`slice ${metric} ${label}`, () => bySlice(metric, label)]),
-    criteriaOf(found).length > 0 && ["criteria", byCriterion],
-    rejection?.role.labels.includes(LENGTH_LABEL) && ["lengths", lengthsCard],
+    !isFromLog && (hasRanks || !alert) && plan(byRank, [metric], "rank"),
+    rejection && plan(whatIfCard, []),
+    isAboutSampler && (rejection || found.sourceOf("k3")) && plan(worstCard, []),
+    ...labels.map((label) => !found.isStandIn && plan(bySlice, [metric, label], label)),
+    rejection && criteriaOf(found).length > 0 && plan(byCriterion, [], "criterion"),
+    rejection?.role?.labels.includes(LENGTH_LABEL) &&
+      plan(lengthsCard, [], lengthsShowIt && LENGTH_LABEL),
   ].filter(Boolean);
 }
 
+/** The charts that show the suspects, the metric itself, those related to it, and then the rest. */
+function cardsFor(found) {
+  const breakdowns = breakdownsOf(found);
+  const suspectLabels = new Set(found.alert?.suspects.flatMap(Object.keys));
+  const [first, ...others] = [...suspectLabels].flatMap((label) =>
+    breakdowns.filter((each) => each.label === label),
+  );
+  const own = plan(total, [found.role.role, found.metric]);
+  const related = (found.alert?.window.related ?? [])
+    .filter(({ role, metric }) => roleWith(runShown(), metric, role))
+    .map(({ role, metric }) => plan(total, [role, metric]))
+    .filter(({ key }) => key !== own.key);
+  const ordered = new Set([first, own, ...related, ...others, ...breakdowns]);
+  // These stay even when they are empty, because the reader needs the reason.
+  const isNeeded = (each) => each === first || each === own || each.label === "rank";
+  return [...ordered].filter(Boolean).map((each) => ({ ...each, isNeeded: isNeeded(each) }));
+}
+
+function launchNotice({ attempt, redoneFrom }) {
+  if (attempt == null) return null;
+  const since = redoneFrom == null ? "" : ` The run has since gone back to step ${integer(redoneFrom)}.`;
+  return `The cards and the CSV show the earlier launch on which this alert fired.${since}`;
+}
+
+/** For the CSV: an alert's own steps, of its own launch. Attempts belong to one role. */
+function exported() {
+  const found = subject();
+  if (!found.alert) return {};
+  return found.attempt == null ? found.window : query(found, found.window);
+}
+
 export function evidenceView() {
-  const [cards, element, nothing] = [new Map(), h("div.grid.evidence"), h("p.nothing")];
+  const [cards, grid, nothing] = [new Map(), h("div.grid.evidence"), h("p.nothing")];
+  const notice = h("p.earlier-launch", { hidden: true });
   const picker = menu("Metric", (value) => {
     const [role, metric] = JSON.parse(value);
     change({ role, metric }, true);
   });
   const refresh = () => cards.forEach((card) => card.refresh());
   let lastWindow;
+
+  function elementOf({ key, make, label, isNeeded }) {
+    const { element } = getOrCreate(cards, key, make);
+    if (label !== "rank") element.classList.toggle("optional", !isNeeded);
+    return element;
+  }
 
   function render() {
     const found = subject();
@@ -115,17 +99,14 @@ export function evidenceView() {
     );
     picker.show(options, isReady ? key(found.role.role, found.metric) : "");
     fill(nothing, !isReady && found);
-    arrange(
-      element,
-      isReady
-        ? cardsFor(found).map(([name, make]) => getOrCreate(cards, name, make).element)
-        : [nothing],
-    );
+    fill(notice, launchNotice(found));
+    notice.hidden = found.attempt == null;
+    arrange(grid, isReady ? cardsFor(found).map(elementOf) : [nothing]);
     // The window follows the run's last step, which is learnt after the event that announces it.
     const previousWindow = lastWindow;
     lastWindow = JSON.stringify(found.window);
     if (previousWindow !== lastWindow) refresh();
   }
 
-  return { element, control: picker.element, render, refresh };
+  return { element: h("div", notice, grid), control: picker.element, exported, render, refresh };
 }

@@ -4,9 +4,10 @@ import { series } from "../api.js";
 import { card } from "../charts/card.js";
 import { fill, h, table } from "../dom.js";
 import { integer, percent, steps } from "../format.js";
-import { query, withSubject } from "./subject.js";
+import { launchBadge, query, withSubject } from "./subject.js";
 
 export const LENGTH_LABEL = "response_length";
+const UNKNOWN = "unknown";
 
 async function byLength(source, range) {
   const found = await series({
@@ -15,7 +16,7 @@ async function byLength(source, range) {
     by: LENGTH_LABEL,
     points: 1,
   });
-  return new Map(found.map(({ labels, points }) => [labels[LENGTH_LABEL] ?? "unknown", points[0]]));
+  return new Map(found.map(({ labels, points }) => [labels[LENGTH_LABEL] ?? UNKNOWN, points[0]]));
 }
 
 export function lengthsCard() {
@@ -26,8 +27,8 @@ export function lengthsCard() {
       byLength(source, focus),
       before && byLength(source, before),
     ]);
-    note(steps(focus.from, focus.to));
-    if (!now.size) return "Nothing was reported in these steps.";
+    note(launchBadge(source), steps(focus.from, focus.to));
+    if ([...now.keys()].every((length) => length === UNKNOWN)) return "These steps have no lengths.";
     const rows = [...now].map(([length, { mean, count }]) =>
       h(
         suspects(LENGTH_LABEL).includes(length) ? "tr.suspect" : "tr",

@@ -53,7 +53,8 @@ export function runView() {
   const open = openTab(view());
   const content = TABS[open]();
   const [head, tabs] = [view().runs.length > 1 ? comparison() : banner(), h("nav.tabs")];
-  const [alerts, tools] = [alertList(), content.toolbar ?? toolbar(content.control)];
+  const alerts = alertList();
+  const tools = content.toolbar ?? toolbar(content.control, content.exported);
   const picker = runPicker(!["Metrics", "Time"].includes(open));
   const bar = h("div.bar", tabs, picker.element);
   const element = h(

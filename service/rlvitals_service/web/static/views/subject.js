@@ -1,16 +1,22 @@
 // What the evidence is about: a metric of one role, and the steps to look at.
 
 import { view } from "../address.js";
-import { alertsOf, data, HEADLINE, roleWith, runShown } from "../data.js";
+import { warningBadge } from "../charts/card.js";
+import { alertsOf, CRITERION_PREFIX, data, HEADLINE, roleWith, runShown } from "../data.js";
 
 const RECENT_STEPS = 200;
 
+const earlierLaunch = (alert, role) =>
+  alert && Object.hasOwn(alert.window.earlier, role) ? alert.window.earlier[role] : null;
+
 /** The `attempt` and `launch` that hold an alert's steps in a role, if they were rolled back. */
 export function launchOf(alert, role) {
-  const earlier = alert?.window.earlier ?? {};
-  const { attempt = null, launch = null } = Object.hasOwn(earlier, role) ? earlier[role] : {};
+  const { attempt = null, launch = null } = earlierLaunch(alert, role) ?? {};
   return { attempt, launch };
 }
+
+export const launchBadge = ({ attempt }) =>
+  attempt != null && warningBadge("earlier launch", "The launch on which the alert fired.");
 
 /** The steps to draw: the zoom, or else the alert's own as far as they exist, or else the latest. */
 function windowOf(zoom, alert, last) {
@@ -27,6 +33,7 @@ function windowOf(zoom, alert, last) {
 /**
  * A message if there is nothing to show. Otherwise a source `{run, role, metric, attempt, launch}`,
  * with the `window` of steps to draw, the steps in `focus` to pool, and those `before` its `alert`.
+ * `quoted` is the step whose figures to show. A metric `isStandIn` for an alert that has none.
  */
 export function subject() {
   const now = view();
@@ -45,15 +52,21 @@ export function subject() {
   /** The same launch's steps of any metric, which the trainer or the driver may hold. */
   function sourceOf(name, roleName) {
     const role = roleWith(run, name, roleName);
-    return role && { run: run.run, role, metric: name, ...launchOf(alert, role.role) };
+    if (!role) return null;
+    const redoneFrom = earlierLaunch(alert, role.role)?.redone_from;
+    return { run: run.run, role, metric: name, ...launchOf(alert, role.role), redoneFrom };
   }
 
   const source = sourceOf(metric, preferred);
   const window = windowOf(now, alert, source.role.step ?? 0);
   const onAlert = alert && now.from == null && now.to == null;
+  const ownStep = alert?.window.focus.to;
   return {
     ...source,
     alert,
+    isAlertsMetric: metric === alert?.metric && source.role.role === alert.role,
+    isStandIn: now.metric == null && metric !== alert.metric && !alert.cause,
+    quoted: window.from <= ownStep && ownStep <= window.to ? ownStep : null,
     window,
     focus: onAlert ? alert.window.focus : window,
     before: onAlert ? alert.window.before : null,
@@ -61,6 +74,13 @@ export function subject() {
       alert?.suspects.filter((each) => Object.hasOwn(each, label)).map((each) => each[label]) ?? [],
     sourceOf: (name, roleName = source.role.role) => sourceOf(name, roleName),
   };
+}
+
+/** The names of the criteria whose own rates the run reports. */
+export function criteriaOf({ sourceOf }) {
+  const names = sourceOf("rejection_fraction")?.role.metrics ?? [];
+  const rates = names.filter((name) => name.startsWith(CRITERION_PREFIX));
+  return rates.map((name) => name.slice(CRITERION_PREFIX.length));
 }
 
 /** A card's loader that is given the subject, or passes on why there is none. */
