@@ -83,10 +83,10 @@ def runs(
 
 
 def _print(found: Json, columns: list[str]) -> None:
-    headings = [Text(plain(name.removeprefix("config."))) for name in columns]
+    headings = [plain(name.removeprefix("config.")) for name in columns]
     table = Table(box=None, pad_edge=False)
     for heading in ("Run", "Health", "Step", "Ranks", *headings, "Last heard"):
-        table.add_column(heading, overflow="fold")
+        table.add_column(Text(heading), overflow="fold")
     for run in found["runs"]:
         health = health_of(run)
         heard = f"{phrases.duration(max(1, time.time() - run['heard_at']))} ago"
