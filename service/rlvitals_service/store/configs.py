@@ -133,11 +133,13 @@ def of_senders(
     return [_decode_config(each) for each in found]
 
 
+def _from_row(row: Row) -> RecordedConfig:
+    fields = (*row[1:-3], row[-3] >= 0, _decode_tags(row[-2]), bytes(row[-1]))
+    return RecordedConfig(*fields)
+
+
 def _in_order(rows: Iterable[Row]) -> list[RecordedConfig]:
-    found = [
-        RecordedConfig(*fields, high_step >= 0, _decode_tags(tags), bytes(config))
-        for _, *fields, high_step, tags, config in rows
-    ]
+    found = list(map(_from_row, rows))
     return sorted(
         found,
         key=lambda c: (c.role != "trainer", c.role == EVAL_ROLE, c.role, c.attempt, c.began),

@@ -145,7 +145,7 @@ def _accept(
     if checked.config:
         configs.save(tx, stream.id, entry.sender, checked.config)
 
-    unpooled = {name for each in (push, *push.records) for name in each.unpooled}
+    unpooled = {*push.unpooled, *(name for record in push.records for name in record.unpooled)}
     stream.contents.unpooled |= checked.metrics.intersection(unpooled)
     if push.imported and not stream.contents.imported:
         stream.contents.import_began = log.head(tx)

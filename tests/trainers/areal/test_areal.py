@@ -345,4 +345,4 @@ def test_the_config_is_recorded(launch, sidecar, run):
     assert launch(**REJECT)[1] == []
     [(role, _, settings, _)] = recorded(sidecar, run)
     assert (role, settings["gconfig.max_new_tokens"]) == ("driver", job.MAX_NEW_TOKENS)
-    assert settings["actor.backend"] == "fsdp:d1" and "[redacted]" not in settings.values()
+    assert (settings["actor.backend"], settings["actor.admin_api_key"]) == ("fsdp:d1", "[redacted]")
