@@ -58,6 +58,9 @@ class StepReader(Protocol):
     def metrics(self) -> Iterable[str]:
         """The names of its metrics."""
 
+    def is_imported_average(self, metric: str) -> bool:
+        """Whether it comes from a file that has only a trainer's own average for each step."""
+
     def read(self, metric: str, by: str | None, first: int, last: int) -> dict[str, ByStep]:
         """A metric at some steps, for each value of a label, or with none under `UNLABELLED`."""
 

@@ -19,6 +19,7 @@ class SnapshotReader:
     def __init__(self, tx: Transaction, change: Change) -> None:
         self._tx = tx
         self._stream, self._attempt = change.stream, change.attempt
+        self._position = change.id
         self._seen: dict[tuple[str, str | None, series.Window], dict[str, ByStep]] = {}
 
     def labels(self) -> set[str]:
@@ -26,6 +27,9 @@ class SnapshotReader:
 
     def metrics(self) -> set[str]:
         return self._contents.metrics
+
+    def is_imported_average(self, metric: str) -> bool:
+        return self._contents.is_history(self._position) and metric in self._contents.unpooled
 
     def read(self, metric: str, by: str | None, first: int, last: int) -> dict[str, ByStep]:
         return self._read(metric, by, series.Window(self._stream, first, last, self._attempt))

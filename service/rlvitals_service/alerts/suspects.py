@@ -179,10 +179,13 @@ def _doubt(
         return None
     if UNLABELLED in evidence.by_step(metric, RANK_LABEL):
         return _COMPACTED
+    known = catalog.describe(metric)
+    is_sliceable = not spread and known and any(each in known.over for each in _SLICEABLE)
+    if (is_of_samplers or is_sliceable) and evidence.reader.is_imported_average(metric):
+        return "the file has only an average for each step."
     if is_of_samplers:
         return "one rank reports for all samplers. Label sequences by sampler to find out."
-    known = catalog.describe(metric)
-    if not spread and known and any(each in known.over for each in _SLICEABLE):
+    if is_sliceable:
         return "one rank reports it, with no slices. Label sequences by task to find out."
     return None
 

@@ -32,7 +32,7 @@ def test_an_imported_collapse_is_history_until_a_live_run_repeats_it(tab, sideca
     expect(page.locator("#signs")).to_contain_text("Imported")
     expect(page.locator(".verdict")).to_contain_text("The imported file ends with 1 alert")
     expect(page.locator(".alert")).to_contain_text("unresolved where the file ends")
-    expect(page.locator(".alert")).not_to_contain_text(re.compile("firing|just now|rank 0|Mute"))
+    expect(page.locator(".alert")).not_to_contain_text(re.compile("firing|just now|rank|Mute"))
 
     for step in range(50, 60):
         sidecar.step(run, step, {"rejection_fraction": {"sum": 900, "count": 1000}}, attempt=1)

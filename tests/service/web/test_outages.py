@@ -47,6 +47,7 @@ def test_a_stopped_sidecar_shows_in_view_over_the_last_good_charts(new_sidecar, 
         expect(tab.card("m11").get_by_text("Stale")).to_be_visible()
         expect(tab.card("m11").locator(".message")).to_be_hidden()
         assert tab.traces("m11") == [[0, 1, 2]]
+        expect(tab.card("m02").locator(".message:visible, .pill:visible")).to_be_visible()
     finally:
         sidecar.process.send_signal(signal.SIGCONT)
 

@@ -38,10 +38,17 @@ const pending = new Map();
 /** Resolves when every GET request made so far has succeeded or failed. */
 export const pendingRequests = () => Promise.allSettled(pending.keys());
 
-export const abortReads = () => pending.forEach((controller) => controller.abort());
+let areReadsRefused = false;
+
+/** In an outage, reads fail at once. Else they would hold the browser's six connections. */
+export function refuseReads(isOutage) {
+  areReadsRefused = isOutage;
+  if (isOutage) pending.forEach((controller) => controller.abort());
+}
 
 export function get(route, query, milliseconds = READ_MILLISECONDS) {
   const controller = new AbortController();
+  if (areReadsRefused) controller.abort();
   const asked = request("GET", route, query, milliseconds, controller);
   const reply = asked.finally(() => pending.delete(reply));
   pending.set(reply, controller);

@@ -1,6 +1,6 @@
 // The connection to the sidecar: its events, which say what to fetch again, and whether it answers.
 
-import { abortReads, lastAnswer, request } from "./api.js";
+import { lastAnswer, refuseReads, request } from "./api.js";
 
 const RETRY_MILLISECONDS = 1000;
 const QUIET_MILLISECONDS = 7000; // The sidecar pings every 3 s, so two pings are missing.
@@ -34,8 +34,7 @@ export function listen({ onSteps, onAlerts, onConnection }) {
   function enter(state, problem = null) {
     if (state === connection.state && problem === connection.problem) return;
     Object.assign(connection, { state, problem });
-    // Requests that hang would hold the browser's six connections, and their views, for minutes.
-    if (state === "offline") abortReads();
+    refuseReads(state === "offline");
     onConnection();
   }
 
