@@ -13,7 +13,7 @@ const TONES = {
   finished: "idle",
 };
 
-export const firing = (run) => alertsOf(run.run).filter(({ state }) => state === "firing");
+const firing = (run) => alertsOf(run.run).filter(({ state }) => state === "firing");
 
 /** The alerts behind the run's health, and then any that have fired since that was judged. */
 export function standing(run) {
