@@ -160,6 +160,7 @@ def test_the_heatmap_says_why_compacted_steps_have_no_ranks(tab, sidecar, run):
     sidecar.push(run, *records)
     page = tab.open(sidecar, run=run, metric="k3")
     expect(tab.card("By rank").locator(".note")).to_have_text("steps 0–4 merged")
+    assert tab.plot("By rank", "data[0].y") == ["rank 0"]
     page.get_by_label("to step").fill("4")
     page.get_by_label("to step").press("Enter")
     expect(tab.card("By rank").locator(".message")).to_contain_text("keep_rank_steps")

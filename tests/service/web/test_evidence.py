@@ -109,24 +109,3 @@ def test_names_with_html_stay_text(tab, sidecar, run):
     expect(tab.card(f"By {HTML}").locator(".readout")).to_contain_text(HTML)
     expect(tab.card("Worst sequences").locator("td").first).to_have_text(HTML)
     assert markup() == 0
-
-
-def test_means_without_counts_get_a_badge_and_steps_without_ranks_no_row(tab, sidecar, run):
-    sidecar.step(run, 0, {"a": 1})
-
-    def amend(key, change):
-        def handle(route):
-            reply = route.fetch().json()
-            change(reply[key])
-            route.fulfill(json=reply)
-
-        return handle
-
-    unpool = amend("runs", lambda runs: runs[0]["roles"][0].update(unpooled=["a"]))
-    unrank = amend("series", lambda series: series.append(series[0] | {"labels": {}}))
-    tab.page.route(lambda url: "v1/runs" in url, unpool)
-    tab.page.route(lambda url: "by=rank" in url, unrank)
-    page = tab.open(sidecar, run=run, metric="a")
-    expect(tab.card("a").get_by_text("not pooled")).to_be_visible()
-    assert tab.plot("By rank", "data[0].y") == ["rank 0"]
-    page.unroute_all(behavior="ignoreErrors")
