@@ -134,7 +134,7 @@ def of_senders(
 
 
 def _from_row(row: Row) -> RecordedConfig:
-    fields = (*row[1:-3], row[-3] >= 0, _decode_tags(row[-2]), bytes(row[-1]))
+    fields: Row = (*row[1:-3], row[-3] >= 0, _decode_tags(row[-2]), bytes(row[-1]))
     return RecordedConfig(*fields)
 
 
