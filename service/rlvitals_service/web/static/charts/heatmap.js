@@ -174,6 +174,7 @@ export async function heatmapFigure(source, window, options) {
     ),
     hovertemplate: "%{y}, %{text}<extra></extra>",
     hoverongaps: false,
+    opacity: isAboutNonfinite ? 0.35 : 1,
     zmin: low,
     zmax: high,
     colorscale: shades.map((name, index) => [index / (shades.length - 1), color(name)]),
