@@ -67,7 +67,7 @@ function traces({ points, isSmooth, color: name }, floor) {
   );
   return [
     view().spread && band("spread", points.map(maths.spread), 0.12, 0),
-    points.some(poolsSteps) && band("extremes", extremes, 0.2, 1),
+    points.some(poolsSteps) && band("extremes", extremes, 0.2, isSmooth ? 0 : 1),
     isSmooth && line("raw", values("mean"), { color: color(name, 0.35), width: 1 }),
     view().naive &&
       line("naive", values("mean_of_means"), { color: color("text", 0.7), width: 1, dash: "dot" }),

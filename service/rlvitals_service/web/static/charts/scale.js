@@ -62,7 +62,7 @@ export function valueAxis(values, { log, isShare }) {
   const tickDigits = digitsToResolve(Math.max(-range[0], range[1]), spacing);
   const ticktext = tickvals.map((value) => tickLabel(value, tickDigits, isShare));
   const longest = Math.max(...ticktext.map((text) => text.length));
-  const margin = { ...MARGIN, l: Math.max(MARGIN.l, 10 + PIXELS_PER_CHARACTER * longest) };
+  const margin = { ...MARGIN, l: Math.max(MARGIN.l, 16 + PIXELS_PER_CHARACTER * longest) };
   const type = log ? "log" : "linear";
   const yaxis = axis({ type, range: log ? range.map(Math.log10) : range, tickvals, ticktext });
   return {
