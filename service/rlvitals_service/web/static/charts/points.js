@@ -38,6 +38,3 @@ export function nearest(points, step) {
     points[0],
   );
 }
-
-/** An open step lacks some ranks, so the value to quote is the last closed one's. */
-export const latest = (points) => points.findLast(({ state }) => state !== "open") ?? points.at(-1);
