@@ -30,7 +30,7 @@ def test_silence_alerts_only_on_a_sender_of_heartbeats_that_did_not_close(new_si
 
 def test_a_backtest_tries_a_changed_config_and_stores_nothing(sidecar, run, tmp_path):
     for step in range(5):
-        sidecar.step(run, step, {"loss": step})
+        sidecar.step(run, step, {"loss": step, "grad_norm": 1})  # A rule must watch something.
     config = tmp_path / "stricter.toml"
     config.write_text('[alerts.rules.high]\nmetric = "loss"\nabove = 2.5\n')
     assert sidecar.command("backtest", run).returncode == 0
