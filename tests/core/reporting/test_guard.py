@@ -14,7 +14,7 @@ from tests.support.ranks import on_ranks
 ALERT = {"id": 7, "incident": 7, "role": "trainer", "rule": "collapse", "metric": "entropy"}
 ALERT |= {"severity": "critical", "step": 9, "first_step": 8, "message": "Bad.", "suspects": []}
 ALERT |= {"last_good_step": 7, "checkpoint": "out/5", "checkpoint_step": 5}
-ALERT |= {"muted": False, "liveness": False}
+ALERT |= {"muted": False, "liveness": False, "cause": None}
 STEPS = itertools.count()
 
 
