@@ -90,7 +90,11 @@ def fill(sidecar, steps):
             for step in range(first, min(first + BATCH, steps))
         ]
         sidecar.push("long", *records)
-    while True:  # The alert rules are still reading this backlog while their list is slow to come.
+    wait_for_the_rules(sidecar)
+
+
+def wait_for_the_rules(sidecar):
+    while True:  # They are still reading a backlog while the list of alerts is slow to come.
         start = time.monotonic()
         sidecar.get("/v1/alerts")
         if time.monotonic() - start < 0.5:
@@ -149,7 +153,7 @@ def fill_list(sidecar, runs):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(push, range(runs)))
-    sidecar.alerts()  # It waits until the rules have judged them all.
+    wait_for_the_rules(sidecar)
 
 
 def measure_list(browser, url, repeats):

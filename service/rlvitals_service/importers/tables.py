@@ -158,7 +158,8 @@ class _TableReader:
         """The run, if it names one, and the metric of each column that holds numbers."""
         columns = [column for column in self.columns if column_key(column) not in _NOT_METRICS]
         names_runs = any(map(_WANDB_RANGE.search, columns)) or all(" - " in c for c in columns)
-        filled, numeric = set(), set()
+        filled: set[str] = set()
+        numeric: set[str] = set()
         for _, cells in self.table:
             for column in cells.keys() - numeric:
                 if not is_empty(cells[column]):

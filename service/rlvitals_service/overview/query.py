@@ -128,7 +128,9 @@ class RunQuery:
                 return False
             number = _number(value)
             if sign in _COMPARISONS:
-                return None not in (number, bound) and bool(_COMPARISONS[sign](number, bound))
+                if number is None or bound is None:
+                    return False
+                return bool(_COMPARISONS[sign](number, bound))
             if number is not None and bound is not None:
                 return (number == bound) == (sign == "=")
             shown = value if isinstance(value, str) else json.dumps(value)

@@ -66,7 +66,7 @@ class _GroupHooks(SamplingHooks, ABC):
 
 class GrpoHooks(_GroupHooks):
     rollout_names = (*_RESPONSE_NAMES, "tool_mask_list")
-    loss_names = (
+    loss_names: tuple[str, ...] = (
         *("mask", "advantages", "old_per_token_logps", "per_token_loss", "per_token_kl", "beta"),
         *(*CLIP_NAMES, "loss_type", "use_vllm", "vllm_importance_sampling_correction"),
     )

@@ -79,5 +79,5 @@ def _of_values(name: str, groups: Iterable[Any], sequences: int) -> Tensor:
     return torch.tensor(index, dtype=torch.int64, device="cpu")
 
 
-def _size_error(name, found: str, sequences: int) -> ValueError:
+def _size_error(name: str, found: str, sequences: int) -> ValueError:
     return ValueError(f"{name} has {found} but there are {sequences} sequences. {_CURES[name]}")
