@@ -11,7 +11,6 @@ import msgspec
 from pydantic import Field
 
 from rlvitals_service.alerts.model import Notification
-from rlvitals_service.alerts.rules import ROLLOUT_RULES
 from rlvitals_service.config_section import Section
 
 T = TypeVar("T")
@@ -127,8 +126,7 @@ class Receiver(ABC):
         return False
 
     def link(self, notification: Notification) -> str:
-        """The address of the run's page, opened at the incident's leading alert."""
+        """The address of the incident's story on the live page."""
         run = quote(notification.run, safe="")
         lead = notification.alerts[0]
-        view = "&rollouts=1" if lead.rule in ROLLOUT_RULES else ""
-        return f"{self._public_url}/?run={run}&alert={lead.id}{view}"
+        return f"{self._public_url}/?run={run}&alert={lead.id}&incident=1"

@@ -50,7 +50,8 @@ def test_a_real_alertmanager_passes_on_a_one_step_spike(new_sidecar, tmp_path):
     assert began["fingerprint"] == ended["fingerprint"]
     assert (began["labels"]["run"], began["labels"]["metric"]) == ("a b/é", "rejection_fraction")
     assert (began["annotations"]["step"], began["annotations"]["value"]) == ("30", "0.31")
-    assert began["generatorURL"] == f"{sidecar.url}/?run=a%20b%2F%C3%A9&alert={alert['id']}"
+    story = f"{sidecar.url}/?run=a%20b%2F%C3%A9&alert={alert['id']}&incident=1"
+    assert began["generatorURL"] == story
 
 
 def test_a_receiver_that_was_down_gets_its_alert_after_a_restart(new_sidecar):

@@ -44,7 +44,7 @@ def test_slack_gets_text_as_text_a_second_apart(store):
     assert block["elements"][0]["elements"] == [
         {"type": "text", "text": "Warning: mask on <!channel> *a* (trainer)", "style": bold},
         {"type": "text", "text": "\n`b` & _c_ <d|e>\n"},
-        {"type": "link", "url": f"http://v/?run={run}&alert=1", "text": "Open the run"},
+        {"type": "link", "url": f"http://v/?run={run}&alert=1&incident=1", "text": "Open the run"},
     ]
     assert body["mrkdwn"] is False
     assert body["text"] == (

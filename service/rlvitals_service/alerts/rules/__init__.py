@@ -58,8 +58,6 @@ SAMPLER_RULES = {diagnosed.MISMATCH.name} | {
     rule.name for rule in _RULES if isinstance(rule, SeriesRule) and rule.is_diagnosed
 }
 """The rules whose alerts can have a `cause`."""
-ROLLOUT_RULES = {diagnosed.MISMATCH.name, policy.REPETITION.name}
-"""The rules whose evidence is in the rollouts, and not on a chart."""
 
 
 def worse_direction(metric: str) -> Literal["higher", "lower"] | None:
