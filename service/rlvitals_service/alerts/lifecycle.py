@@ -18,6 +18,7 @@ from rlvitals_service.alerts.incidents import (
 )
 from rlvitals_service.alerts.model import SEVERITIES, Alert, AlertState, Notification, Reason
 from rlvitals_service.alerts.rules.base import AlertUpdate, Explanation
+from rlvitals_service.alerts.rules.nonfinite import NONFINITE
 from rlvitals_service.alerts.watch import CutShort, main_suspects
 
 _UPDATE_SIZE_RULES = ("approxkl", "clipfrac")
@@ -308,7 +309,7 @@ class Lifecycle:
         """The likeliest cause first. What was undone, or is not worth telling, is none.
 
         Updates that are too large also pull the trainer away from its samplers. So they come
-        before whatever began after them.
+        before whatever began after them. A NaN can't explain an alert that had already fired.
         """
         updates = [alert for alert in alerts if alert.rule in _UPDATE_SIZE_RULES]
 
@@ -318,7 +319,13 @@ class Lifecycle:
             place = max(map(self._place, [alert, *earlier]))
             return is_void, self.incidents.watch(alert).is_harmless, place, alert.first_step
 
-        return sorted(alerts, key=order)
+        ordered = sorted(alerts, key=order)
+        if len(ordered) > 1 and ordered[0].rule == NONFINITE.name:
+            nonfinite, rival = ordered[:2]
+            is_as_credible = order(rival)[:2] == order(nonfinite)[:2]
+            if is_as_credible and rival.step < nonfinite.first_step:
+                ordered[:2] = rival, nonfinite
+        return ordered
 
     def _place(self, alert: Alert) -> int:
         return self._places.get(alert.rule, len(self._places))

@@ -91,6 +91,16 @@ def test_a_critical_cause_takes_the_lead_from_an_earlier_warning(watched):
     assert [(a.leads, a.last_good_step) for a in watched.alerts()] == [(False, 49), (True, 49)]
 
 
+@pytest.mark.parametrize(("steps_between", "lead"), [(6, "mask_rate"), (0, "nonfinite")])
+def test_a_nan_leads_only_what_had_not_fired_before_it(watched, steps_between, lead):
+    watched.around(60, rejection_fraction=0.02, loss=1)
+    watched.around(steps_between, rejection_fraction=0.93, loss=1)
+    watched.steps(6, lambda _: {"rejection_fraction": 0.93, "loss": "NaN"})
+    alerts = watched.alerts()
+    assert {alert.rule for alert in alerts} == {"mask_rate", "nonfinite"}
+    assert [(alert.rule, alert.last_good_step) for alert in alerts if alert.leads] == [(lead, 59)]
+
+
 def test_a_cause_that_has_recovered_still_leads_its_symptoms(watched):
     watched.around(40, approxkl=0.001, reward=0.8, k3=0.001)
     watched.around(1, approxkl=2, reward=0.8, k3=0.001)
