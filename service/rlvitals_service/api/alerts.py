@@ -8,7 +8,7 @@ from fastapi import APIRouter, Body, Path, Query, Response
 from rlvitals import wire
 from rlvitals_service.alerts import backtest, imported, model, window
 from rlvitals_service.alerts.config import AlertConfig
-from rlvitals_service.api.context import NAME, Current, OptionalName, streams_of
+from rlvitals_service.api.context import NAME, Current, OptionalNames, streams_of
 from rlvitals_service.api.replies import RequestError, reply, returns
 from rlvitals_service.notify import sample
 from rlvitals_service.overview.story.compose import story_of
@@ -28,11 +28,16 @@ class AlertList(msgspec.Struct):
 
 
 @router.get("/v1/alerts", responses=returns(AlertList))
-def list_alerts(sidecar: Current, run: OptionalName = None) -> Response:
-    """The alerts of one run or of all, firing and resolved, oldest first."""
+def list_alerts(sidecar: Current, run: OptionalNames = None) -> Response:
+    """The alerts of some runs or of all, firing and resolved, oldest first."""
     sidecar.alerter.catch_up(_CATCH_UP_SECONDS)
     with sidecar.database.read() as tx:
-        return reply(AlertList(window.with_windows(tx, imported.load_marked(tx, run))))
+        if run:
+            alerts = [each for name in set(run) for each in imported.load_marked(tx, name)]
+            alerts.sort(key=lambda alert: alert.id)
+        else:
+            alerts = imported.load_marked(tx)
+        return reply(AlertList(window.with_windows(tx, alerts)))
 
 
 @router.get("/v1/alerts/{alert_id}/story", responses=returns(Story))

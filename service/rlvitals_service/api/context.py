@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fastapi import Depends, Query, Request
+from pydantic import Field
 
 from rlvitals import wire
 from rlvitals_service.api.replies import RequestError
@@ -26,6 +27,7 @@ NAME: dict[str, Any] = {
 }
 Name = Annotated[str, Query(**NAME)]
 OptionalName = Annotated[str | None, Query(**NAME)]
+OptionalNames = Annotated[list[Annotated[str, Field(**NAME)]] | None, Query()]
 OptionalNatural = Annotated[int | None, Query(ge=0, le=wire.MAX_INTEGER)]
 
 

@@ -10,10 +10,9 @@ from fastapi import APIRouter, Depends, Query, Response
 from rlvitals import wire
 from rlvitals_service.api.context import (
     Current,
-    OptionalName,
+    OptionalNames,
     OptionalNatural,
     no_such_run,
-    streams_of,
 )
 from rlvitals_service.api.replies import RequestError, reply, returns
 from rlvitals_service.overview import latest
@@ -75,16 +74,17 @@ class RunFilter:
 
 @router.get("/v1/runs", responses=returns(RunList))
 def list_runs(
-    sidecar: Current, wanted: Annotated[RunFilter, Depends()], run: OptionalName = None
+    sidecar: Current, wanted: Annotated[RunFilter, Depends()], run: OptionalNames = None
 ) -> Response:
     """Runs, with their health, config, latest values, roles and metrics.
 
     The latest to be heard comes first, unless `sort` names a column. `sort=health` puts trouble
-    first. With `brief`, `config` holds only the keys that are columns.
+    first. With `brief`, `config` holds only the keys that are columns. `run` may be repeated,
+    and it is an error only if none of them exists.
     """
     sidecar.alerter.catch_up(_CATCH_UP_SECONDS)
-    if run is not None and wanted == RunFilter():
-        return reply(RunList([_one_run(sidecar, run)]))
+    if run and wanted == RunFilter():
+        return reply(RunList(_named_runs(sidecar, run)))
     try:
         found = _query(sidecar, wanted, run)
     except ConditionError as error:
@@ -92,21 +92,28 @@ def list_runs(
     return reply(RunList(found.runs) if wanted == RunFilter() else found)
 
 
-def _one_run(sidecar: Sidecar, name: str) -> RunSummary:
-    """It needs no index, so it takes no longer among many runs."""
+def _named_runs(sidecar: Sidecar, names: list[str]) -> list[RunSummary]:
+    """In the order given. It needs no index, so it takes no longer among many runs."""
     with sidecar.database.read() as tx:
-        run = summarise(tx, streams_of(tx, name), sidecar.silent_before())
+        existing = filter(None, (streams.of_run(tx, name) for name in dict.fromkeys(names)))
+        runs = [summarise(tx, each, sidecar.silent_before()) for each in existing]
+    if not runs:
+        raise no_such_run(names[0])
+    return [_with_own_columns(run) for run in runs]
+
+
+def _with_own_columns(run: RunSummary) -> RunSummary:
     columns = latest.default_columns(run.latest, Counter(latest.scores(run.latest)))
     return _narrowed(run, columns, brief=False)
 
 
-def _query(sidecar: Sidecar, wanted: RunFilter, name: str | None) -> RunList:
+def _query(sidecar: Sidecar, wanted: RunFilter, names: list[str] | None) -> RunList:
     with sidecar.run_index.current() as runs:
-        if name is not None and name not in runs.by_name:
-            raise no_such_run(name)
+        if names and not any(name in runs.by_name for name in names):
+            raise no_such_run(names[0])
         query = RunQuery(runs)
         found = query.select(wanted.search, wanted.where or (), wanted.tag or ())
-        found = [each for each in found if name in (None, each.run)]
+        found = [each for each in found if not names or each.run in names]
         counts: dict[str, int] = dict(Counter(each.health for each in found))
         if wanted.health:
             found = [each for each in found if each.health in wanted.health]

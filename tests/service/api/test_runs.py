@@ -35,6 +35,16 @@ def names(sidecar, *query):
     return [run["run"] for run in reply["runs"]]
 
 
+def test_several_runs_and_their_alerts_come_in_one_request(sweep):
+    chosen = [("run", name) for name in (SEED10, "deleted", "died", SEED10)]
+    assert names(sweep, *chosen) == [SEED10, "died"]
+    assert names(sweep, *chosen, ("sort", "health")) == ["died", SEED10]
+    alerts = sweep.request("GET", "/v1/alerts", fields=chosen).json()["alerts"]
+    assert [alert["run"] for alert in alerts] == ["died"]
+    assert sweep.request("GET", "/v1/runs", fields=[("run", "a"), ("run", "b")]).status == 404
+    assert sweep.request("GET", "/v1/runs", fields=[("run", SEED2), ("run", "")]).status == 422
+
+
 def test_without_parameters_it_is_every_run_with_the_latest_heard_first(sweep):
     reply = sweep.get("/v1/runs")
     assert list(reply) == ["runs"]

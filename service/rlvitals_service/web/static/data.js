@@ -30,22 +30,13 @@ export async function trackErrors(name, task) {
 
 const runsInView = () => JSON.stringify(view().runs);
 
-/** The replies for those of `runs` that exist, as one may have been deleted. It fails if none do. */
-async function ofExisting(runs, ask) {
-  const results = await Promise.allSettled(runs.map(ask));
-  const errors = results.flatMap(({ reason }) => reason ?? []);
-  const failure = errors.find(({ status }) => status !== 404 || errors.length === runs.length);
-  if (failure) throw failure;
-  return results.flatMap(({ value }) => value ?? []);
-}
-
 function loader(route) {
   async function load() {
     const [requested, { runs }] = [runsInView(), view()];
-    const ask = (run) => get(route, { run }, STATUS_MILLISECONDS);
-    const replies = await ofExisting(runs, ask);
+    // A run that has been deleted is left out of the reply.
+    const reply = runs.length ? await get(route, { run: runs }, STATUS_MILLISECONDS) : null;
     // Drop the reply if the user has moved to other runs meanwhile.
-    if (requested === runsInView()) data[route] = replies.flatMap((reply) => reply[route]);
+    if (requested === runsInView()) data[route] = reply?.[route] ?? [];
   }
   // The list of runs loads its own page, and tracks its own errors.
   return coalesced(() => (view().runs.length ? trackErrors(route, load) : load().then(announce)));
