@@ -110,6 +110,7 @@ def read(
 
     counted_roles = [stream] if stream.role == EVAL_ROLE else streams
     kind, tokens = _tokens(tx, counted_roles, stream, window, numbers)
+    tokens = _spread_over_batches(tokens, seconds)
     recent = int(numbers[-_RANK_STEPS:][0]), int(numbers[-1])
     slowest = _slowest_ranks(tx, replace(window, first=recent[0], last=recent[1]), list(tables))
     edges = np.linspace(0, len(numbers), min(limit, len(numbers)) + 1).round().astype(int)
@@ -162,6 +163,15 @@ def _rate(amounts: Table, seconds: Table) -> float | None:
     known = ~np.isnan(amounts)
     total = seconds[known].sum()
     return float(amounts[known].sum() / total) if total > 0 else None
+
+
+def _spread_over_batches(tokens: Table, seconds: Table) -> Table:
+    """Steps that reuse a batch share its tokens, by their time, so they all have one rate."""
+    batches = np.cumsum(tokens != 0)
+    shares = seconds / np.bincount(batches, seconds)[batches]
+    spread: Table = np.bincount(batches, tokens)[batches] * shares
+    spread[batches == 0] = np.nan  # Their batch was sampled before the first step that is read.
+    return spread
 
 
 def _tokens(

@@ -36,6 +36,15 @@ def test_phases_tokens_and_the_slowest_rank(sidecar, run):
     assert sidecar.get("/v1/time", run=run, **{"from": 50})["points"] == []
 
 
+def test_steps_that_reuse_a_batch_share_its_rate(sidecar, run):
+    for step, (seconds, tokens) in enumerate([(1, 0), (3, 800), (1, 0), (4, 500), (1, 0)]):
+        lengths = {"response_length": {"sum": tokens, "count": 8}} if tokens else {}
+        sidecar.step(run, step, {"seconds/step": seconds} | lengths)
+    reply = sidecar.get("/v1/time", run=run)
+    assert [point["tokens_per_second"] for point in reply["points"]] == [None, 200, 200, 100, 100]
+    assert reply["tokens_per_second"] == pytest.approx(1300 / 9)
+
+
 def test_overlap_is_marked_and_a_bare_mean_length_gives_no_rate(sidecar, run):
     stats = {"seconds/a": 8, "seconds/b": 8, "seconds/step": 10, "response_length": 300}
     sidecar.step(run, 0, stats)

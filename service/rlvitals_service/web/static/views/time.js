@@ -11,7 +11,7 @@ import { integer, number, percent, steps } from "../format.js";
 import { color, lineColor } from "../theme.js";
 import { stepRange } from "./controls.js";
 
-const POINTS = 120;
+const POINTS = 200;
 const NO_TIMINGS = 'No timings in these steps. Add some: with reporter.timer(step, "generate"): …';
 const NO_TOKENS = "No token counts. Log each response's length with measure, as response_length.";
 
