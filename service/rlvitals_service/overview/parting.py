@@ -22,6 +22,7 @@ _MIN_BLOCKS = 8  # With fewer, the noise of a block's mean is not known.
 _LONGEST_BLOCK = 12  # Over more steps, a gradual parting would itself be taken for noise.
 _STANDARD_ERRORS = 3.5
 _LASTING_SHARE = 0.25
+_AGREEING_SHARE = 0.1  # Of the gap where it is clear.
 _MAD_TO_SIGMA = 1.4826
 
 
@@ -98,4 +99,6 @@ def _onset(gap: Values, clear: slice) -> int:
     sums = np.cumsum(towards[::-1])
     jump = sums / np.sqrt(lengths)
     ramp = np.cumsum(sums) / np.sqrt(np.cumsum(lengths**2))
-    return len(towards) - 1 - int(np.argmax(np.maximum(jump, ramp)))
+    start = len(towards) - 1 - int(np.argmax(np.maximum(jump, ramp)))
+    # A line can fit a jump best by starting early, where the runs still agree.
+    return start + int(np.argmax(abs(towards[start:]) > _AGREEING_SHARE * abs(usual)))

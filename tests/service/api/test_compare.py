@@ -137,6 +137,12 @@ def test_a_gradual_parting_is_placed_where_it_began_even_if_the_runs_meet_again(
     assert abs(split.onset - 100) <= 8
 
 
+def test_runs_do_not_part_at_steps_where_they_still_agree():
+    """A gap that jumps and then grows is fitted best by a line that starts before it."""
+    gap = np.concatenate([np.zeros(40), np.linspace(0.25, 1, 12)])
+    assert parting.find(2 - gap, np.full(52, 2.0), parting.LeastGap(0.25)).onset == 40
+
+
 def test_show_takes_patterns_and_says_what_it_left_out(sidecar, run):
     names = [f"trl/rewards/r{n:02}" for n in range(67)]
     sidecar.step(run, 0, dict.fromkeys([*names, "a[0]", "a0", "k3"], 1))
