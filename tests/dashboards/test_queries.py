@@ -203,4 +203,5 @@ def test_a_spike_between_two_scrapes_is_marked_both_ways(watched):
     assert wanted | {"state:resolved"} <= set(ended["tags"])
     assert "&lt;i&gt;" in began["text"]
     assert "<i>" not in began["text"]
-    assert f'href="{sidecar.url}/?run={encoded}&amp;alert={alert["id"]}"' in began["text"]
+    story = f"{sidecar.url}/?run={encoded}&amp;alert={alert['id']}&amp;incident=1"
+    assert f'href="{story}"' in began["text"]

@@ -4,12 +4,19 @@ from collections.abc import Iterable
 
 import sqlalchemy as sa
 
+from rlvitals_service.alerts import learning_rate
 from rlvitals_service.alerts.incidents import Incident, is_about_speed, is_liveness
-from rlvitals_service.alerts.lifecycle import Lifecycle
+from rlvitals_service.alerts.lifecycle import UPDATE_SIZE_RULES, Lifecycle
 from rlvitals_service.alerts.model import Alert
 from rlvitals_service.alerts.watch import CutShort
-from rlvitals_service.store import checkpoints, log, schema, streams
+from rlvitals_service.store import checkpoints, log, points, schema, streams
 from rlvitals_service.store.database import Transaction, matching
+from rlvitals_service.store.series import Window
+
+# Drift shows an update only at the next step that reuses a batch, which may be the step after next.
+_DRIFT_LAG_STEPS = 2
+_MOST_STEPS_PER_BATCH = 16
+_NO_DRIFT = 1e-12
 
 _changes = schema.changes
 # The log is read, and not the steps, because compaction leaves it whole.
@@ -69,6 +76,8 @@ def _step_before(
         return None
     # A liveness alert's `first_step` is the last that closed, which was itself good.
     onset = alert.first_step + is_liveness(alert)
+    if alert.rule in UPDATE_SIZE_RULES:
+        onset = _first_large_update(tx, alert, stream.id)
     rows = tx.rows(_CLOSED_BEFORE, stream=stream.id, onset=onset, position=position)
     if not rows:
         return None
@@ -76,3 +85,19 @@ def _step_before(
     if earlier and closed_at < earlier.at:  # A relaunch went on from a step that was in trouble.
         return None if earlier.last_good_step is None else min(step, earlier.last_good_step)
     return step
+
+
+def _first_large_update(tx: Transaction, alert: Alert, stream: int) -> int:
+    """Drift is read before an update, so it may show that of an earlier step.
+
+    It does where each step makes one update and a batch serves several steps, as in TRL. Such a
+    run has no drift at the steps that begin a batch.
+    """
+    shown_at = alert.first_step
+    jump = learning_rate.jump_before(tx, alert, Window(stream))
+    if jump and shown_at - _DRIFT_LAG_STEPS <= jump.step < shown_at:
+        return jump.step
+    before = Window(stream, max(0, shown_at - _MOST_STEPS_PER_BATCH), max(0, shown_at - 1))
+    found = points.read(tx, before, "approxkl", None, None)
+    drifts = (point.mean for each in found for point in each.points if point.mean is not None)
+    return shown_at - any(abs(drift) < _NO_DRIFT for drift in drifts)

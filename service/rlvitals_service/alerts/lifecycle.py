@@ -21,7 +21,7 @@ from rlvitals_service.alerts.rules.base import AlertUpdate, Explanation
 from rlvitals_service.alerts.rules.nonfinite import NONFINITE
 from rlvitals_service.alerts.watch import CutShort, main_suspects
 
-_UPDATE_SIZE_RULES = ("approxkl", "clipfrac")
+UPDATE_SIZE_RULES = ("approxkl", "clipfrac")
 _WITH_ITS_LAUNCH = ("relaunched", "finished", "stopped")
 
 
@@ -311,7 +311,7 @@ class Lifecycle:
         Updates that are too large also pull the trainer away from its samplers. So they come
         before whatever began after them. A NaN can't explain an alert that had already fired.
         """
-        updates = [alert for alert in alerts if alert.rule in _UPDATE_SIZE_RULES]
+        updates = [alert for alert in alerts if alert.rule in UPDATE_SIZE_RULES]
 
         def order(alert: Alert) -> tuple[bool, bool, int, int]:
             is_void = alert.resolution in ("rollback", "disabled") or _is_silenced(alert, now)

@@ -7,6 +7,7 @@ from itertools import groupby
 from rlvitals import catalog
 
 _LISTED = 4
+TIMES_USUAL = "times its usual level"
 
 
 def value(metric: str, number: float) -> str:
@@ -23,7 +24,7 @@ def percent(share: float) -> str:
 
 
 def times_usual(name: str, ratio: float) -> str:
-    return f"{name} is {multiple(ratio)} times its usual level"
+    return f"{name} is {multiple(ratio)} {TIMES_USUAL}"
 
 
 def multiple(ratio: float) -> str:

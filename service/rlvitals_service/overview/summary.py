@@ -62,6 +62,9 @@ def summarise(
     health, reason = verdict.judge(run, alerts, absent, _is_judged(tx, run_streams))
     firing = [alert for alert in alerts if alert.state == "firing" and not alert.imported]
     standing = verdict.standing_alerts(run, alerts)
+    # A cause that has passed would not say what is wrong now.
+    active = verdict.active_alerts(run, alerts)
+    current = (alert for alert in standing if alert in active)
     recorded = configs.latest(tx, run.run)
     return RunSummary(
         **msgspec.structs.asdict(run),
@@ -70,7 +73,7 @@ def summarise(
         imported=all(stream.contents.imported for stream in run_streams),
         firing=len(firing),
         acknowledged=bool(firing) and all(alert.acknowledged for alert in firing),
-        alert=next((StandingAlert(a.id, a.message, len(standing) - 1) for a in standing), None),
+        alert=next((StandingAlert(a.id, a.message, len(standing) - 1) for a in current), None),
         standing=[alert.id for alert in standing],
         config=recorded.config if recorded else {},
         tags=recorded.tags if recorded else [],

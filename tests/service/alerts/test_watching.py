@@ -101,6 +101,15 @@ def test_a_nan_leads_only_what_had_not_fired_before_it(watched, steps_between, l
     assert [(alert.rule, alert.last_good_step) for alert in alerts if alert.leads] == [(lead, 59)]
 
 
+@pytest.mark.parametrize(("on_a_fresh_batch", "last_good_step"), [(0.0, 59), (0.001, 60)])
+def test_drift_across_steps_blames_the_update_before(watched, on_a_fresh_batch, last_good_step):
+    for drift in [0.001] * 30 + [2]:
+        watched.around(1, approxkl=on_a_fresh_batch)
+        watched.around(1, approxkl=drift)
+    [alert] = watched.alerts()
+    assert (alert.first_step, alert.last_good_step) == (61, last_good_step)
+
+
 def test_a_cause_that_has_recovered_still_leads_its_symptoms(watched):
     watched.around(40, approxkl=0.001, reward=0.8, k3=0.001)
     watched.around(1, approxkl=2, reward=0.8, k3=0.001)

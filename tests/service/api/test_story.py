@@ -77,6 +77,52 @@ def test_a_collapse_is_told_in_order_and_keeps_its_own_figures_after_a_rollback(
     assert (printed.returncode, printed.stdout) == (0, story["markdown"])
 
 
+def push_with_lr(sidecar, run, lr):
+    """The updates grow at step 60. Rewards come only at odd steps."""
+
+    def stats(step):
+        found = incident.stats(step, 60) | {"lr": lr(step)}
+        return {k: v for k, v in found.items() if v is not None and (k != "reward" or step % 2)}
+
+    saved = [{"path": f"at-{step}", "step": step} for step in (58, 59)]
+    records = ({"step": s, "last": True, "stats": stats(s)} for s in range(90))
+    sidecar.push(run, *records, checkpoints=saved)
+    return story_of(sidecar, sidecar.alerts(run=run)[0])
+
+
+def test_a_jump_of_the_learning_rate_opens_the_story_and_spoils_its_own_step(sidecar, run):
+    story = push_with_lr(sidecar, run, lambda step: 1e-4 if step >= 59 else 1e-6)
+    assert outline(story)[0] == ("lr", 59)
+    assert story["events"][0]["text"] == "The learning rate rose from 1e-06 to 0.0001."
+    assert (story["cause"]["certainty"], story["checkpoint"]) == ("possible", "at-58")
+    assert [each["metric"] for each in story["metrics"]][:3] == ["approxkl", "lr", "reward"]
+    assert story["markdown"].count("lr is 100 times its usual level") == 1
+    fired = spans(story)["First alert"][0]
+    sampled = fired - 1 + fired % 2
+    assert figures(story, "reward")["First alert"] == pooled("reward", [sampled], 60)
+
+
+@pytest.mark.parametrize(
+    "lr",
+    [lambda step: 1e-6 * max(0, step - 56) or None, lambda step: 1e-4 if step > 62 else 1e-6],
+    ids=["a warm-up", "a rise after the trouble"],
+)
+def test_other_changes_of_the_learning_rate_are_not_blamed(sidecar, run, lr):
+    story = push_with_lr(sidecar, run, lr)
+    assert (story["cause"]["certainty"], story["checkpoint"]) == ("unknown", "at-59")
+
+
+def test_the_list_quotes_what_is_wrong_now_and_not_a_cause_that_has_passed(sidecar, run):
+    def stats(step):
+        return incident.stats(step, 60) | {"approxkl": 2 if step == 60 else 0.001}
+
+    sidecar.push(run, *({"step": s, "last": True, "stats": stats(s)} for s in range(90)))
+    update, reward = sidecar.alerts(run=run)
+    [listed] = sidecar.get("/v1/runs", run=run)["runs"]
+    assert (update["state"], listed["standing"]) == ("resolved", [update["id"], reward["id"]])
+    assert (listed["alert"]["id"], listed["alert"]["others"]) == (reward["id"], 1)
+
+
 def test_a_recovery_has_figures_from_after_it_and_no_cause_is_made_up(sidecar, run):
     def stats(step):
         return {"approxkl": incident.stats(step, 50 if step < 55 else None)["approxkl"]}

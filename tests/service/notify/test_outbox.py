@@ -49,7 +49,7 @@ def test_slack_gets_text_as_text_a_second_apart(store):
     assert body["mrkdwn"] is False
     assert body["text"] == (
         "Warning: mask on &lt;!channel&gt; *a* (trainer)\n`b` &amp; _c_ &lt;d|e&gt;\n"
-        f"http://v/?run={run}&amp;alert=1"
+        f"http://v/?run={run}&amp;alert=1&amp;incident=1"
     )
     assert inbox.posts[1].at - inbox.posts[0].at >= 1
 

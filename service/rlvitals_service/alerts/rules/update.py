@@ -19,7 +19,7 @@ from rlvitals_service.alerts.rules.signals import (
 _CHECK_UPDATES = "Check the learning rate, the updates per batch and gradient clipping."
 _LARGE_RISE = 3.0
 _LEAST_APPROXKL = 0.003  # Below this, no multiple of its usual level makes an update large.
-_RAISED_LR = 2.0
+RAISED_LR = 2.0
 _STARVING_MASK_RATE = 0.5  # From here, updates are noisy enough to raise approxkl by themselves.
 
 
@@ -40,7 +40,7 @@ def starving_mask_rate(evidence: Evidence) -> float | None:
 
 def raised_learning_rate(evidence: Evidence) -> str | None:
     """Advice, if the run reports its learning rate and that has risen."""
-    if (factor := evidence.times_usual("lr")) and factor >= _RAISED_LR:
+    if (factor := evidence.times_usual("lr")) and factor >= RAISED_LR:
         return f"{phrases.times_usual('lr', factor)}: lower the learning rate."
     return None
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from rlvitals_service.alerts import phrases
 from rlvitals_service.alerts.blocks import AMBIGUOUS_CAUSES
 from rlvitals_service.alerts.incidents import is_liveness
+from rlvitals_service.alerts.learning_rate import LearningRateJump
 from rlvitals_service.alerts.model import Alert
 from rlvitals_service.alerts.rules import SAMPLER_RULES
 from rlvitals_service.overview.story.model import StoryCause
@@ -18,11 +19,21 @@ def diagnosis_of(lead: Alert, alerts: Sequence[Alert]) -> Alert | None:
     return next(diagnosed, None) if lead.rule in SAMPLER_RULES else None
 
 
-def explain(lead: Alert, alerts: Sequence[Alert], changed_before: Sequence[str]) -> StoryCause:
+def explain(
+    lead: Alert,
+    alerts: Sequence[Alert],
+    changed_before: Sequence[str],
+    jump: LearningRateJump | None = None,
+) -> StoryCause:
     """`changed_before` has the settings that a relaunch changed shortly before the trouble."""
     if diagnosed := diagnosis_of(lead, alerts):
         return _from_diagnosis(diagnosed)
     sentences = ["Not established."]
+    if jump:
+        sentences = [
+            f"Possibly the learning rate. It rose from {jump.before:.3g} to {jump.after:.3g} "
+            f"by step {jump.step}, and {lead.rule} fired at step {lead.step}."
+        ]
     if is_liveness(lead):
         sentences.append("The sidecar can't see into the job, so its log may say more.")
     elif len(alerts) > 1:
@@ -33,6 +44,8 @@ def explain(lead: Alert, alerts: Sequence[Alert], changed_before: Sequence[str])
         sentences.append(f"It began soon after a relaunch that changed {_few(changed_before)}.")
     if fitted := next((each.cause for each in alerts if each.cause), None):
         sentences.append(f"The rollouts fit the cause {fitted}, which may be a symptom.")
+    if jump:
+        return StoryCause("possible", " ".join(sentences))
     if len(sentences) == 1:
         sentences.append("The alert says what to check.")
     return StoryCause("located" if places else "unknown", " ".join(sentences))

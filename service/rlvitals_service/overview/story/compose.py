@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 from urllib.parse import quote, urlencode
 
 from rlvitals.text import plain
-from rlvitals_service.alerts import earlier_launch, last_good, storage
+from rlvitals_service.alerts import earlier_launch, last_good, learning_rate, storage
 from rlvitals_service.alerts.incidents import is_about_speed, is_liveness
 from rlvitals_service.alerts.model import SEVERITIES, Alert, Severity
 from rlvitals_service.alerts.related import RoleMetric
@@ -42,6 +42,8 @@ def story_of(tx: Transaction, alert_id: int, link_base: str) -> Story | None:
     first_step = min(each.window.drawn.first for each in alerts)
 
     launches = earlier_launch.launches_of(tx, roles[lead.role])
+    reader = FigureReader(tx, roles, lead.window.earlier)
+    jump = learning_rate.jump_before(tx, lead, reader.launch_of(lead.role))
     told = timeline.build(
         lead,
         alerts,
@@ -49,9 +51,9 @@ def story_of(tx: Transaction, alert_id: int, link_base: str) -> Story | None:
         [each for each in launches if math.isfinite(each.resume_step)],
         differences.relaunches(configs.history(tx, run)),
         first_step,
+        jump,
     )
-    reader = FigureReader(tx, roles, lead.window.earlier)
-    sources = _metrics(lead, alerts, roles)
+    sources = _metrics(lead, alerts, roles, shows_lr=jump is not None)
     periods = reader.periods(sources[0], lead, alerts, told.relaunched_from) if sources else []
     reached = max(first_step, reader.last_step(lead.role), *(each.step for each in alerts))
     severity = max((each.highest_severity for each in alerts), key=SEVERITIES.index)
@@ -64,7 +66,7 @@ def story_of(tx: Transaction, alert_id: int, link_base: str) -> Story | None:
         severity=severity,
         status=_status(lead, alerts),
         events=told.events,
-        cause=cause.explain(lead, alerts, told.changed_before),
+        cause=cause.explain(lead, alerts, told.changed_before, jump),
         first_step=first_step,
         last_step=min(reached, max(each.window.drawn.last for each in alerts)),
         periods=periods,
@@ -114,8 +116,10 @@ def _training_roles(alert: Alert) -> list[str]:
     return [alert.role, *(_TRAINING_ROLES if is_shared else ())]
 
 
-def _metrics(lead: WindowedAlert, alerts: Sequence[Alert], roles: Roles) -> list[RoleMetric]:
-    """Those of the alerts, with the lead's first, and then those that are read beside it."""
+def _metrics(
+    lead: WindowedAlert, alerts: Sequence[Alert], roles: Roles, *, shows_lr: bool
+) -> list[RoleMetric]:
+    """The lead's and those that are always wanted. Then the other alerts', and related ones."""
     readable = {role: metric_names.readable(stream) for role, stream in roles.items()}
 
     def held(metric: str) -> list[RoleMetric]:
@@ -124,7 +128,9 @@ def _metrics(lead: WindowedAlert, alerts: Sequence[Alert], roles: Roles) -> list
 
     own = [RoleMetric(each.role, each.metric) for each in (lead, *alerts) if not is_liveness(each)]
     usual = _SHOWN_FOR_LIVENESS if is_liveness(lead) else _ALWAYS_SHOWN
-    found = [*own, *lead.window.related, *(each for metric in usual for each in held(metric))]
+    wanted = [learning_rate.METRIC, *usual] if shows_lr else usual
+    always = [each for metric in wanted for each in held(metric)]
+    found = [*own[:1], *always, *own[1:], *lead.window.related]
     known = [each for each in dict.fromkeys(found) if each.metric in readable.get(each.role, ())]
     return known[:_MOST_METRICS]
 

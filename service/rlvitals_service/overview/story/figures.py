@@ -52,6 +52,10 @@ class FigureReader(NamedTuple):
         earlier = self.earlier.get(source.role)
         return StoryMetric(source.role, source.metric, earlier, is_pooled, figures)
 
+    def launch_of(self, role: str) -> Window:
+        """All of a role's steps, in the launch of the incident."""
+        return self._window(role, "", 0, MAX_INTEGER)
+
     def last_step(self, role: str) -> int:
         if role in self.earlier:
             return self.earlier[role].last_step
@@ -98,7 +102,12 @@ class FigureReader(NamedTuple):
         return [point.step for each in found for point in each.points if point.state != "open"]
 
     def _figure(self, source: RoleMetric, period: StoryPeriod) -> StoryFigure | None:
-        if not (steps := self._closed_steps(source, period.label, period.first, period.last)):
+        steps = self._closed_steps(source, period.label, period.first, period.last)
+        borrows = not steps and period.first == period.last
+        if borrows:  # Many metrics come only at the steps that sample or evaluate.
+            since = max(0, period.first - _STEPS_POOLED)
+            steps = self._closed_steps(source, period.label, since, period.last)[-1:]
+        if not steps:
             return None
         window = self._window(source.role, period.label, steps[0], steps[-1])
         [pooled] = points.read(self.tx, window, source.metric, None, 1)[0].points
@@ -106,4 +115,5 @@ class FigureReader(NamedTuple):
         words = [] if mean is None else [phrases.value(source.metric, mean)]
         if pooled.nonfinite:
             words.append(f"{pooled.nonfinite:,} non-finite")
-        return StoryFigure(mean, pooled.nonfinite, ", and ".join(words) or "undefined")
+        text = ", and ".join(words) or "undefined"
+        return StoryFigure(mean, pooled.nonfinite, f"{text} (step {steps[0]})" if borrows else text)

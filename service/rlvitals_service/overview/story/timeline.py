@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rlvitals_service.alerts import earlier_launch
+from rlvitals_service.alerts import earlier_launch, learning_rate, phrases
 from rlvitals_service.alerts.earlier_launch import StoredLaunch
 from rlvitals_service.alerts.incidents import is_liveness
 from rlvitals_service.alerts.model import Alert
@@ -39,6 +39,7 @@ def build(
     launches: Sequence[StoredLaunch],
     relaunches: Sequence[Relaunch],
     first_drawn: int,
+    jump: learning_rate.LearningRateJump | None,
 ) -> StoryTimeline:
     """Steps repeat after a rollback, so the order is by launch and only then by step.
 
@@ -46,6 +47,7 @@ def build(
         diagnosed: The alert whose diagnosis is the story's cause.
         launches: Those of the lead's role that have ended a step, oldest first.
         relaunches: What the run's launches changed in their configs.
+        jump: The rise of the learning rate that came just before the lead, if one did.
     """
     places = {alert.id: _place(alert, lead.role, launches) for alert in alerts}
     ordered = sorted(alerts, key=lambda a: (places[a.id], a.step, a.id != lead.id, a.first_step))
@@ -56,6 +58,13 @@ def build(
         (places[alert.id], 1, _alert_event(alert, lead, cause, said, endings_differ))
         for alert in ordered
     ]
+
+    if jump:
+        # A rise that was reported late still happened before the lead.
+        earlier = sum(
+            (places[a.id], a.step) < (places[lead.id], min(jump.step, lead.step)) for a in ordered
+        )
+        keyed.insert(earlier, (places[lead.id], 1, _jump_event(jump)))
 
     first, last = min(places.values()), max(places.values())
     # The launch in which it began is part of the story only if it began soon after that launch.
@@ -123,8 +132,8 @@ def _alert_event(
 ) -> StoryEvent:
     """`said` has the sentences of the events before it, and gains this one's."""
     opening, *rest = _sentences(alert.initial.message if alert.initial else alert.message, cause)
-    # Alerts often share their advice, which is given once. A figure is each alert's own.
-    kept = [each for each in rest if each not in said or any(map(str.isdigit, each))]
+    # Alerts often share their advice, which is given once.
+    kept = [each for each in rest if each not in said or _has_own_figure(each)]
     said.update([opening, *rest])
     news = [each for each in _sentences(alert.message, cause) if each not in said]
     said.update(news)
@@ -147,6 +156,18 @@ def _alert_event(
         alert=alert.id,
         severity=alert.highest_severity,
     )
+
+
+def _has_own_figure(sentence: str) -> bool:
+    """A multiple of a usual level is about another metric, which advice cites."""
+    return any(map(str.isdigit, sentence)) and phrases.TIMES_USUAL not in sentence
+
+
+def _jump_event(jump: learning_rate.LearningRateJump) -> StoryEvent:
+    text = f"The learning rate rose from {jump.before:.3g} to {jump.after:.3g}"
+    if jump.step > jump.previous_step + 1:
+        text += f", at some step after {jump.previous_step}"
+    return StoryEvent(step=jump.step, title=learning_rate.METRIC, text=f"{text}.", notes=[])
 
 
 def _sentences(message: str, cause: str | None) -> list[str]:
