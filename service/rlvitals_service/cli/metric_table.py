@@ -31,9 +31,10 @@ def metric_table(rows: list[Json]) -> RenderableType:
         table.columns[index].no_wrap = True
     for row in rows:
         name, latest = row["metric"], row["latest"]
+        role = row["role"] != "trainer" and row["role"]
         label = _with_notes(
             f"  {row['run']}" if "run" in row else name,
-            row["role"] != "trainer" and row["role"],
+            "run" not in row and role,
             not row["pooled"] and "not pooled",
         )
         value = _with_notes(
@@ -43,7 +44,7 @@ def metric_table(rows: list[Json]) -> RenderableType:
         )
         peers = [each for each in rows if (each["metric"], each["role"]) == (name, row["role"])]
         if "run" in row and row is peers[0]:
-            table.add_row(Text(plain(name), "bold"))
+            table.add_row(Text(_with_notes(name, role).plain, "bold"))
         scale = [point for each in peers for point in each["history"]]
         table.add_row(label, value, str(latest["step"]), *_trend(name, row["history"], scale))
     return table

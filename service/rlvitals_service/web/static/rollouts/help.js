@@ -65,7 +65,9 @@ export function howToEnrich(responses) {
         "p",
         hasIds ? ["These came with token ids only. To see the words, pass ", decode, "."] : optIn,
       ),
-    responses.every(({ rollout_logp: sampled }) => !sampled) &&
-      h("p", "These came without ", code("rollout_logp"), ", so there is no log-ratio to colour."),
+    lacksSampler(responses) &&
+      h("p", "These came without ", code("rollout_logp"), ", so there is no mismatch to colour or diagnose."),
   ];
 }
+
+export const lacksSampler = (responses) => responses.every((each) => !each.rollout_logp);

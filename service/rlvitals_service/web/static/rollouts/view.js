@@ -7,7 +7,7 @@ import { integer, plural } from "../format.js";
 import { coalesced } from "../tasks.js";
 import { diagnosisCards } from "./diagnosis.js";
 import { chosenOrder, filters } from "./filters.js";
-import { howToEnrich, howToSend, howToWiden } from "./help.js";
+import { howToEnrich, howToSend, howToWiden, lacksSampler } from "./help.js";
 import { responseCard } from "./response.js";
 import { groupQuery, reasonQuery, selection } from "./selection.js";
 import { legend } from "./shades.js";
@@ -16,7 +16,8 @@ const PAGE = 16;
 
 function responseList(onMore) {
   const [title, help, grid] = [h("div"), h("div.card.help"), h("div.responses")];
-  const head = h("div.listing", { hidden: true }, title, legend());
+  const shades = legend();
+  const head = h("div.listing", { hidden: true }, title, shades);
   const more = h("button.more", { hidden: true, onclick: onMore }, "Show more");
   // A sender need not number its responses, so only the whole content identifies one.
   const keys = new WeakMap();
@@ -42,6 +43,7 @@ function responseList(onMore) {
     const whole = isPartial && [" · ", h("a", { href }, "Show the groups that were kept whole")];
     fill(title, h("h2", count, isGroup && " kept of one prompt's group"), leave, whole);
     head.hidden = !responses.length;
+    shades.hidden = lacksSampler(responses);
     more.hidden = responses.length >= total;
     const hasSwitched = previous.size > 0 && isGroup !== grid.classList.contains("side-by-side");
     grid.classList.toggle("side-by-side", isGroup);
@@ -116,6 +118,9 @@ export function rolloutsView() {
     say(reply.failure);
     content.hidden = false;
     diagnosis.show(reply, scope.slice).catch((error) => say(error.message));
+    // With no gap to read, "Cause unknown" would seem to be said of the run's trouble.
+    const isUnknown = reply.findings.every(({ cause }) => cause === "unknown");
+    diagnosis.element.hidden = isUnknown && responses.length > 0 && lacksSampler(responses);
     list.show(responses, total, !!group);
     if (responses.length) list.explain(howToEnrich(responses));
     else list.explain(stored.roles.length ? howToWiden(found) : howToSend());

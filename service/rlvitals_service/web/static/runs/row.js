@@ -74,7 +74,7 @@ function explanation({ run, error, alert, health, health_reason }) {
   const isQuoted = error == null || alert?.message.includes(error);
   const raised = !isQuoted && h("div", `It raised ${error}`);
   if (!alert) return raised || (!["healthy", "finished"].includes(health) && health_reason);
-  const href = freshLink({ run, alert: alert.id });
+  const href = freshLink({ run, alert: alert.id, incident: true });
   const more = alert.others > 0 && h("small", ` and ${plural(alert.others, "more alert")}`);
   return [raised, h("a", { href, "data-key": alert.id }, alert.message), more];
 }

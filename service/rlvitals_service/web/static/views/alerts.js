@@ -53,9 +53,10 @@ function wording({ id, message, cause }) {
   return isDiagnosedBelow ? beforeCause(message, cause) : message;
 }
 
+const stands = (alert) => alert.state === "firing" || alert.resolution === "finished";
+
 function item(alert, actions) {
-  const [isFiring, isOpen] = [alert.state === "firing", alert.id === view().alert];
-  const stands = isFiring || alert.resolution === "finished";
+  const isOpen = alert.id === view().alert;
   const hasSymptoms = data.alerts.some((a) => a.incident === alert.incident && a.id !== alert.id);
   const facts = [
     alert.leads && hasSymptoms && "likeliest cause",
@@ -78,7 +79,7 @@ function item(alert, actions) {
   return h(
     "li.alert",
     { "data-key": alert.id, "aria-current": isOpen && "true" },
-    pill(stands ? alert.severity : "idle", stands ? alert.severity : "resolved"),
+    stands(alert) ? pill(alert.severity, alert.severity) : pill("idle", "resolved"),
     h(
       "div",
       h("p", wording(alert)),
@@ -96,9 +97,10 @@ function item(alert, actions) {
 
 const needsAttention = (alert) => alert.state === "firing" && !alert.acknowledged && !isMuted(alert);
 
-/** The alerts to leave unfolded. Among several runs, each run gets only its first. */
+/** The alerts to leave unfolded. Among several runs, each run gets its first that still stands. */
 function foremost(alerts) {
-  const isFirstOfRun = (alert) => alerts.find(({ run }) => run === alert.run) === alert;
+  const current = alerts.filter(stands);
+  const isFirstOfRun = (alert) => current.find(({ run }) => run === alert.run) === alert;
   return (data.runs.length > 1 ? alerts.filter(isFirstOfRun) : alerts).slice(0, MAX_OPEN);
 }
 

@@ -43,11 +43,10 @@ function differenceTables(headings, differences, fold) {
   ];
 }
 
-function relaunchTitle({ role, attempt, first_step: step }) {
-  const facts = [role !== "trainer" && role, `attempt ${attempt}`];
+function relaunchTitle({ role, first_step: step }) {
   return [
     step == null ? "Relaunch " : `Relaunch from step ${integer(step)} `,
-    h("small", facts.filter(Boolean).join(" · ")),
+    role !== "trainer" && h("small", role),
   ];
 }
 

@@ -1,4 +1,4 @@
-// Every metric of the runs in view: the headline four, then the rest by group.
+// Every metric of the runs in view: the vitals, then the rest by group.
 
 import { linkWithin, view } from "../address.js";
 import { fetchLines, lineFigure } from "../charts/lines.js";
@@ -10,6 +10,7 @@ import { lineColor } from "../theme.js";
 import { searchBox } from "./controls.js";
 
 const HEADLINE_GROUP = "Vitals";
+const VITALS = ["reward", ...HEADLINE, "entropy"];
 const GROUPS = [
   HEADLINE_GROUP,
   "Rejection",
@@ -24,7 +25,7 @@ const familyOf = ({ role }) => (MAIN_ROLES.includes(role) ? null : role);
 
 function groupOf(family, metric) {
   if (family != null) return `Role ${family}`;
-  if (HEADLINE.includes(metric)) return HEADLINE_GROUP;
+  if (VITALS.includes(metric)) return HEADLINE_GROUP;
   return describe(metric)?.group ?? (metric.match(/^[^/]+\//)?.[0] || "Other");
 }
 
@@ -82,7 +83,7 @@ function listed() {
     (a, b) =>
       place(GROUPS, a.group) - place(GROUPS, b.group) ||
       a.group.localeCompare(b.group) ||
-      place(HEADLINE, a.metric) - place(HEADLINE, b.metric) ||
+      place(VITALS, a.metric) - place(VITALS, b.metric) ||
       a.metric.localeCompare(b.metric),
   );
 }

@@ -38,7 +38,7 @@ function tabLinks(run) {
   const metric = HEADLINE.find((name) => roleWith(run, name)) ?? run.roles[0].metrics[0];
   const to = (parameters) =>
     linkWithin(run.run, { ...parameters, ...(rollouts && { from: null, to: null }) });
-  const told = alert ?? latestIncident(run);
+  const told = alert ?? [run, ...data.runs].map(latestIncident).find((id) => id != null);
   return {
     Metrics: to({}),
     Incident: told != null && to({ alert: told, incident: true, from: null, to: null }),
