@@ -19,7 +19,7 @@ def test_it_stacks_the_phases_and_follows_the_run(tab, sidecar, run):
     assert tab.plot("Tokens per second", "data[0].y") == [80]
     rows = tab.card("Phases").locator("tbody tr")
     expect(rows.nth(0).locator("td")).to_have_text(
-        ["generate", "15 s", "60%", "rank 1 20 s, others 10 s"]
+        ["generate", "15 s", "60%", "rank 1: 20 s, others 10 s"]
     )
     expect(rows.nth(1)).to_contain_text(NAME)
     push(1)

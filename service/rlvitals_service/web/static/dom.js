@@ -85,3 +85,13 @@ export function table(headings, rows) {
   );
   return h("div.scroll", h("table", head, h("tbody", rows)));
 }
+
+/** A table too wide for a phone. There each row is a block, whose cells repeat their headings. */
+export function stackingTable(headings, rows) {
+  const element = table(headings, rows);
+  const textOf = (cell) => [...cell.childNodes].map((node) => node.textContent).join(", ");
+  const labels = [...element.querySelectorAll("th")].map(textOf);
+  for (const cell of element.querySelectorAll("td")) cell.dataset.label = labels[cell.cellIndex];
+  element.classList.add("stacking");
+  return element;
+}

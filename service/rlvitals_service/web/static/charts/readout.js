@@ -3,6 +3,7 @@
 import { view } from "../address.js";
 import { fill, h } from "../dom.js";
 import { formatOf, integer, steps } from "../format.js";
+import { shortened } from "../names.js";
 import { coversSeveralSteps, firstStep, nearest } from "./points.js";
 import { ROUNDING } from "./scale.js";
 
@@ -34,6 +35,7 @@ function remarks(line, point, format, isOnlyLine) {
 /** Make the function that writes each line's value at a step, or its latest for null. */
 export function readoutWriter(lines, digits) {
   const someArePooled = lines.some((line) => line.pooled);
+  const labels = shortened(lines.map((line) => line.label ?? ""));
 
   function entry(line, point, sharesSteps) {
     const format = (value) => formatOf(line.metric)(value, digits);
@@ -44,10 +46,11 @@ export function readoutWriter(lines, digits) {
     ];
     const key = line.label != null && [
       h("i", { style: `background: var(--${line.color})` }),
-      line.label,
+      h("span.label", { title: line.label }, labels[lines.indexOf(line)]),
     ];
     const tag = line.isSuspect ? "span.entry.suspect" : "span.entry";
-    return h(tag, key, h("b", format(point.mean)), h("small", extras.filter(Boolean).join(" · ")));
+    const value = h("span.keyed", key, h("b", format(point.mean)));
+    return h(tag, value, h("small", extras.filter(Boolean).join(" · ")));
   }
 
   return (element, step) => {

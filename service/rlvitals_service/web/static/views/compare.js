@@ -2,10 +2,11 @@
 
 import { freshLink, link, linkWithin, view } from "../address.js";
 import { data, runNamed } from "../data.js";
-import { fill, h, table } from "../dom.js";
+import { fill, h, stackingTable } from "../dom.js";
 import { fetched } from "../fetched.js";
 import { formatOf, integer, plural, steps } from "../format.js";
 import { pill, verdict, worstFirst } from "../health.js";
+import { shortened, withSharedWordsMuted } from "../names.js";
 import { lineColor } from "../theme.js";
 
 const MAX_SETTING_COLUMNS = 3;
@@ -63,11 +64,15 @@ function partingColumn({ runs, partings }) {
 }
 
 function settingColumn({ configured }, { key, values }) {
-  const cell = (name) =>
-    configured.includes(name)
-      ? h("span.setting", settingValue(values[configured.indexOf(name)]))
-      : "–";
-  return [h("span", { title: key }, key), cell];
+  const given = values.filter((text) => text != null);
+  const short = shortened(given);
+  function cell(name) {
+    if (!configured.includes(name)) return "–";
+    const text = values[configured.indexOf(name)];
+    return h("span.setting", { title: text }, settingValue(short[given.indexOf(text)]));
+  }
+  const parts = key.split(/(?<=\.)/).map((part) => [part, h("wbr")]);
+  return [h("span", parts), cell];
 }
 
 const settingsThatDiffer = (found) => found.differences.filter((each) => !each.incidental);
@@ -84,7 +89,8 @@ function columnsOf(found) {
 
 function row(run, columns) {
   const { tone, word, reason } = verdict(run);
-  const name = h("a", { href: freshLink({ run: run.run }), title: "Open it alone" }, run.run);
+  const words = withSharedWordsMuted(run.run, data.runs.map((each) => each.run));
+  const name = h("a", { href: freshLink({ run: run.run }), title: "Open it alone" }, words);
   return h(
     "tr",
     { "data-key": run.run },
@@ -158,7 +164,7 @@ export function comparison() {
     const headings = ["Run", "Health", "Step", ...columns.map(([name]) => name), ""];
     fill(
       rows,
-      table(
+      stackingTable(
         headings,
         data.runs.map((run) => row(run, columns)),
       ),

@@ -2,9 +2,10 @@
 
 import { view } from "../address.js";
 import { data, runShown } from "../data.js";
-import { fill, h, table } from "../dom.js";
+import { fill, h, stackingTable, table } from "../dom.js";
 import { fetched } from "../fetched.js";
 import { integer, plural } from "../format.js";
+import { shortened } from "../names.js";
 import { differenceSummary, readComparison, runKey, settingValue } from "./compare.js";
 import { searchBox } from "./controls.js";
 
@@ -35,7 +36,7 @@ function differenceTables(headings, differences, fold) {
   const [main, incidental] = [false, true].map((wanted) =>
     found.filter((each) => each.incidental === wanted).map(({ key, values }) => row(key, values)),
   );
-  const tableOf = (rows) => table(["Setting", ...headings()], rows);
+  const tableOf = (rows) => stackingTable(["Setting", ...headings()], rows);
   const summary = h("summary", `Output folders and names: ${integer(incidental.length)}`);
   return [
     main.length > 0 && tableOf(main),
@@ -60,7 +61,7 @@ function settingsSection(run, { settings, tags }) {
   return section(
     "settings",
     [`Config of ${run} `, shown.length > 0 && h("small", plural(shown.length, "setting"))],
-    tags.length > 0 && h("p", "Tags: ", tags.map((tag) => [h("span.badge", tag), " "])),
+    tags.length > 0 && h("p", "Tags: ", tags.map((tag) => [h("span.badge.tag", tag), " "])),
     isCut && h("p", "This config was too large, so some of its settings were left out."),
     shown.length ? table(["Setting", "Value"], rows) : h("p", absent),
   );
@@ -78,7 +79,9 @@ export function configView() {
   });
 
   function differencesSection(found) {
-    const headings = () => found.configured.map((name) => [runKey(name), name]);
+    const short = shortened(found.configured);
+    const heading = (name, index) => h("span", { title: name }, runKey(name), short[index]);
+    const headings = () => found.configured.map(heading);
     const tables = differenceTables(headings, found.differences, fold("runs"));
     return section("differences", "What differs", h("p", differenceSummary(found)), tables);
   }

@@ -5,6 +5,7 @@ import { get } from "../api.js";
 import { data, runShown } from "../data.js";
 import { fill, h } from "../dom.js";
 import { pill, verdict } from "../health.js";
+import { shortened } from "../names.js";
 import { coalesced } from "../tasks.js";
 import { menu } from "./controls.js";
 
@@ -69,8 +70,9 @@ export function runPicker(isOfOneRun) {
 
   function render() {
     shown.element.hidden = !isOfOneRun || data.runs.length < 2 || view().alert != null;
+    const short = shortened(data.runs.map(({ run }) => run));
     shown.show(
-      data.runs.map(({ run }) => [run, run]),
+      data.runs.map(({ run }, index) => [run, short[index]]),
       runShown().run,
     );
   }

@@ -7,7 +7,7 @@ import { fetchSeries, lineFigure } from "../charts/lines.js";
 import { stepChart } from "../charts/steps.js";
 import { copyButton } from "../clipboard.js";
 import { alertsOf, MAIN_ROLES, runNamed } from "../data.js";
-import { arrange, fill, getOrCreate, h } from "../dom.js";
+import { arrange, fill, getOrCreate, h, stackingTable } from "../dom.js";
 import { integer, steps, titleOf } from "../format.js";
 import { pill } from "../health.js";
 import { coalesced } from "../tasks.js";
@@ -65,15 +65,14 @@ function nextSteps(story) {
 
 function figures({ periods, metrics }) {
   if (!periods.length) return null;
-  const column = ({ label, first, last }) => h("th", label, h("small", steps(first, last)));
+  const column = ({ label, first, last }) => [label, h("small", steps(first, last))];
   const row = (each) =>
     h(
       "tr",
       h("td", nameOf(each), !each.pooled && h("small", "not pooled")),
       each.figures.map((figure) => h("td", figure?.text ?? "–")),
     );
-  const head = h("thead", h("tr", h("th", "Metric"), periods.map(column)));
-  return section("Figures", h("div.scroll", h("table", head, h("tbody", metrics.map(row)))));
+  return section("Figures", stackingTable(["Metric", ...periods.map(column)], metrics.map(row)));
 }
 
 function narrative(story) {

@@ -4,9 +4,10 @@ import { change, view } from "../address.js";
 import { get } from "../api.js";
 import { badge, card } from "../charts/card.js";
 import { axis } from "../charts/plot.js";
+import { valueAxis } from "../charts/scale.js";
 import { stepChart } from "../charts/steps.js";
 import { data } from "../data.js";
-import { arrange, fill, getOrCreate, h, table } from "../dom.js";
+import { arrange, fill, getOrCreate, h, stackingTable } from "../dom.js";
 import { integer, number, percent, steps } from "../format.js";
 import { color, lineColor } from "../theme.js";
 import { stepRange } from "./controls.js";
@@ -30,13 +31,13 @@ function shadeOf({ name }) {
 }
 
 /** What both charts share. `entries` words a point, and its point is the latest with no cursor. */
-function figure(run, time, traces, entries) {
+function figure(run, time, traces, layout, entries) {
   const [{ from, to }, { points }] = [view(), time];
   const role = data.runs?.find((each) => each.run === run)?.roles.find((r) => r.role === time.role);
   const averaged = "Each bar or point is the mean of several steps. Zoom in to see single steps.";
   return {
     traces,
-    layout: { barmode: "stack", yaxis: axis({ rangemode: "tozero" }) },
+    layout,
     range: [from ?? points[0].first_step, to ?? points.at(-1).step],
     sources: role ? [{ run, role, metric: null }] : [],
     notes: [
@@ -47,7 +48,7 @@ function figure(run, time, traces, entries) {
       const holds = (point) => point.first_step <= step && step <= point.step;
       const point = step == null ? points.at(-1) : points.find(holds);
       const where = point ? steps(point.first_step, point.step) : steps(step, step);
-      fill(element, h("div.entries", entries(point)), h("span.where", where));
+      fill(element, h("span.entries", entries(point)), h("small.where", where));
     },
   };
 }
@@ -61,11 +62,14 @@ function phasesFigure(run, time) {
     width: points.map((point) => span(point) * (points.length > 60 ? 1 : 0.9)),
     marker: { color: shadeOf(phase) },
   }));
-  return figure(run, time, traces, (point) => [
+  const layout = { barmode: "stack", yaxis: axis({ rangemode: "tozero", tickformat: ",~r" }) };
+  return figure(run, time, traces, layout, (point) => [
     h("span.entry", "step", h("b", seconds(point?.seconds))),
-    phases.map((phase, index) =>
-      h("span.entry", swatch(shadeOf(phase)), nameOf(phase, phases), h("b", seconds(point?.phases[index]))),
-    ),
+    phases.map((phase, index) => {
+      const name = nameOf(phase, phases);
+      const key = [swatch(shadeOf(phase)), h("span.label", { title: name }, name)];
+      return h("span.entry", h("span.keyed", key, h("b", seconds(point?.phases[index]))));
+    }),
   ]);
 }
 
@@ -78,7 +82,8 @@ function tokensFigure(run, time) {
     y: time.points.map((point) => point.tokens_per_second),
     line: { color: color(lineColor(0)), width: 1.5 },
   };
-  return figure(run, time, [trace], (point) => [
+  const { layout } = valueAxis([0, ...trace.y.filter(Number.isFinite)], {});
+  return figure(run, time, [trace], layout, (point) => [
     h("span.entry", h("b", number(point?.tokens_per_second)), `${time.tokens} tokens`),
     h("span.entry", "overall", h("b", number(time.tokens_per_second))),
   ]);
@@ -88,7 +93,7 @@ function phaseRow(phase, { phases, rank_steps }) {
   const { slowest } = phase;
   const compared = slowest && [
     h(slowest.stands_out ? "b" : "span", `rank ${integer(slowest.rank)}`),
-    ` ${seconds(slowest.seconds)}, others ${seconds(slowest.others_seconds)}`,
+    `: ${seconds(slowest.seconds)}, others ${seconds(slowest.others_seconds)}`,
   ];
   return h(
     "tr",
@@ -114,7 +119,7 @@ function section(run) {
     const ranks = time.rank_steps ? [`Slowest, ${steps(...time.rank_steps)}`] : [];
     note(steps(time.points[0].first_step, time.points.at(-1).step));
     const rows = time.phases.map((phase) => phaseRow(phase, time));
-    fill(body, table(["Phase", "Per step", "Share", ...ranks], rows));
+    fill(body, stackingTable(["Phase", "Per step", "Share", ...ranks], rows));
   }
   const cards = [
     stepChart(
