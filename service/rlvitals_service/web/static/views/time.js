@@ -24,10 +24,12 @@ const centre = ({ first_step, step }) => (first_step + step) / 2;
 
 /** Each name's place among the colours, so that compared runs agree. */
 const places = new Map();
+/** The line colours that are easiest to tell apart where they touch. */
+const COLORS = [0, 1, 2, 3, 4, 9, 6, 7];
 function shadeOf({ name }) {
   if (name == null) return color("muted", 0.35);
   const place = getOrCreate(places, name, () => places.size);
-  return color(lineColor(place % 8), place % 16 < 8 ? 1 : 0.55);
+  return color(lineColor(COLORS[place % 8]), place % 16 < 8 ? 1 : 0.55);
 }
 
 /** What both charts share. `entries` words a point, and its point is the latest with no cursor. */
