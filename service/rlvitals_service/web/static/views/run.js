@@ -3,6 +3,7 @@
 import { link, linkWithin, view } from "../address.js";
 import { data, HEADLINE, roleWith, runShown } from "../data.js";
 import { fill, h } from "../dom.js";
+import { worstFirst } from "../health.js";
 import { rolloutsView } from "../rollouts/view.js";
 import { alertList } from "./alerts.js";
 import { banner } from "./banner.js";
@@ -38,7 +39,9 @@ function tabLinks(run) {
   const metric = HEADLINE.find((name) => roleWith(run, name)) ?? run.roles[0].metrics[0];
   const to = (parameters) =>
     linkWithin(run.run, { ...parameters, ...(rollouts && { from: null, to: null }) });
-  const told = alert ?? [run, ...data.runs].map(latestIncident).find((id) => id != null);
+  // Among several runs, the one that was chosen comes first, and then the one in most trouble.
+  const candidates = [...(view().of ? [run] : []), ...worstFirst(data.runs)];
+  const told = alert ?? candidates.map(latestIncident).find((id) => id != null);
   return {
     Metrics: to({}),
     Incident: told != null && to({ alert: told, incident: true, from: null, to: null }),
