@@ -81,7 +81,7 @@ def test_rollbacks_unfinished_steps_and_every_role_are_shown(tab, sidecar, run):
     assert tab.traces("a", "unfinished", "x") == [[3]]
     assert tab.plot("a", "layout.shapes.map(shape => shape.name)") == ["resumed 3"]
     assert (tab.traces("reward"), tab.traces("accuracy")) == ([[0.5]], [[0.7]])
-    expect(page.locator("h2")).to_have_text(["Rollouts", "Other", "Role eval"])
+    expect(page.locator("h2")).to_have_text(["Vitals", "Other", "Role eval"])
 
 
 def test_the_address_holds_the_view_and_the_download_follows_it(tab, sidecar, run):
