@@ -103,7 +103,7 @@ def test_names_with_html_stay_text(tab, sidecar, run):
     expect(page.locator("h3")).to_have_text(["k3", HTML, "k3", HTML])
     page.get_by_role("button", name="Compare with").click()
     page.get_by_role("dialog").get_by_text(run, exact=True).click()
-    expect(page.locator(".readout").first).to_contain_text(name)
+    expect(page.locator(".readout").first).to_contain_text(HTML)
     assert markup() == 0
     tab.open(sidecar, run=name, metric="k3")
     expect(tab.card(f"By {HTML}").locator(".readout")).to_contain_text(HTML)
