@@ -32,7 +32,8 @@ def test_an_alert_leads_to_its_suspect(tab, sidecar, run):
     break_rank_2(sidecar, run)
     page.get_by_role("link", name="Mask rate 2").click()
     [alert] = sidecar.alerts(run=run)
-    assert tab.address == {"run": [run], "alert": [str(alert["id"])]}
+    assert tab.address == {"run": [run], "alert": [str(alert["id"])], "incident": ["1"]}
+    page.locator(".tabs").get_by_role("link", name="Evidence").click()
     page.reload()  # As a notification's link does.
     expect(page.locator(".verdict strong")).to_have_text("Warning")
     expect(page.get_by_text("Suspect: rank 2")).to_be_visible()
