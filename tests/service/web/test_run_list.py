@@ -50,7 +50,7 @@ def test_trouble_comes_first_and_the_list_sorts_filters_and_gains_columns(tab, f
     expect(names).to_have_text(seeds(58, 59))
     page.get_by_role("button", name="Columns").click()
     page.get_by_label("note", exact=True).check()
-    page.get_by_label("k3", exact=True).uncheck()
+    page.get_by_role("checkbox", name="k3", exact=True).uncheck()
     page.reload()
     expect(page.locator(".setting")).to_have_text([MARKUP] * 2)
     assert tab.address == {
