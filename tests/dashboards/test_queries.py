@@ -12,7 +12,7 @@ from tests.support.needs import eventually
 from tests.support.prometheus import Prometheus, lint
 from tests.support.sidecar import Sidecar
 
-NOT_IN_THE_DEMO = {"ref_k3", "value_loss", "value_clipfrac"}
+NOT_IN_THE_DEMO = {"ref_k3", "value_loss", "value_clipfrac", "clipfrac_dual", "staleness"}
 ODD = "a\\d \"b\" 'c' (.*)|{é},<i>:$x/1"
 
 
