@@ -1,5 +1,6 @@
 """The demo's launch faults: its real training for three steps, on one rank and with no sidecar."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -33,9 +34,10 @@ def test_a_launch_fault_is_named_within_three_steps(tmp_path, monkeypatch, name,
         if isinstance(logged, Rollouts):
             store.upload(step, logged.responses()[::GROUP_SIZE][:20])
 
+    reporter = SimpleNamespace(log=log, end_step=lambda _: None, timer=lambda *_: nullcontext())
     try:
         with torch.random.fork_rng():
-            trainer = DemoTrainer(SimpleNamespace(log=log, end_step=lambda _: None))
+            trainer = DemoTrainer(reporter)
             for step in range(3):
                 trainer.train(step, fault.at(step, 0) if fault else Conditions())
         assert [alert.cause for alert in Watched(store).alerts()] == causes

@@ -18,6 +18,7 @@ from rlvitals_service.alerts import phrases
 from rlvitals_service.cli.options import AsJson, Token, Url, print_json
 from rlvitals_service.cli.runs import HEALTH_COLOURS, health_of, ranks
 
+_UNWRAPPED_WIDTH = 100_000
 _DEFAULT_COLUMNS = 2  # As many as fit in 80 characters.
 
 Json = dict[str, Any]
@@ -98,7 +99,8 @@ def _print(found: Json, columns: list[str]) -> None:
             *(Text(plain(_cell(run, name))) for name in columns),
             "imported" if run.get("imported") else heard,
         )
-    console = Console()
+    # In a pipe, each run keeps to one line, so that grep finds its whole name.
+    console = Console(width=None if sys.stdout.isatty() else _UNWRAPPED_WIDTH)
     console.print(table)
     if (more := found.get("total", 0) - len(found["runs"])) > 0:
         console.print(Text(f"and {more:,} more", "dim"))

@@ -21,8 +21,9 @@ def test_it_works_behind_a_path_prefix_even_without_the_slash(proxy, tab, sideca
     sidecar.step(run, 1, {"a": 2})
     tab.wait_for_lines("a", [1, 2])
     tab.page.get_by_role("link", name="rlvitals").click()
-    expect(tab.page.get_by_role("link", name=run)).to_be_visible()
     expect(tab.page).to_have_url(f"{proxy}/")
+    tab.page.get_by_role("searchbox", name="Search runs").fill(run)  # Other tests' runs fill pages.
+    expect(tab.page.get_by_role("link", name=run)).to_be_visible()
 
 
 def test_it_welcomes_then_follows_a_run_through_a_restart(new_sidecar, tab):

@@ -76,4 +76,4 @@ def test_a_selection_follows_its_row(tab, sidecar, run):
     samples.select_text()
     report(1, "worse")
     expect(samples).to_have_text(["worse", "bad"])
-    assert page.evaluate("getSelection().toString()") == "bad"
+    assert page.evaluate("getSelection().toString()").strip() == "bad"
