@@ -98,6 +98,8 @@ export function listenForGestures(frame, chart) {
     const range = dragged(event);
     release();
     if (range) zoom(range);
+    // A browser may take a tap just after a quick drag as stopping a fling, and send no click.
+    else if (isTouch) point(event);
   });
   on("pointercancel", release); // The finger is scrolling the page.
   // A tap's cursor stays after the finger has left. The click comes after another chart's blur.
