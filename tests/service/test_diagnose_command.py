@@ -270,7 +270,7 @@ def test_the_alert_and_the_api_quote_the_setting_of_the_launch_that_they_judge(s
             assert reporter.flush(60)
         eventually(lambda: sidecar.get("/v1/diagnosis", run=run)["last_step"] == step)  # noqa: B023
         if attempt == 1:
-            alert = eventually(lambda: sidecar.alerts(run=run))[0]
+            (alert,) = eventually(lambda: sidecar.alerts(run=run))
             assert "The run's config has `sampling.temperature=0.7`." in alert["message"]
     first, second = (sidecar.get("/v1/diagnosis", run=run, attempt=each) for each in (1, 2))
     assert first["findings"][0]["settings"] == {"sampling.temperature": 0.7}

@@ -49,6 +49,7 @@ class DiagnosisHistory(msgspec.Struct):
         was_healthy: Some block has found nothing at all.
         launch_k3: The k3 of the launch's first block.
         from_launch: The kinds of cause that every block since the first has found.
+        alerted_cause: The cause that the launch's alert names, unless that has recovered.
     """
 
     attempt: int
@@ -61,6 +62,7 @@ class DiagnosisHistory(msgspec.Struct):
     was_healthy: bool = False
     launch_k3: float | None = None
     from_launch: list[str] = []
+    alerted_cause: str | None = None
 
     def add(self, position: int, step: int, responses: int, tokens: int) -> bool:
         """Take in a sample. Return whether it is time to diagnose `block`."""

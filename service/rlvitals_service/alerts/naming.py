@@ -45,7 +45,7 @@ class CauseNamer:
                 self._incidents.watch(each).cause_tries += 1
                 self._name(tx, each)
         if is_on and (found := self._diagnoser.take(tx, arrival, history)):
-            self._judge(tx, rule, arrival, history, *found, now)
+            self._judge(tx, rule, arrival, history, *found, now, sender.closed)
 
     def explain(self, tx: Transaction, alert: Alert, now: float) -> None:
         """Name the cause of an alert that has just been raised, or judged afresh."""
@@ -114,16 +114,21 @@ class CauseNamer:
         verdict: SampleVerdict,
         steps: list[int],
         now: float,
+        has_closed: bool,
     ) -> None:
         alert = self._incidents.firing(arrival.role).get(rule.name)
         confirmed = [each for each in verdict.causes if history.is_confirmed(each.cause)]
         if not confirmed:
             if alert and history.calm_blocks >= CALM_BLOCKS:
                 self._lifecycle.update(alert, AlertUpdate("recovered"), now, max(steps))
+                history.alerted_cause = None
             return
         # A fault comes before what may be normal, and the alert keeps its cause while that lasts.
         held = alert.cause if alert and not history.is_launching else None
         named = min(confirmed, key=lambda c: (c.cause in AMBIGUOUS_CAUSES, c.cause != held))
+        if alert is None and has_closed and named.cause == history.alerted_cause:
+            return  # These rollouts came late, and their alert has already ended with the run.
+        history.alerted_cause = named.cause
         others = [a for a in self._incidents.alerts() if a.state == "firing" and a is not alert]
         k3_is_bad = self._diagnoser.k3_is_bad(others, verdict.k3, history)
         said = rule.explain(verdict, named, history, steps, k3_is_bad)

@@ -72,6 +72,16 @@ def test_a_launch_fault_is_named_within_three_steps(run, count):
     assert "cause: temperature" in headline(run.notifications[-1])
 
 
+def test_rollouts_that_come_after_the_run_has_finished_do_not_repeat_its_alert(store):
+    run = Run(store)
+    run.train(3, temperature=0.7)
+    store.push(closed=True)
+    for step in range(3, 7):
+        run.alerter.check_liveness()
+        store.upload(step, sample(run.draws, temperature=0.7))
+        assert [alert.resolution for alert in run.of("mismatch")] == ["finished"]
+
+
 def test_the_sampler_that_a_fault_is_confined_to_is_the_suspect(store):
     run = Run(store)
     for step in range(3):
