@@ -61,6 +61,15 @@ def test_files_are_compressed_and_cached(sidecar, name):
     assert sidecar.request("GET", f"/static/{name}", headers=cached).status == 304
 
 
+def test_a_second_visit_takes_the_pages_own_files_from_the_cache(tab, sidecar):
+    page = tab.open(sidecar)
+    page.goto(f"{sidecar.url}/?search=again")
+    sizes = page.evaluate("""() => performance.getEntriesByType("resource")
+        .filter((each) => /[.](js|css)$/.test(each.name)).map((each) => each.transferSize)""")
+    assert len(sizes) > 10
+    assert set(sizes) == {0}
+
+
 def test_the_policy_stops_a_script_that_is_not_the_pages_own(tab, sidecar):
     page = tab.open(sidecar)
     tab.expected.append("Content Security Policy")
@@ -91,4 +100,4 @@ def test_no_module_waits_for_the_one_that_imports_it(tab, sidecar):
         "**/app.js", lambda route: route.fulfill(body="", content_type="text/javascript")
     )
     page = tab.open(sidecar)
-    eventually(lambda: page.title() and f"{sidecar.url}/static/charts/marks.js" in tab.requests)
+    eventually(lambda: page.title() and any(url.endswith("/marks.js") for url in tab.requests))
