@@ -1,5 +1,7 @@
 """Alerts from rollouts, which are really sampled from made-up distributions."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -75,6 +77,7 @@ def test_a_launch_fault_is_named_within_three_steps(run, count):
 def test_rollouts_that_come_after_the_run_has_finished_do_not_repeat_its_alert(store):
     run = Run(store)
     run.train(3, temperature=0.7)
+    store.now = time.time()
     store.push(closed=True)
     for step in range(3, 7):
         run.alerter.check_liveness()
