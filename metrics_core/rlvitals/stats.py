@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from rlvitals import catalog
+from rlvitals.devices.results import DeviceResult, start_copy
 from rlvitals.readings import Readings, pool
 from rlvitals.summary import Summary
 
@@ -14,14 +15,17 @@ _LABEL_BYTES = 128  # Per sequence, roughly.
 
 
 class Measurement(Protocol):
-    """What one call measured. It owns its tensors and shares none with the caller."""
+    """What one call measured. It owns its tensors and shares none with the caller.
+
+    One that reads from a device also has `results`: all its `DeviceResult`s, for one copy to bring.
+    """
 
     @property
     def nbytes(self) -> int:
         """The memory that it keeps alive, roughly."""
 
     def read(self) -> Readings:
-        """Copy to the host and finish the arithmetic. Any thread may call this, repeatedly."""
+        """Wait for the device and finish the arithmetic. Any thread may call this, repeatedly."""
 
 
 class HostMeasurement(NamedTuple):
@@ -50,6 +54,10 @@ class Labellable(ABC):
     @property
     @abstractmethod
     def nbytes(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def results(self) -> Sequence[DeviceResult]: ...
 
     @abstractmethod
     def copy_labels(self, slices: Mapping[str, Any], ids: Any) -> Any:
@@ -108,6 +116,7 @@ class Stats:
 
     def summaries(self) -> dict[str, Summary]:
         """Return each metric's pooled summary. This is the only call that waits for the device."""
+        start_copy(device_results(self))
         return catalog.with_derived(read(self).stats)
 
 
@@ -141,6 +150,10 @@ class _Labelled(NamedTuple):
     def nbytes(self) -> int:
         return self.measurement.nbytes + _LABEL_BYTES * (self.measurement.sequences or 0)
 
+    @property
+    def results(self) -> Sequence[DeviceResult]:
+        return (*self.measurement.results, *self.labels.results)
+
     def read(self) -> Readings:
         return self.measurement.read(self.labels)
 
@@ -148,6 +161,11 @@ class _Labelled(NamedTuple):
 def read(stats: Stats) -> Readings:
     """Bring `stats` to the host, without the metrics that are derived after pooling."""
     return pool([each.read() for each in stats._measurements])
+
+
+def device_results(stats: Stats) -> list[DeviceResult]:
+    """All that reading `stats` needs from a device."""
+    return [result for each in stats._measurements for result in getattr(each, "results", ())]
 
 
 def nbytes(stats: Stats) -> int:

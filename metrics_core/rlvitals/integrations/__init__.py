@@ -8,5 +8,4 @@ There is a package for each trainer, and all of them are built from the same par
 - `micro_batch` defines the token metrics. A trainer only fills a `MicroBatch` with its tensors.
 - `own_log` passes on the scalars that a trainer logs itself.
 - `training` ends a run with its trainer's loop, or with its exception.
-- `offloading` has the reporter for trainers that unmap their GPU memory between steps.
 """

@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from rlvitals.catalog import LAG_LABEL
+from rlvitals.devices.results import DeviceResult
 from rlvitals.readings import Readings
-from rlvitals.stats import Stats, nbytes, read
+from rlvitals.stats import Stats, device_results, nbytes, read
 from rlvitals.summary import Summary
 from rlvitals.tensors.correction import weight_stats
 from rlvitals.tensors.engine.layouts import Offsets
@@ -159,6 +160,10 @@ class _TokenMetricsOnly(NamedTuple):
     @property
     def nbytes(self) -> int:
         return nbytes(self.stats)
+
+    @property
+    def results(self) -> list[DeviceResult]:
+        return device_results(self.stats)
 
     def read(self) -> Readings:
         summaries = read(self.stats).stats

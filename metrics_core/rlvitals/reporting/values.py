@@ -1,7 +1,7 @@
 """Values from the training loop, taken in two stages so that logging never waits for a device.
 
-`snapshot` makes a cheap private copy on the training thread. `to_python` turns that copy into
-Python's own types on the reporter's thread.
+`snapshot` makes a cheap private copy on the training thread, and starts what is on a device on its
+way to the host. `to_python` turns that copy into Python's own types on the reporter's thread.
 
 Neither torch nor NumPy is imported: a caller who holds their values has loaded them already.
 """
@@ -12,8 +12,9 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from rlvitals import wire
+from rlvitals.devices.results import DeviceResult, in_numpy_dtype, start_copy
 from rlvitals.dtensors import whole_tensor
-from rlvitals.stats import Stats, nbytes
+from rlvitals.stats import Stats, device_results, nbytes
 from rlvitals.summary import Summary
 
 IMMUTABLE = {float, int, bool, str, type(None), Summary}
@@ -32,16 +33,10 @@ class _Unusable(NamedTuple):
     problem: str
 
 
-class _CopiedTensor(NamedTuple):
-    """A one-element tensor. `ready` is the CUDA event after which it may be read, or None."""
-
-    tensor: Any
-    ready: Any
-
-
 def snapshot_stats(stats: Any) -> tuple[Any, int]:
     """Copy what `log` was given, and say roughly how many bytes the copy keeps alive."""
     if isinstance(stats, Stats):
+        start_copy(device_results(stats))
         return stats, nbytes(stats)
     if type(stats) is dict:
         # The two common shapes, a dict of numbers and a dict of flat dicts, are checked and copied
@@ -59,27 +54,38 @@ def snapshot_stats(stats: Any) -> tuple[Any, int]:
     return copy, _OBJECT_BYTES * len(copy) if type(copy) is dict else 0
 
 
-def snapshot(value: Any, depth: int = 0) -> Any:
-    """Copy `value` so that the caller may change it, without waiting for a device or raising."""
+def snapshot(value: Any) -> Any:
+    """Copy `value` so that the caller may change it, without waiting for CUDA or raising."""
+    if type(value) in IMMUTABLE:
+        return value
+    results: list[DeviceResult] = []
+    copy = _snapshot(value, 0, results)
+    if results:
+        start_copy(results)
+    return copy
+
+
+def _snapshot(value: Any, depth: int, results: list[DeviceResult]) -> Any:
+    """A tensor on a device is added to `results`, and is not private until they are copied."""
     kind = type(value)
     if kind in IMMUTABLE:
         return value
     try:
         if kind is not dict and not isinstance(value, Mapping):
-            return _snapshot_scalar(value)
+            return _snapshot_scalar(value, results)
         if kind is dict and IMMUTABLE.issuperset(map(type, value.values())):
             return value.copy()
         if depth == _MAX_DEPTH:
             return _Unusable("it is nested too deeply.")
-        return {key: snapshot(item, depth + 1) for key, item in value.items()}
+        return {key: _snapshot(item, depth + 1, results) for key, item in value.items()}
     except Exception as error:
         return _Unusable(f"it could not be copied ({error}).")
 
 
-def _snapshot_scalar(value: Any) -> Any:
+def _snapshot_scalar(value: Any, results: list[DeviceResult]) -> Any:
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if torch and isinstance(value, torch.Tensor):
-        return _snapshot_tensor(torch, value) if value.numel() == 1 else _not_scalar(value)
+        return _snapshot_tensor(value, results) if value.numel() == 1 else _not_scalar(value)
     if numpy and isinstance(value, numpy.number | numpy.bool_):
         IMMUTABLE.add(type(value))
         return value
@@ -92,14 +98,15 @@ def _snapshot_scalar(value: Any) -> Any:
     return _Unusable(f"it is a {type(value).__name__}. Log a number, or a dict with sum and count.")
 
 
-def _snapshot_tensor(torch: Any, tensor: Any) -> _CopiedTensor | _Unusable:
+def _snapshot_tensor(tensor: Any, results: list[DeviceResult]) -> Any:
     try:
-        copy = whole_tensor("it", tensor.detach()).clone()
+        tensor = whole_tensor("it", tensor.detach())
     except TypeError as error:
         return _Unusable(str(error))
-    # The thread that reads the copy is not on the stream that fills it.
-    ready = torch.cuda.current_stream(copy.device).record_event() if copy.is_cuda else None
-    return _CopiedTensor(copy, ready)
+    if tensor.is_cpu:
+        return tensor.clone()
+    results.append(DeviceResult(in_numpy_dtype(tensor)))
+    return results[-1]
 
 
 def _not_scalar(array: Any) -> _Unusable:
@@ -110,10 +117,8 @@ def to_python(value: Any) -> Any:
     """Turn a snapshot into Python's own types. This may wait for a device, and may raise."""
     if isinstance(value, _Unusable):
         raise ValueError(value.problem)
-    if isinstance(value, _CopiedTensor):
-        if value.ready is not None:
-            value.ready.synchronize()
-        return value.tensor.item()
+    if isinstance(value, DeviceResult):
+        return value.to_host()[0].item()
     if isinstance(value, dict):
         return {key: to_python(item) for key, item in value.items()}
     return value.item() if hasattr(value, "item") else value

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from rlvitals import wire
 from rlvitals.catalog import LENGTH_LABEL
+from rlvitals.devices.results import start_copy
 from rlvitals.readings import Readings
 from rlvitals.rollouts.copies import ArrayCopy, ColumnCopy, copy_sequences
 from rlvitals.rollouts.layout import BatchLayout
@@ -96,6 +97,13 @@ class Rollouts:
             if column is not None
         }
         self._loops: NDArray[np.bool_] | None = None
+
+        copies = layout.copies()
+        for arrays in self._per_token, self._per_sequence, self._rewards:
+            copies += arrays.values()
+        for column in (*self._labels.values(), *self._columns.values()):
+            copies += column.copies
+        start_copy([result for each in copies for result in each.results])
 
     def __len__(self) -> int:
         return self._layout.sequences

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rlvitals.devices.placement import to_device, widest_float
+from rlvitals.devices.results import DeviceResult, in_numpy_dtype
 from rlvitals.dtensors import whole_tensor
 from rlvitals.stats import is_per_sequence
 
@@ -19,33 +21,27 @@ def is_tensor(value: object) -> bool:
 
 
 class ArrayCopy:
-    """An array or tensor that nobody else holds. Only `read` waits for its device."""
+    """An array or tensor that nobody else holds. Only `read` waits for its device.
+
+    Attributes:
+        results: What `start_copy` must be given, if it is on a device.
+    """
 
     def __init__(self, data: Any) -> None:
         self.shape: tuple[int, ...] = tuple(data.shape)
         self.nbytes: int = data.nbytes
-        self._ready = None
-        if is_tensor(data) and data.device.type == "cpu":
+        if is_tensor(data) and data.is_cpu:
             data = data.numpy()
-        elif is_tensor(data):
-            # The reader's thread has a stream of its own, which does not wait for this one.
-            backend = getattr(sys.modules["torch"], data.device.type, None)
-            if backend and hasattr(backend, "current_stream"):
-                self._ready = backend.current_stream(data.device).record_event()
-        self._data = data
+        self.results = [DeviceResult(data)] if is_tensor(data) else []
+        self._array = None if self.results else data
 
     @property
     def is_on_host(self) -> bool:
-        return isinstance(self._data, np.ndarray)
+        return not self.results
 
     def read(self) -> NDArray[Any]:
-        """The values, which must not be changed. Their memory on the device is freed."""
-        data = self._data
-        if not isinstance(data, np.ndarray):
-            if self._ready is not None:
-                self._ready.synchronize()
-            self._data = data = data.cpu().numpy()
-        return np.asarray(data)
+        """The values, which must not be changed."""
+        return np.asarray(self.results[0].to_host()[0] if self.results else self._array)
 
     def __reduce__(self) -> tuple[type[ArrayCopy], tuple[Any, ...]]:
         """Pickle as an array, so that a process without the device can load it."""
@@ -97,10 +93,8 @@ def _converted(name: str, value: Any, dtype: str) -> Any:
     """A contiguous copy, on the device where `value` is."""
     if is_tensor(value):
         value = whole_tensor(name, value)
-        torch = sys.modules["torch"]
-        return value.detach().to(
-            getattr(torch, dtype), copy=True, memory_format=torch.contiguous_format
-        )
+        contiguous = sys.modules["torch"].contiguous_format
+        return value.detach().to(_torch_dtype(dtype, value), copy=True, memory_format=contiguous)
     try:
         array = np.asarray(value)
         if array.dtype.kind in "biufO":
@@ -112,6 +106,10 @@ def _converted(name: str, value: Any, dtype: str) -> Any:
         f"{name} is a {type(value).__name__} that does not hold one number at each place. "
         "Pass a tensor, an array, a list of numbers, or a list of those for each sequence."
     )
+
+
+def _torch_dtype(name: str, like: Any) -> Any:
+    return widest_float(like.device) if name == "float64" else getattr(sys.modules["torch"], name)
 
 
 def _numbers(name: str, values: Sequence[Any], dtype: str) -> Any:
@@ -138,9 +136,9 @@ def _joined(name: str, parts: Sequence[Any], dtype: str) -> Any:
     devices = {each.device for each in tensors}
     if len(tensors) < len(parts) or len(devices) > 1:
         device = max(devices, key=lambda each: each.type != "cpu")
-        copies = [torch.as_tensor(_converted(name, each, dtype)) for each in parts]
-        parts = [each.to(device, non_blocking=True) for each in copies]
-    return torch.cat([each.detach() for each in parts]).to(getattr(torch, dtype))
+        copies = [each if is_tensor(each) else torch.from_numpy(each) for each in parts]
+        parts = [to_device(_converted(name, each, dtype), device) for each in copies]
+    return torch.cat([each.detach() for each in parts]).to(_torch_dtype(dtype, parts[0]))
 
 
 class ColumnCopy:
@@ -164,6 +162,7 @@ class ColumnCopy:
             )
         items = self._items if isinstance(self._items, list) else [self._items]
         self.nbytes = sum(map(_item_bytes, items))
+        self.copies = [each for each in items if type(each) is ArrayCopy]
 
     def read(self) -> list[Any]:
         """Python's own values. An item that was an array of several numbers is a list."""
@@ -198,9 +197,7 @@ def _copy_item(item: Any) -> Any:
     if isinstance(item, str):
         return item
     if is_tensor(item):
-        # NumPy has no bfloat16.
-        is_short = item.is_floating_point() and item.element_size() < 4
-        return ArrayCopy(item.detach().float() if is_short else item.detach().clone())
+        return ArrayCopy(in_numpy_dtype(item.detach()).clone())
     if isinstance(item, np.ndarray | np.generic):
         return ArrayCopy(np.array(item))
     if isinstance(item, list) and item and isinstance(item[0], Mapping):

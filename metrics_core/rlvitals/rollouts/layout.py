@@ -35,6 +35,10 @@ class BatchLayout:
         if self._offsets.is_on_host:
             self.offsets()
 
+    def copies(self) -> list[ArrayCopy]:
+        """All that `offsets` reads."""
+        return [self._offsets, *[each.offsets for each in self._unchecked if each.offsets]]
+
     def offsets(self) -> NDArray[np.int64]:
         """0, and then the end of each sequence. This may wait for a device."""
         offsets = self._offsets.read()

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlvitals.devices.placement import to_device, widest_float
 from rlvitals.stats import Stats
 from rlvitals.tensors.engine.groups import Groups, group_index, group_maxima, group_sums
-from rlvitals.tensors.engine.layouts import moved, unpack
+from rlvitals.tensors.engine.layouts import unpack
 from rlvitals.tensors.engine.metrics.rewards import RewardStats
-from rlvitals.tensors.engine.operators import widest_float
 
 _ESTIMATORS = ("grpo", "dr_grpo", "rloo")
 
@@ -80,7 +80,7 @@ def group_advantages(
     if valid is not None:
         flags = _column("valid", valid, len(given))
         flags = flags.bool() & ~flags.isnan()
-        is_valid &= moved(flags, given.device)
+        is_valid &= to_device(flags, given.device)
 
     last_rows = counted = None
     if episodes is not None:

@@ -7,8 +7,9 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from rlvitals.devices.placement import widest_float
 from rlvitals.dtensors import whole_tensor
-from rlvitals.tensors.engine.operators import precision, widest_float
+from rlvitals.tensors.engine.operators import precision
 
 _CPU_CHUNK = 2**19
 _DEVICE_CHUNK = 2**22

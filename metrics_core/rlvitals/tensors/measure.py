@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
+from rlvitals.devices.placement import to_device, widest_float
 from rlvitals.stats import Stats
-from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, Unpacked, moved, unpack
+from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, Unpacked, unpack
 from rlvitals.tensors.engine.measurements import KernelStats, TensorMeasurement, run_kernel
 from rlvitals.tensors.engine.metrics.given import Observations, as_given
-from rlvitals.tensors.engine.operators import widest_float
 from rlvitals.wire import MAX_NAME_LENGTH
 
 _MAX_SEQUENCES = 2**14
@@ -41,7 +41,7 @@ def measure(
     if flags.data.is_cpu:  # Follow the values, because bringing them here would wait for them.
         for value in unpacked:
             if value.data.ndim and not value.data.is_cpu:
-                flags = flags._replace(data=moved(flags.data, value.data.device))
+                flags = flags._replace(data=to_device(flags.data, value.data.device))
                 break
     grid = Grid(flags, flags, cu_seqlens)
     return Stats(*[_masked(value, grid) for value in unpacked])

@@ -94,7 +94,7 @@ def expected(step, rejecting=True):
     [
         ("fsdp:d1", {"watches": 2}),
         ("fsdp:d2t2", {}),
-        ("fsdp:d1c2", {"env": {"TMS_INIT_ENABLE": "1"}}),
+        ("fsdp:d1c2", {}),
     ],
     ids=str,
 )
@@ -125,12 +125,6 @@ def test_it_adds_no_host_sync(launch, sidecar, run, options):
     watched, _ = launch(via=host_syncs, **options)
     assert watched == launch(via=host_syncs, watches=0, **options)[0]
     assert len(sidecar.points(run, "approxkl")) == len(sidecar.points(run, "k3")) == 2
-
-
-def test_with_offloading_it_does_read_on_the_training_thread(launch):
-    options = REJECT | {"via": host_syncs, "env": {"TMS_INIT_ENABLE": "1"}}
-    [watched], [unwatched] = launch(**options)[0], launch(watches=0, **options)[0]
-    assert watched["cpu"] > unwatched.get("cpu", 0)
 
 
 def test_a_teacher_beside_the_ppo_loss_changes_no_figure(launch, sidecar, run):
@@ -315,7 +309,7 @@ def response(sample, values):
     ("backend", "options"),
     [
         ("fsdp:d2t2", {}),
-        ("fsdp:d1c2", {"env": {"TMS_INIT_ENABLE": "1"}}),
+        ("fsdp:d1c2", {}),
         ("fsdp:d1", {"use_decoupled_loss": False}),  # AReaL then overwrites the sampler's.
     ],
     ids=str,

@@ -94,7 +94,6 @@ class Tokens:
     ("layout", "options"),
     [
         ({}, {"inits": 2}),
-        ({}, {"env": {"TMS_INIT_ENABLE": "1"}}),
         ({"dp": 2, "tp": 2}, {"recompute_loss_function": True}),
         ({"cp": 2, "pp": 2}, {"recompute_loss_function": True}),
         ({"dp": 2, "cp": 2}, {"calculate_per_token_loss": True}),
@@ -132,12 +131,6 @@ def test_it_adds_no_host_sync(launch, sidecar, run, layout, options):
     watched, _ = launch(layout, via=host_syncs, **options)
     assert watched == launch(layout, via=host_syncs, inits=0, **options)[0]
     assert len(sidecar.points(run, "rejection_fraction")) == 2
-
-
-def test_with_offloading_it_does_read_on_the_training_thread(launch):
-    options = REJECT | {"via": host_syncs, "env": {"TMS_INIT_ENABLE": "1"}}
-    [watched], [unwatched] = launch(**options)[0], launch(inits=0, **options)[0]
-    assert watched["cpu"] > unwatched.get("cpu", 0)
 
 
 @pytest.mark.parametrize("icepop", [False, True])
@@ -297,10 +290,9 @@ def response(sample, values):
     return pytest.approx(values[:end].tolist(), rel=2e-3, abs=1e-4)
 
 
-@pytest.mark.parametrize(("dp", "offloads"), [(1, "1"), (2, "0")])
-def test_each_response_is_sent_once_as_it_was_before_training(launch, sidecar, run, dp, offloads):
-    env = {"TMS_INIT_ENABLE": offloads}
-    launch({"dp": dp, "tp": dp}, env=env, recompute_loss_function=True, **REJECT)
+@pytest.mark.parametrize("dp", [1, 2])
+def test_each_response_is_sent_once_as_it_was_before_training(launch, sidecar, run, dp):
+    launch({"dp": dp, "tp": dp}, recompute_loss_function=True, **REJECT)
     for step in (0, 1):
         found = stored_rollouts(sidecar, run, step)
         for each, s in found:

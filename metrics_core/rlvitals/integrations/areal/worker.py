@@ -13,7 +13,6 @@ from rlvitals.integrations.areal.loss import read_loss
 from rlvitals.integrations.areal.responses import read_rollouts
 from rlvitals.integrations.areal.seams import ACTOR, AREAL, FUNCTIONAL, check_seams
 from rlvitals.integrations.micro_batch import MicroBatch
-from rlvitals.integrations.offloading import make_reporter
 from rlvitals.integrations.patching import (
     HookRun,
     HookWarnings,
@@ -23,6 +22,7 @@ from rlvitals.integrations.patching import (
     recording,
 )
 from rlvitals.reporting import identity
+from rlvitals.reporting.reporter import Reporter
 from rlvitals.tensors.measure import measure
 
 _CLASS_PREFIX = "Watched_"
@@ -100,7 +100,9 @@ class ArealWorker:
         with must_succeed():
             self._with_text = identity.switch("TEXT", default=False)
             tokenizer = getattr(engine, "tokenizer", None)
-            self._reporter = make_reporter(options.run, options.url, rank, world_size, tokenizer)
+            self._reporter = Reporter(
+                options.run, options.url, rank=rank, world_size=world_size, decode=tokenizer
+            )
         self._groups: list[int] | None = None
         self._update = 0
         self._mismatch_measured = False

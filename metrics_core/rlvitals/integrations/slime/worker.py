@@ -6,7 +6,6 @@ from typing import Any
 
 from rlvitals import dialects
 from rlvitals.integrations.micro_batch import MicroBatch
-from rlvitals.integrations.offloading import make_reporter
 from rlvitals.integrations.own_log import read_log
 from rlvitals.integrations.patching import (
     HookRun,
@@ -99,9 +98,8 @@ class SlimeWorker:
 
     def _open_reporter(self) -> Reporter:
         """Made when it is first needed: `init` is not told its role, and a critic needs none."""
-        self._reporter = self._reporter or make_reporter(
+        self._reporter = self._reporter or Reporter(
             self._run,
-            url=None,
             rank=self._mpu.get_data_parallel_rank(with_context_parallel=True),
             world_size=self._mpu.get_data_parallel_world_size(with_context_parallel=True),
             decode=self._tokenizer(),

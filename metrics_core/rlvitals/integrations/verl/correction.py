@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 from rlvitals.catalog import CRITERION_PREFIX
 from rlvitals.corrections.config import Correction
+from rlvitals.devices.results import DeviceResult
 from rlvitals.integrations.micro_batch import MicroBatch
 from rlvitals.integrations.patching import PatchedCall
 from rlvitals.integrations.verl.origins import Origins
 from rlvitals.readings import Readings
-from rlvitals.stats import Stats, nbytes, read
+from rlvitals.stats import Stats, device_results, nbytes, read
 from rlvitals.tensors.correction import correct
 
 SETTINGS = "rollout_is", "rollout_is_threshold", "rollout_rs", "rollout_rs_threshold"
@@ -56,6 +57,10 @@ class _DetailOnly(NamedTuple):
     @property
     def nbytes(self) -> int:
         return nbytes(self.stats)
+
+    @property
+    def results(self) -> list[DeviceResult]:
+        return device_results(self.stats)
 
     def read(self) -> Readings:
         readings = read(self.stats)

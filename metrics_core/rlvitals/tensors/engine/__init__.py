@@ -5,7 +5,7 @@ Data flows one way:
 1. `layouts` brings any tensor layout to a grid, in which no row mixes sequences.
 2. A `Kernel` computes *planes* from it: named tensors that hold one number per token.
 3. `reduction` reduces each row of each plane on the device, into memory that `memory` lays out.
-4. `transfer` copies those few numbers to the host, on whichever thread reads them.
+4. `rlvitals.devices` copies those few numbers to the host, when they are logged or read.
 5. `rows` and `breakdown` pool them, in float64, into totals, slices and histograms.
 
 `shards` joins the rows of step 3 across ranks, where sequences are cut between them.

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rlvitals.devices.placement import to_device
 from rlvitals.dtensors import whole_tensor
-from rlvitals.tensors.engine.layouts import moved
 
 Groups = Tensor | Sequence[Any] | NDArray[Any]
 """One id per sequence: any integers or strings, in any order."""
@@ -40,7 +40,7 @@ def group_index(
         index = _of_values(
             name, groups.tolist() if isinstance(groups, np.ndarray) else groups, sequences
         )
-    return moved(index, device)
+    return to_device(index, device)
 
 
 def group_sums(values: Tensor, index: Tensor) -> Tensor:

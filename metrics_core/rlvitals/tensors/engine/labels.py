@@ -10,10 +10,10 @@ from torch import Tensor
 
 from rlvitals import wire
 from rlvitals.catalog import LENGTH_LABEL
+from rlvitals.devices.results import DeviceResult
 from rlvitals.dtensors import whole_tensor
 from rlvitals.stats import is_per_sequence
 from rlvitals.tensors.engine.layouts import on_one_device
-from rlvitals.tensors.engine.transfer import DeviceResult
 
 
 class SequenceLabel:
@@ -28,6 +28,7 @@ class SequenceLabel:
         else:
             items = [values] * sequences
         self._values: list[Any] = []
+        self.results: list[DeviceResult] = []
         size = 0
         for are_tensors, run in groupby(items, lambda item: isinstance(item, Tensor)):
             adjacent = list(run)
@@ -36,9 +37,9 @@ class SequenceLabel:
                     [each.detach().flatten() for each in on_one_device(name, adjacent)]
                 )
                 # NumPy has no bfloat16.
-                self._values.append(
-                    DeviceResult(flat.float() if flat.dtype == torch.bfloat16 else flat)
-                )
+                result = DeviceResult(flat.float() if flat.dtype == torch.bfloat16 else flat)
+                self._values.append(result)
+                self.results.append(result)
             else:
                 self._values += adjacent
             size += flat.numel() if are_tensors else len(adjacent)
@@ -71,6 +72,8 @@ class Labels:
             for name, values in slices.items()
         }
         self.ids = None if ids is None else SequenceLabel("ids", ids, sequences)
+        self.results = [result for each in self.slices.values() for result in each.results]
+        self.results += self.ids.results if self.ids else []
 
 
 _RESERVED = ("", "rank", LENGTH_LABEL)

@@ -18,6 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rlvitals.devices.placement import to_device
 from rlvitals.dtensors import whole_tensor
 
 Tokens = Tensor | Sequence[Tensor] | Sequence[float] | Sequence[Sequence[float]] | NDArray[Any]
@@ -70,15 +71,7 @@ def on_one_device(name: str, values: Iterable[Any]) -> list[Tensor]:
     """A list's items as tensors on one device. Numbers and None, which is NaN, join the rest."""
     tensors = [_tensor(name, each) for each in values]
     devices = [each.device for each in tensors if not each.is_cpu]
-    return [moved(each, devices[0]) for each in tensors] if devices else tensors
-
-
-def moved(data: Tensor, device: torch.device) -> Tensor:
-    """Copy to `device`, without waiting for it if the copy is from the host."""
-    if data.device == device or not data.is_cpu:
-        return data.to(device)
-    # A copy from pinned memory is deferred, and the caller may change it meanwhile.
-    return (data.clone() if data.is_pinned() else data).to(device, non_blocking=True)
+    return [to_device(each, devices[0]) for each in tensors] if devices else tensors
 
 
 def repack(data: Tensor, like: Any) -> Tensor | list[Tensor]:
@@ -265,7 +258,7 @@ class Grid:
                 f"{self._first.name} is on {self.device} but another argument is on "
                 f"{data.device}. Move them to one device."
             )
-        return moved(data, self.device)
+        return to_device(data, self.device)
 
     def shape_error(self, value: Unpacked, hint: str) -> ValueError:
         return ValueError(

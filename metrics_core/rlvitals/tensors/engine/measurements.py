@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rlvitals.devices.results import DeviceResult
 from rlvitals.readings import Readings
 from rlvitals.stats import Labellable
 from rlvitals.tensors.engine.breakdown import to_readings
@@ -17,7 +18,6 @@ from rlvitals.tensors.engine.layouts import Grid, check_offsets
 from rlvitals.tensors.engine.operators import precision
 from rlvitals.tensors.engine.reduction import reduce
 from rlvitals.tensors.engine.rows import Array, RowSummaries, SequenceTable
-from rlvitals.tensors.engine.transfer import DeviceResult
 
 
 class TensorMeasurement(Labellable):
@@ -29,6 +29,10 @@ class TensorMeasurement(Labellable):
     @property
     def nbytes(self) -> int:
         return self._result.nbytes
+
+    @property
+    def results(self) -> Sequence[DeviceResult]:
+        return (self._result,)
 
     def copy_labels(self, slices: Mapping[str, Any], ids: Any) -> Labels:
         return Labels(slices, ids, 1 if self.sequences is None else self.sequences)

@@ -30,11 +30,6 @@ def precision(*inputs: Tensor) -> torch.dtype:
     return torch.float64 if torch.float64 in [each.dtype for each in inputs] else torch.float32
 
 
-def widest_float(device: torch.device) -> torch.dtype:
-    """Apple's GPUs have no float64."""
-    return torch.float32 if device.type == "mps" else torch.float64
-
-
 def constant(value: float, like: Tensor) -> Tensor:
     """A 0-d tensor, which spares an operator the conversion of a Python number."""
     if not is_dynamo_compiling() and like.is_cpu and type(like) is Tensor:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlvitals.devices.placement import widest_float
 from rlvitals.histogram import BINS_PER_OCTAVE, HIGHEST_BIN, LOWEST_BIN
 from rlvitals.tensors.engine import compiling
 from rlvitals.tensors.engine.kernel import Kernel
@@ -169,7 +170,7 @@ def _fused(
 
 def _moments(plane: Tensor, valid: Tensor, n: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's sum and m2."""
-    if plane.dtype == torch.float64 or plane.is_mps:
+    if plane.dtype == widest_float(plane.device):
         total = plane.sum(1, True)
         return total, torch.where(valid, plane - total / n, 0.0).square().sum(1, True)
     # Subtracting squares spares a second loop, and float64 has the digits to lose.

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rlvitals.devices.placement import widest_float
 from rlvitals.tensors.engine.layouts import Grid
 from rlvitals.tensors.engine.memory import MemoryLayout
 
@@ -58,7 +59,7 @@ class ShardGroup:
             maxima.scatter_reduce_(0, index, rows, "amax")
             rows = torch.where(is_sum, grid.sequence_sums(rows), maxima)
         # One dtype for all ranks, because an empty shard may not have the others'.
-        shards = self._gather(rows.double())
+        shards = self._gather(rows.to(widest_float(rows.device)))
         whole = torch.where(is_sum, shards.sum(0), shards.amax(0))
         return torch.where(is_min, -whole, whole).T[..., None].to(outputs.dtype)
 

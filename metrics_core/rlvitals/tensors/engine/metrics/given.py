@@ -6,19 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlvitals.devices.placement import widest_float
+from rlvitals.devices.results import DeviceResult
 from rlvitals.readings import Readings
 from rlvitals.tensors.engine.breakdown import to_readings
 from rlvitals.tensors.engine.kernel import Kernel
 from rlvitals.tensors.engine.labels import Labels
 from rlvitals.tensors.engine.measurements import TensorMeasurement
-from rlvitals.tensors.engine.operators import (
-    Planes,
-    Slots,
-    finite,
-    widest_float,
-)
+from rlvitals.tensors.engine.operators import Planes, Slots, finite
 from rlvitals.tensors.engine.rows import RowSummaries, SequenceTable, singles
-from rlvitals.tensors.engine.transfer import DeviceResult
 
 
 def as_given(name: str) -> Kernel:

@@ -11,6 +11,7 @@ from msgspec import structs
 from torch import Tensor
 
 from rlvitals.catalog import LAG_LABEL
+from rlvitals.devices.results import DeviceResult
 from rlvitals.readings import Readings
 from rlvitals.stats import Stats
 from rlvitals.summary import UNLABELLED, Summary
@@ -22,7 +23,6 @@ from rlvitals.tensors.engine.metrics.given import as_given
 from rlvitals.tensors.engine.operators import precision
 from rlvitals.tensors.engine.reduction import reduce
 from rlvitals.tensors.engine.rows import RowSummaries, SequenceTable, summarise
-from rlvitals.tensors.engine.transfer import DeviceResult
 
 _Summaries = dict[str, Summary]
 _BUCKETS = (UNLABELLED, "0", "1", "2-3", "4+")
@@ -71,6 +71,10 @@ class _ByLag(TensorMeasurement):
     @property
     def nbytes(self) -> int:
         return self._result.nbytes + self._measured.nbytes
+
+    @property
+    def results(self) -> Sequence[DeviceResult]:
+        return (self._result, *self._measured.results)
 
     def read(self, labels: Labels | None = None) -> Readings:
         readings = self._measured.read(labels)

@@ -3,12 +3,12 @@
 import numpy as np
 from torch import Tensor
 
+from rlvitals.devices.results import DeviceResult
 from rlvitals.readings import Readings
 from rlvitals.tensors.engine.breakdown import to_readings
 from rlvitals.tensors.engine.labels import Labels
 from rlvitals.tensors.engine.measurements import TensorMeasurement
 from rlvitals.tensors.engine.rows import singles
-from rlvitals.tensors.engine.transfer import DeviceResult
 
 
 class RewardStats(TensorMeasurement):
