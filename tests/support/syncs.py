@@ -16,7 +16,7 @@ def host_syncs(work):
 
     class Operators(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            if _needs_values(operator, args, kwargs or {}):
+            if needs_values(operator, args, kwargs or {}):
                 counts[operator.overloadpacket.__name__] += 1
             return operator(*args, **kwargs or {})
 
@@ -35,7 +35,7 @@ def host_syncs(work):
     return dict(counts)
 
 
-def _needs_values(operator, args, kwargs):
+def needs_values(operator, args, kwargs):
     if operator.overloadpacket.__name__ in _INDEXING:
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     return bool(_NEED_VALUES.intersection(operator.tags)) and kwargs.get("output_size") is None

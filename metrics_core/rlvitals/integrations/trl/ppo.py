@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from rlvitals.devices.placement import to_device
 from rlvitals.integrations.micro_batch import MicroBatch
 from rlvitals.integrations.patching import HookRun, PatchedCall, Patcher
 from rlvitals.integrations.trl.frames import TRL, Locals, calling_frame, locals_of, method_code
@@ -63,8 +64,7 @@ class PpoHooks:
     def _micro_batch(self, local: Locals) -> Stats:
         args = self.trainer.args
         # Indexing a device's tensor by a NumPy array would wait for the copy.
-        rows = torch.as_tensor(local["micro_batch_inds"])
-        rows = rows.to(local["padding_mask"].device, non_blocking=True)
+        rows = to_device(torch.as_tensor(local["micro_batch_inds"]), local["padding_mask"].device)
         batch = MicroBatch(
             mask=~local["padding_mask"][rows],
             logp=local["new_logprobs"],

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rlvitals import wire
+from rlvitals.devices.placement import to_device
 from rlvitals.dialects import component_name
 from rlvitals.integrations.trl.columns import SliceValues
 from rlvitals.rollouts.packing import MAX_NAMED_VALUES
@@ -35,8 +36,7 @@ class GatheredRewards:
     def __init__(self, trainer: Any, parts: Tensor, mine: slice, group_size: int) -> None:
         self._names = trainer.reward_func_names
         self._parts, self._mine, self._group_size = parts, mine, group_size
-        weights: Tensor = trainer.reward_weights
-        weights = weights.to(parts.device, non_blocking=not parts.is_cpu)
+        weights: Tensor = to_device(trainer.reward_weights, parts.device)
         self._totals = (parts * weights).nansum(1).masked_fill(parts.isnan().all(1), math.nan)
         self.group_count = len(parts) // group_size
 
