@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from rlvitals import catalog
@@ -11,7 +11,8 @@ from rlvitals.devices.results import DeviceResult, start_copy
 from rlvitals.readings import Readings, pool
 from rlvitals.summary import Summary
 
-_LABEL_BYTES = 128  # Per sequence, roughly.
+_SEQUENCES_PER_TABLE = 2**13
+"""How many are read together. The host needs a few kilobytes for each while it reads them."""
 
 
 class Measurement(Protocol):
@@ -38,33 +39,59 @@ class HostMeasurement(NamedTuple):
         return self.readings
 
 
-class Labellable(ABC):
-    """A `Measurement` that can be sliced.
+class Combinable(ABC):
+    """A measurement that is read together with others of its kind, as one table.
+
+    The host's arithmetic costs little more for hundreds of micro-batches than for one.
+
+    Attributes:
+        sequences: How many it has a row for. None if it belongs to no sequence, like a number.
+    """
+
+    __slots__ = ()
+    sequences: int | None
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """The memory that it keeps alive, roughly."""
+
+    @property
+    @abstractmethod
+    def results(self) -> Sequence[DeviceResult]:
+        """All that it reads from a device."""
+
+    @property
+    @abstractmethod
+    def kind(self) -> Hashable:
+        """Equal for measurements whose rows go through the same arithmetic."""
+
+    @abstractmethod
+    def read_together(self, alike: Sequence[Any]) -> Readings:
+        """Pool `alike`, which are of this one's kind. Each of them counts as a micro-batch."""
+
+
+class Labellable(Combinable):
+    """A measurement that can be sliced.
 
     Labels may be tensors, and this module works without torch, so the measurement copies them.
 
     Attributes:
         source: The call that made it. A micro-batch has one measurement from each source.
-        sequences: How many it has a row for. None for a single number, which belongs to none.
     """
 
     source: str
-    sequences: int | None
-
-    @property
-    @abstractmethod
-    def nbytes(self) -> int: ...
-
-    @property
-    @abstractmethod
-    def results(self) -> Sequence[DeviceResult]: ...
 
     @abstractmethod
     def copy_labels(self, slices: Mapping[str, Any], ids: Any) -> Any:
-        """Check and copy labels, for `read` of any measurement with as many sequences."""
+        """Check and copy labels, for any measurement with as many sequences.
+
+        The copy has `nbytes`, `results` and a `kind` of its own.
+        """
 
     @abstractmethod
-    def read(self, labels: Any = None) -> Readings: ...
+    def read_together(self, alike: Sequence[Any], labels: Sequence[Any] = ()) -> Readings:
+        """`labels` is empty, or has a copy for each of `alike`, and those are of one kind too."""
 
 
 class Stats:
@@ -72,7 +99,7 @@ class Stats:
 
     __slots__ = ("_measurements",)
 
-    def __init__(self, *measurements: Measurement) -> None:
+    def __init__(self, *measurements: Measurement | Combinable) -> None:
         self._measurements = measurements
 
     def __add__(self, other: Stats) -> Stats:
@@ -108,10 +135,10 @@ class Stats:
         labelled = list(self._measurements)
         for index, each in enumerate(labelled):
             if isinstance(each, Labellable):
-                if each.sequences not in copies:
+                if is_first := each.sequences not in copies:
                     given = (for_all, None) if each.sequences is None else (slices, ids)
                     copies[each.sequences] = each.copy_labels(*given)
-                labelled[index] = _Labelled(each, copies[each.sequences])
+                labelled[index] = _Labelled(each, copies[each.sequences], is_first)
         return Stats(*labelled)
 
     def summaries(self) -> dict[str, Summary]:
@@ -142,25 +169,79 @@ def _check_one_micro_batch(measurements: Sequence[Labellable]) -> None:
         )
 
 
-class _Labelled(NamedTuple):
-    measurement: Labellable
-    labels: Any
+class _Labelled(Combinable):
+    """Several measurements may share `labels`. One of them `owns_labels`, and counts their size."""
+
+    __slots__ = ("labels", "measurement", "owns_labels", "sequences")
+
+    def __init__(self, measurement: Labellable, labels: Any, owns_labels: bool) -> None:
+        self.measurement, self.labels, self.owns_labels = measurement, labels, owns_labels
+        self.sequences = measurement.sequences
 
     @property
     def nbytes(self) -> int:
-        return self.measurement.nbytes + _LABEL_BYTES * (self.measurement.sequences or 0)
+        return self.measurement.nbytes + (self.labels.nbytes if self.owns_labels else 0)
 
     @property
     def results(self) -> Sequence[DeviceResult]:
         return (*self.measurement.results, *self.labels.results)
 
-    def read(self) -> Readings:
-        return self.measurement.read(self.labels)
+    @property
+    def kind(self) -> Hashable:
+        return self.measurement.kind, self.labels.kind
+
+    def read_together(self, alike: Sequence[_Labelled]) -> Readings:
+        measurements = [each.measurement for each in alike]
+        return self.measurement.read_together(measurements, [each.labels for each in alike])
 
 
-def read(stats: Stats) -> Readings:
-    """Bring `stats` to the host, without the metrics that are derived after pooling."""
-    return pool([each.read() for each in stats._measurements])
+class Selection(Combinable):
+    """The part of `stats` that `select(readings, *arguments)` keeps.
+
+    `select` may only leave things out, so that it gives the same before pooling and after.
+    """
+
+    def __init__(self, stats: Stats, select: Callable[..., Readings], *arguments: Hashable) -> None:
+        self._stats, self._select, self._arguments = stats, select, arguments
+        self.sequences = None
+
+    @property
+    def nbytes(self) -> int:
+        return nbytes(self._stats)
+
+    @property
+    def results(self) -> Sequence[DeviceResult]:
+        return device_results(self._stats)
+
+    @property
+    def kind(self) -> Hashable:
+        return self._select, self._arguments
+
+    def read_together(self, alike: Sequence[Selection]) -> Readings:
+        return self._select(read(*[each._stats for each in alike]), *self._arguments)
+
+
+def read(*stats: Stats) -> Readings:
+    """Bring `stats` to the host and pool them, without the metrics that are derived afterwards."""
+    parts: list[Readings] = []
+    kinds: dict[Hashable, list[Combinable]] = {}
+    for measurement in [measurement for each in stats for measurement in each._measurements]:
+        if isinstance(measurement, Combinable):
+            kinds.setdefault(measurement.kind, []).append(measurement)
+        else:
+            parts.append(measurement.read())
+    for alike in kinds.values():
+        parts += [table[0].read_together(table) for table in _into_tables(alike)]
+    return pool(parts)
+
+
+def _into_tables(alike: list[Combinable]) -> Iterator[list[Combinable]]:
+    start = sequences = 0
+    for end, each in enumerate(alike, 1):
+        sequences += each.sequences or 1
+        if sequences >= _SEQUENCES_PER_TABLE or end == len(alike):
+            yield alike[start:end]
+            start, sequences = end, 0
 
 
 def device_results(stats: Stats) -> list[DeviceResult]:

@@ -6,15 +6,14 @@ else. Which tokens a metric covers is settled here, so that it means the same in
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 from torch import Tensor
 
 from rlvitals.catalog import LAG_LABEL
-from rlvitals.devices.results import DeviceResult
 from rlvitals.readings import Readings
-from rlvitals.stats import Stats, device_results, nbytes, read
+from rlvitals.stats import Selection, Stats
 from rlvitals.summary import Summary
 from rlvitals.tensors.correction import weight_stats
 from rlvitals.tensors.engine.layouts import Offsets
@@ -102,7 +101,9 @@ class MicroBatch:
         stats = self._correction_stats() + self._update_stats()
         if self.slices:
             stats = stats.label(self.slices)
-        return stats if self.whole_sequences else Stats(_TokenMetricsOnly(stats, self.level))
+        if self.whole_sequences:
+            return stats
+        return Stats(Selection(stats, _token_metrics_only, self.level))
 
     def _correction_stats(self) -> Stats:
         stats, offsets = Stats(), self.cu_seqlens
@@ -151,26 +152,12 @@ class MicroBatch:
         return value.expand_as(self.mask) if value.shape[1:] == (1,) else value
 
 
-class _TokenMetricsOnly(NamedTuple):
-    """Drops all that is said of sequences, such as their lengths: a shard would pass for one."""
-
-    stats: Stats
-    level: str
-
-    @property
-    def nbytes(self) -> int:
-        return nbytes(self.stats)
-
-    @property
-    def results(self) -> list[DeviceResult]:
-        return device_results(self.stats)
-
-    def read(self) -> Readings:
-        summaries = read(self.stats).stats
-        names = summaries.keys() - {"seq_rejection_fraction"}
-        if self.level == "sequence":
-            names.discard("ratio_outside_fraction")
-        return Readings({name: _by_lag_only(summaries[name]) for name in sorted(names)})
+def _token_metrics_only(readings: Readings, level: str) -> Readings:
+    """Drop all that is said of sequences, such as their lengths: a shard would pass for one."""
+    names = readings.stats.keys() - {"seq_rejection_fraction"}
+    if level == "sequence":
+        names.discard("ratio_outside_fraction")
+    return Readings({name: _by_lag_only(readings.stats[name]) for name in sorted(names)})
 
 
 def _by_lag_only(summary: Summary) -> Summary:

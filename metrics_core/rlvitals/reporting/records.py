@@ -2,7 +2,9 @@
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
@@ -52,45 +54,62 @@ _MAX_CHECKED_NAMES = 10_000
 _checked_names: set[str] = set()
 
 
+@dataclass
+class _Group:
+    """What was logged to one step and slice.
+
+    Attributes:
+        unread: They are read together, which costs far less than one at a time.
+        time: That of the last call.
+    """
+
+    parts: list[Readings] = field(default_factory=list)
+    unread: list[Stats] = field(default_factory=list)
+    time: float = 0.0
+
+
+_Groups = defaultdict[_StepAndSlice, _Group]
+
+
 def to_records(entries: Iterable[Entry], warnings: WarnOnce) -> Iterator[wire.Record]:
     """Merge the entries of each step and slice, but never across the end of a step."""
-    groups: dict[_StepAndSlice, list[Readings]] = {}
-    times: dict[_StepAndSlice, float] = {}
+    groups: _Groups = defaultdict(_Group)
     unpooled: set[str] = set()
     for raw_step, stats, labels, when, *_ in entries:
         try:
             step = whole_number("the step", raw_step)
             if stats is not END_OF_STEP:
-                readings = _readings(stats, warnings)
-                group = step, slice_labels(labels, warnings)
-                groups.setdefault(group, []).append(readings)
-                times[group] = when
+                given = stats if isinstance(stats, Stats) else _readings(stats, warnings)
+                group = groups[step, slice_labels(labels, warnings)]
+                group.time = when
+                if isinstance(given, Stats):
+                    group.unread.append(given)
+                    continue
+                group.parts.append(given)
                 if isinstance(stats, LoggedAverages):
-                    unpooled.update(readings.stats)
+                    unpooled.update(given.stats)
                 continue
         except Exception as error:
-            warnings.lose("bad call", f"ignored a call to log or end_step: {error}")
+            _warn_of_bad_call(warnings, error)
             continue
-        records = _merge_groups(groups, times, unpooled)
+        records = _merge_groups(_read_groups(groups, warnings), unpooled)
         if not records or records[-1].step != step:
             records.append(wire.Record(step))
         records[-1].last, records[-1].time = True, when
         yield from records
-    yield from _merge_groups(groups, times, unpooled)
+    yield from _merge_groups(_read_groups(groups, warnings), unpooled)
 
 
 def merge_records(records: Iterable[wire.Record]) -> list[wire.Record]:
     """Pool the records of each step and slice. None of them may end a step."""
-    groups: dict[_StepAndSlice, list[Readings]] = {}
-    times: dict[_StepAndSlice, float] = {}
+    groups: _Groups = defaultdict(_Group)
     unpooled: set[str] = set()
     for record in records:
         unpooled.update(record.unpooled)
-        group = record.step, tuple((name, str(text)) for name, text in record.slice.items())
-        unsliced = msgspec.structs.replace(record, slice={})
-        groups.setdefault(group, []).append(wire.to_readings(unsliced))
-        times[group] = record.time or 0.0
-    return _merge_groups(groups, times, unpooled)
+        group = groups[record.step, tuple((name, str(text)) for name, text in record.slice.items())]
+        group.parts.append(wire.to_readings(msgspec.structs.replace(record, slice={})))
+        group.time = record.time or 0.0
+    return _merge_groups(groups, unpooled)
 
 
 def to_checkpoints(entries: Iterable[Entry], warnings: WarnOnce) -> Iterator[wire.Checkpoint]:
@@ -103,16 +122,39 @@ def to_checkpoints(entries: Iterable[Entry], warnings: WarnOnce) -> Iterator[wir
             warnings.lose("bad checkpoint", f"ignored a call to checkpoint: {error}")
 
 
-def _merge_groups(
-    groups: dict[_StepAndSlice, list[Readings]],
-    times: dict[_StepAndSlice, float],
-    unpooled: set[str],
-) -> list[wire.Record]:
-    """Pool each group into records, and empty `groups`."""
+def _warn_of_bad_call(warnings: WarnOnce, error: Exception) -> None:
+    warnings.lose("bad call", f"ignored a call to log or end_step: {error}")
+
+
+def _read_groups(groups: _Groups, warnings: WarnOnce) -> dict[_StepAndSlice, _Group]:
+    """Empty `groups`, and return those that had anything readable, with all of it in `parts`."""
+    for group in groups.values():
+        if group.unread:
+            group.parts += _read_stats(group.unread, warnings)
+    readable = {key: group for key, group in groups.items() if group.parts}
+    groups.clear()
+    return readable
+
+
+def _read_stats(calls: list[Stats], warnings: WarnOnce) -> list[Readings]:
+    """If a call can't be read, halve the list until it stands alone, so that no other is lost."""
+    try:
+        readings = read(*calls)
+    except Exception as error:
+        if half := len(calls) // 2:
+            return _read_stats(calls[:half], warnings) + _read_stats(calls[half:], warnings)
+        _warn_of_bad_call(warnings, error)
+        return []
+    named = _convert_each(readings.stats, "metric", warnings, lambda name, summary: summary)
+    return [msgspec.structs.replace(readings, stats=named)]
+
+
+def _merge_groups(groups: dict[_StepAndSlice, _Group], unpooled: set[str]) -> list[wire.Record]:
+    """Pool the `parts` of each group into records."""
     records = []
-    for (step, labels), parts in groups.items():
-        fields: dict[str, Any] = {"slice": dict(labels), "time": times[step, labels]}
-        record = wire.to_record(step, pool(parts), **fields)
+    for (step, labels), group in groups.items():
+        fields: dict[str, Any] = {"slice": dict(labels), "time": group.time}
+        record = wire.to_record(step, pool(group.parts), **fields)
         stats = [(name, _compact(stat)) for name, stat in record.stats.items()]
         while len(stats) > _MAX_STATS_PER_RECORD:
             records.append(wire.Record(step, stats=dict(stats[:_MAX_STATS_PER_RECORD]), **fields))
@@ -121,7 +163,6 @@ def _merge_groups(
         records.append(record)
     for record in records if unpooled else ():
         record.unpooled = sorted(unpooled.intersection(record.stats))
-    groups.clear()
     return records
 
 
@@ -133,10 +174,6 @@ def _compact(stat: wire.Stat | wire.Number) -> wire.Stat | wire.Number:
 
 
 def _readings(stats: Any, warnings: WarnOnce) -> Readings:
-    if isinstance(stats, Stats):
-        readings = read(stats)
-        named = _convert_each(readings.stats, "metric", warnings, lambda name, summary: summary)
-        return msgspec.structs.replace(readings, stats=named)
     if not isinstance(stats, dict):
         raise ValueError(
             "stats must be a Stats, a Rollouts, or a dict from metric names to values."

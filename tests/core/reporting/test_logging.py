@@ -260,6 +260,30 @@ def test_pushes_stay_far_under_the_limits(new_reporter, stub):
     assert [record["seq"] for record in stub.records] == list(range(len(stub.records)))
 
 
+class Unprintable:
+    def __str__(self):
+        raise RuntimeError("no text")
+
+
+def test_an_unreadable_micro_batch_costs_no_other(new_reporter, stub, warned):
+    reporter = new_reporter(stub.url)
+    part = hold(reporter)
+    for value in range(10):
+        task = Unprintable() if value in (3, 4) else "math"
+        stats = rv.measure({"a": [value]}) + rv.measure({"b": [value]}).label({"task": [task]})
+        reporter.log(1, stats)
+    reporter.log(1, rv.measure({"c": [1]}).label({"task": [Unprintable()]}), {"env": "code"})
+    reporter.end_step(1)
+    part.ready.set()
+    assert not reporter.flush(30)
+    _, record = stub.records
+    for name in "ab":
+        stat = record["stats"][name]
+        assert (stat["count"], stat["sum"], stat["batches"]) == (8, 45 - 3 - 4, 8)
+    assert record["last"]
+    assert len(warned()) == 1
+
+
 def test_the_queue_is_bounded_and_steps_still_end(new_reporter, stub, warned, monkeypatch):
     monkeypatch.setattr(pipeline, "MAX_QUEUE_BYTES", 10_000)
     reporter = new_reporter(stub.url)

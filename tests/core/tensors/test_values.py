@@ -115,7 +115,8 @@ def test_k3_is_accurate_for_every_log_ratio(device, sign):
     )
     (measured,) = rv.mismatch_stats(*pair(sign * sizes[:, None].to(device)))._measurements
     x = sign * sizes.double().numpy()
-    np.testing.assert_allclose(measured.table().values["k3"].total, np.expm1(x) - x, rtol=1e-5)
+    table = measured.table([measured])
+    np.testing.assert_allclose(table.values["k3"].total, np.expm1(x) - x, rtol=1e-5)
 
 
 def test_k3_is_not_negative_where_it_underflows():

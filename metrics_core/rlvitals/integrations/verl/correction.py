@@ -1,15 +1,12 @@
 """What verl's rollout correction did. It runs in the driver, or in bypass mode in the workers."""
 
-from typing import NamedTuple
-
 from rlvitals.catalog import CRITERION_PREFIX
 from rlvitals.corrections.config import Correction
-from rlvitals.devices.results import DeviceResult
 from rlvitals.integrations.micro_batch import MicroBatch
 from rlvitals.integrations.patching import PatchedCall
 from rlvitals.integrations.verl.origins import Origins
 from rlvitals.readings import Readings
-from rlvitals.stats import Stats, device_results, nbytes, read
+from rlvitals.stats import Selection, Stats
 from rlvitals.tensors.correction import correct
 
 SETTINGS = "rollout_is", "rollout_is_threshold", "rollout_rs", "rollout_rs_threshold"
@@ -45,29 +42,16 @@ def correction_detail(batch: MicroBatch, call: PatchedCall | None, origins: Orig
     stats = correct(
         batch.recomputed_logp, batch.rollout_logp, batch.mask, correction, lag=batch.lag
     ).stats
-    return Stats(_DetailOnly(stats.label(batch.slices, ids=origins.ids), bool(correction.weights)))
+    labelled = stats.label(batch.slices, ids=origins.ids)
+    return Stats(Selection(labelled, _detail_only, bool(correction.weights)))
 
 
-class _DetailOnly(NamedTuple):
-    """Leaves the overall rates and the weights to the mask and weights that verl trains with."""
-
-    stats: Stats
-    has_weights: bool
-
-    @property
-    def nbytes(self) -> int:
-        return nbytes(self.stats)
-
-    @property
-    def results(self) -> list[DeviceResult]:
-        return device_results(self.stats)
-
-    def read(self) -> Readings:
-        readings = read(self.stats)
-        summaries = {
-            name: summary
-            for name, summary in readings.stats.items()
-            if name.startswith(CRITERION_PREFIX)
-            or (self.has_weights and name == "weight_truncated_fraction")
-        }
-        return Readings(summaries, histograms=readings.histograms, worst=readings.worst)
+def _detail_only(readings: Readings, has_weights: bool) -> Readings:
+    """Leave the overall rates and the weights to the mask and weights that verl trains with."""
+    summaries = {
+        name: summary
+        for name, summary in readings.stats.items()
+        if name.startswith(CRITERION_PREFIX)
+        or (has_weights and name == "weight_truncated_fraction")
+    }
+    return Readings(summaries, histograms=readings.histograms, worst=readings.worst)

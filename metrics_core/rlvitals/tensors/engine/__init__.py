@@ -6,7 +6,8 @@ Data flows one way:
 2. A `Kernel` computes *planes* from it: named tensors that hold one number per token.
 3. `reduction` reduces each row of each plane on the device, into memory that `memory` lays out.
 4. `rlvitals.devices` copies those few numbers to the host, when they are logged or read.
-5. `rows` and `breakdown` pool them, in float64, into totals, slices and histograms.
+5. `measurements` joins the micro-batches of one kind into one table, and `rows` and `breakdown`
+   pool that, in float64, into totals, slices and histograms.
 
 `shards` joins the rows of step 3 across ranks, where sequences are cut between them.
 `metrics` holds the kernels themselves, and is where a built-in metric is added.

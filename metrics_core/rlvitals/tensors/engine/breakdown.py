@@ -1,69 +1,62 @@
 """From a row per sequence to readings: totals, slices, lengths, histograms and worst sequences."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from rlvitals.catalog import LENGTH_LABEL
 from rlvitals.histogram import BINS_PER_OCTAVE, HIGHEST_BIN, LOWEST_BIN, Histogram, bin_start
-from rlvitals.outliers import Outlier, worst_of
+from rlvitals.outliers import WORST_KEPT, Outlier, worst_of
 from rlvitals.readings import Readings
 from rlvitals.summary import Summary
-from rlvitals.tensors.engine.labels import Labels
-from rlvitals.tensors.engine.rows import Array, RowSummaries, summarise
+from rlvitals.tensors.engine.labels import Labels, read_ids, read_slices
+from rlvitals.tensors.engine.rows import Array, Indices, MetricTable, Partition, RowSummaries
+from rlvitals.wire import safe_label
 
 _BY_LENGTH = ("k3", "rejection_fraction", "seq_rejection_fraction")
+_LENGTH_BUCKETS = ["1", "1", *(f"{2**bit}-{2 ** (bit + 1) - 1}" for bit in range(1, 64))]
+"""By the bit length of a count of tokens. Powers of two mean the same in every batch and run."""
 
 
 def to_readings(
     metrics: Mapping[str, RowSummaries],
-    labels: Labels | None,
+    batches: Indices,
+    labels: Sequence[Labels],
     whole: Mapping[str, RowSummaries] | None = None,
+    more_slices: Mapping[str, Partition] | None = None,
 ) -> Readings:
-    """Pool the rows of one micro-batch, in total and under each label.
+    """Pool the rows of some micro-batches, in total and under each label.
 
     Args:
+        batches: The number of each row's micro-batch.
+        labels: Those of each micro-batch, all of one kind, or none at all.
         whole: If the rows are shards, the metrics of their whole sequences. Lengths and the worst
             sequences are then taken from these.
+        more_slices: Labels that were measured, rather than given.
     """
-    stats, whole = summarise(metrics), whole or metrics
-    rejection = whole.get("rejection_fraction")
+    table, whole = MetricTable(metrics, batches), whole or metrics
+    stats, rejection = table.totals(), whole.get("rejection_fraction")
     # These two shares count every token of a row. A `k3` from `measure` may be one per sequence.
     if tokens := rejection or metrics.get("saturated_fraction"):
-        by_length = {name: metrics[name] for name in _BY_LENGTH if name in metrics}
-        lengths = (tokens.n + tokens.nonfinite).astype(np.int64).tolist()
-        add_slices(stats, LENGTH_LABEL, summarise_by(by_length, list(map(_length_bucket, lengths))))
-    if labels is None:
-        return Readings(stats)
-    for label, values in labels.slices.items():
-        add_slices(stats, label, summarise_by(metrics, values.texts()))
-    if labels.ids is None or "k3" not in metrics:
-        return Readings(stats)
-    return Readings(stats, worst=_worst_sequences(whole["k3"], rejection, labels.ids.texts()))
-
-
-def summarise_by(
-    metrics: Mapping[str, RowSummaries], values: Sequence[str]
-) -> dict[str, dict[str, Summary]]:
-    """Pool the rows that share a value of some label. `values` holds each row's."""
-    members: dict[str, list[int]] = {}
-    for row, value in enumerate(values):
-        members.setdefault(value, []).append(row)
-    return {value: summarise(metrics, rows) for value, rows in members.items()}
+        bit_lengths = np.frexp(tokens.n + tokens.nonfinite)[1].astype(np.intp)
+        lengths = Partition(bit_lengths, _LENGTH_BUCKETS)
+        add_slices(stats, LENGTH_LABEL, table.slices(lengths, _BY_LENGTH))
+    for label, partition in {**read_slices(labels), **(more_slices or {})}.items():
+        add_slices(stats, label, table.slices(partition))
+    if "k3" in metrics and (ids := read_ids(labels)):
+        return Readings(stats, worst=_worst_sequences(whole["k3"], rejection, ids))
+    return Readings(stats)
 
 
 def add_slices(
-    stats: dict[str, Summary], label: str, parts: Mapping[str, Mapping[str, Summary]]
+    stats: dict[str, Summary], label: str, slices: Mapping[str, dict[str, Summary]]
 ) -> None:
-    """Add one label to `stats`. `parts` holds the summaries under each of its values."""
-    for name, total in stats.items():
-        by_value = {
-            value: part[name]
-            for value, part in parts.items()
-            if name in part and part[name].count + part[name].nonfinite
-        }
+    """Add one label to `stats`. `slices` holds each metric's summaries by the label's value."""
+    for name, by_value in slices.items():
         if by_value:
+            total = stats[name]
             stats[name] = msgspec.structs.replace(total, by=(total.by or {}) | {label: by_value})
 
 
@@ -90,23 +83,19 @@ def histogram(
     return Histogram((used + LOWEST_BIN).tolist(), *counts, *bounds)
 
 
-def _length_bucket(tokens: int) -> str:
-    """Powers of two, so that buckets mean the same in every batch and run."""
-    first = 1 << max(0, tokens.bit_length() - 1)
-    return f"{first}-{2 * first - 1}" if first > 1 else "1"
-
-
 def _worst_sequences(
-    k3: RowSummaries, rejection: RowSummaries | None, ids: Sequence[str]
+    k3: RowSummaries, rejection: RowSummaries | None, ids: Sequence[Any]
 ) -> list[Outlier]:
+    """Go from the worst down, until there are enough ids and no later row can tie with them."""
     means, tokens = k3.total / np.maximum(k3.n, 1), k3.n + k3.nonfinite
-    return worst_of(
-        Outlier(
-            ids[row],
-            float(means[row]),
-            int(tokens[row]),
-            int(k3.nonfinite[row]),
-            int(rejection.total[row]) if rejection else None,
-        )
-        for row in np.flatnonzero(tokens).tolist()
-    )
+    order = np.lexsort((-means, k3.nonfinite == 0))
+    candidates: list[Outlier] = []
+    seen: set[str] = set()
+    for row in order[tokens[order] > 0].tolist():
+        if len(seen) >= WORST_KEPT and means[row] != candidates[-1].k3:
+            break
+        rejected = int(rejection.total[row]) if rejection else None
+        counts = int(tokens[row]), int(k3.nonfinite[row]), rejected
+        candidates.append(Outlier(safe_label(ids[row]), float(means[row]), *counts))
+        seen.add(candidates[-1].id)
+    return worst_of(candidates)

@@ -16,7 +16,8 @@ class Kernel:
         name: The public call that runs it, for error messages. See `Labellable.source`.
         compute: `(slots, mask, *inputs, *constants) -> planes`, where `mask` is 0 or 1. It passes
             `out=slots[name]` when it computes a plane, and never changes its inputs.
-        metrics: Turns the reduced planes into named metrics, on the host.
+        metrics: Turns the reduced planes into named metrics, on the host. Kernels with the same
+            name and flags must agree on it, because their outputs are read as one table.
         values: Planes to summarise in full: sum, variance, minimum and maximum. They need the flag
             `valid`, and must be finite everywhere, and zero where `valid` is zero.
         flags: Planes of 0 and 1, whose ones are counted. They must be zero outside the mask.

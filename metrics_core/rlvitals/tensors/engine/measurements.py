@@ -1,6 +1,8 @@
 """The results that wait on a device, inside `Stats`, until a thread reads them."""
 
-from collections.abc import Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,18 +19,32 @@ from rlvitals.tensors.engine.labels import Labels
 from rlvitals.tensors.engine.layouts import Grid, check_offsets
 from rlvitals.tensors.engine.operators import precision
 from rlvitals.tensors.engine.reduction import reduce
-from rlvitals.tensors.engine.rows import Array, RowSummaries, SequenceTable
+from rlvitals.tensors.engine.rows import (
+    Array,
+    Indices,
+    Partition,
+    RowSummaries,
+    SequenceTable,
+    run_starts,
+)
+
+_OBJECT_BYTES = 400
+"""Roughly what a measurement takes, apart from its tensors."""
 
 
 class TensorMeasurement(Labellable):
-    """A measurement whose labels may be tensors too. A subclass adds `read`."""
+    """A measurement whose labels may be tensors too. A subclass adds `read_together`."""
 
     def __init__(self, source: str, sequences: int | None, result: DeviceResult) -> None:
         self.source, self.sequences, self._result = source, sequences, result
 
     @property
     def nbytes(self) -> int:
-        return self._result.nbytes
+        return _OBJECT_BYTES + self._result.nbytes
+
+    @property
+    def kind(self) -> Hashable:
+        return type(self), self.source
 
     @property
     def results(self) -> Sequence[DeviceResult]:
@@ -52,31 +68,75 @@ class KernelStats(TensorMeasurement):
         result = DeviceResult(outputs, grid.row_sequence, *extras.values(), *grid.offsets)
         super().__init__(kernel.name, grid.sequences, result)
         self.kernel, self._tokens, self._names = kernel, grid.tokens, tuple(extras)
+        self._dtype, self._is_cut = outputs.dtype, grid.row_sequence is not None
 
-    def read(self, labels: Labels | None = None) -> Readings:
-        return to_readings(self.metrics(self.table()), labels)
+    @property
+    def kind(self) -> Hashable:
+        """It goes by value, because unpickling and `torch.compile` make kernels anew."""
+        return super().kind, self.kernel.flags, self._names, self._dtype, self._is_cut
+
+    def read_together(
+        self, alike: Sequence[KernelStats], labels: Sequence[Labels] = ()
+    ) -> Readings:
+        return self.readings(self.table(alike), labels)
+
+    def readings(
+        self,
+        table: SequenceTable,
+        labels: Sequence[Labels],
+        more_slices: Mapping[str, Partition] | None = None,
+    ) -> Readings:
+        """All that follows from a table of this kind. `to_readings` describes the arguments."""
+        return to_readings(self.metrics(table), table.batches, labels, more_slices=more_slices)
 
     def metrics(self, table: SequenceTable) -> dict[str, RowSummaries]:
         return self.kernel.metrics(table)
 
-    def table(self, part: NDArray[Any] | None = None) -> SequenceTable:
-        """Wait for the device, and pool the rows of each sequence.
+    def table(
+        self, alike: Sequence[KernelStats], parts: Sequence[NDArray[Any]] = ()
+    ) -> SequenceTable:
+        """Wait for the device, join `alike`, and pool the rows of each sequence.
 
         Args:
-            part: The kernel's outputs for only some of the tokens, to pool in place of the whole.
+            parts: For each of `alike`, the kernel's outputs for only some of its tokens, to pool in
+                place of the whole.
         """
-        whole, row_sequence, *rest = self._result.to_host()
-        outputs = whole if part is None else part
-        extras = {name: rest.pop(0).ravel().astype(np.float64) for name in self._names}
-        if offsets := rest:
-            check_offsets(offsets, self._tokens, "cu_seqlens or a ragged argument")
+        outputs, row_sequences, *rest = zip(*[each._to_host() for each in alike], strict=True)
+        extras = {name: joined(arrays) for name, arrays in zip(self._names, rest, strict=True)}
         with np.errstate(over="ignore", invalid="ignore"):  # Huge values have no variance.
-            values, counts = by_plane(self.kernel, outputs[..., 0])
-            if row_sequence is not None:
-                starts = np.flatnonzero(np.diff(row_sequence, prepend=-1))
+            values, counts = by_plane(self.kernel, np.concatenate(parts or outputs, 1)[..., 0])
+            if self._is_cut:
+                firsts = np.cumsum([0, *[each.sequences or 0 for each in alike[:-1]]])
+                shifts = firsts.repeat([len(each) for each in row_sequences])
+                starts = run_starts(np.concatenate(row_sequences) + shifts)
                 values = {name: rows.merged(starts) for name, rows in values.items()}
                 counts = {name: np.add.reduceat(count, starts) for name, count in counts.items()}
-        return SequenceTable(values, counts, extras)
+        return SequenceTable(values, counts, extras, batch_numbers(alike))
+
+    def _to_host(self) -> list[Any]:
+        """The outputs, the rows' sequences, and then the extras."""
+        arrays, count = self._result.to_host(), 2 + len(self._names)
+        if offsets := arrays[count:]:
+            check_offsets(offsets, self._tokens, "cu_seqlens or a ragged argument")
+        return arrays[:count]
+
+
+def joined(arrays: Sequence[NDArray[Any]]) -> Array:
+    """One flat array of all their elements."""
+    return np.concatenate(arrays, axis=None, dtype=np.float64)
+
+
+def joined_flags(
+    flags: Sequence[NDArray[Any] | None], values: Sequence[NDArray[Any]]
+) -> NDArray[np.bool_]:
+    """Which of the joined `values` count. All do in a micro-batch whose flags are None."""
+    pairs = zip(flags, values, strict=True)
+    return joined([np.ones(v.size) if given is None else given for given, v in pairs]).astype(bool)
+
+
+def batch_numbers(alike: Sequence[TensorMeasurement]) -> Indices:
+    """For each row of their table, the position in `alike` of the measurement that it is from."""
+    return np.arange(len(alike)).repeat([1 if e.sequences is None else e.sequences for e in alike])
 
 
 def run_kernel(

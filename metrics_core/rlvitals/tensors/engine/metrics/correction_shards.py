@@ -3,7 +3,7 @@
 Each rank counts its own tokens. The first rank alone counts the sequences, each as a whole.
 """
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -15,7 +15,7 @@ from rlvitals.tensors.engine.layouts import Grid
 from rlvitals.tensors.engine.measurements import by_plane
 from rlvitals.tensors.engine.metrics.correction import CompiledCorrection
 from rlvitals.tensors.engine.metrics.correction_stats import CorrectionStats
-from rlvitals.tensors.engine.rows import RowSummaries, SequenceTable, fraction
+from rlvitals.tensors.engine.rows import Partition, RowSummaries, SequenceTable, fraction
 
 
 class ShardCorrectionStats(CorrectionStats):
@@ -36,13 +36,23 @@ class ShardCorrectionStats(CorrectionStats):
         whole_outputs: Tensor,
         counts_sequences: bool,
     ) -> None:
-        super().__init__(correction, grid, outputs, {**results, "whole_outputs": whole_outputs})
+        by_sequence = whole_outputs.transpose(0, 1)  # So that micro-batches join end to end.
+        super().__init__(correction, grid, outputs, {**results, "whole_outputs": by_sequence})
         self._counts_sequences = counts_sequences
 
-    def read(self, labels: Labels | None = None) -> Readings:
-        table = self.table()
+    @property
+    def kind(self) -> Hashable:
+        return super().kind, self._counts_sequences
+
+    def readings(
+        self,
+        table: SequenceTable,
+        labels: Sequence[Labels],
+        more_slices: Mapping[str, Partition] | None = None,
+    ) -> Readings:
         whole = self._whole(table)
-        readings = to_readings(self.metrics(table), labels, super().metrics(whole))
+        metrics, whole_metrics = self.metrics(table), super().metrics(whole)
+        readings = to_readings(metrics, table.batches, labels, whole_metrics, more_slices)
         if not self._counts_sequences:
             readings.worst = []
         readings.histograms = self.histograms(table, whole if self._counts_sequences else None)
@@ -58,7 +68,7 @@ class ShardCorrectionStats(CorrectionStats):
 
     def _whole(self, table: SequenceTable) -> SequenceTable:
         """The table of the whole sequences. Its variances mean nothing."""
-        shape = len(self.kernel.layout.outputs), len(table.counts["mask"])
+        outputs = table.extras["whole_outputs"].reshape(-1, len(self.kernel.layout.outputs)).T
         with np.errstate(over="ignore", invalid="ignore"):
-            values, counts = by_plane(self.kernel, table.extras["whole_outputs"].reshape(shape))
-        return SequenceTable(values, counts, table.extras)
+            values, counts = by_plane(self.kernel, outputs)
+        return table._replace(values=values, counts=counts)

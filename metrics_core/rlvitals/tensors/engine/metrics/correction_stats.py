@@ -1,6 +1,6 @@
 """The host's half of `correct`: rejection rates, weight statistics and histograms."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -10,7 +10,7 @@ from torch import Tensor
 from rlvitals.catalog import CRITERION_PREFIX
 from rlvitals.histogram import HIGHEST_BIN, LOWEST_BIN, Histogram
 from rlvitals.readings import Readings
-from rlvitals.tensors.engine.breakdown import bin_of, histogram, to_readings
+from rlvitals.tensors.engine.breakdown import bin_of, histogram
 from rlvitals.tensors.engine.labels import Labels
 from rlvitals.tensors.engine.layouts import Grid
 from rlvitals.tensors.engine.measurements import KernelStats
@@ -21,7 +21,7 @@ from rlvitals.tensors.engine.metrics.correction import (
     score_plane,
 )
 from rlvitals.tensors.engine.metrics.mismatch import rejection_rates
-from rlvitals.tensors.engine.rows import Array, RowSummaries, SequenceTable, fraction
+from rlvitals.tensors.engine.rows import Array, Partition, RowSummaries, SequenceTable, fraction
 
 
 class CorrectionStats(KernelStats):
@@ -44,9 +44,19 @@ class CorrectionStats(KernelStats):
         super().__init__(correction.kernel, grid, outputs, results)
         self._correction = correction
 
-    def read(self, labels: Labels | None = None) -> Readings:
-        table = self.table()
-        readings = to_readings(self.metrics(table), labels)
+    @property
+    def kind(self) -> Hashable:
+        correction = self._correction
+        criteria = correction.token_criteria + correction.sequence_criteria
+        return super().kind, criteria, correction.token_weights
+
+    def readings(
+        self,
+        table: SequenceTable,
+        labels: Sequence[Labels],
+        more_slices: Mapping[str, Partition] | None = None,
+    ) -> Readings:
+        readings = super().readings(table, labels, more_slices)
         return msgspec.structs.replace(readings, histograms=self.histograms(table, table))
 
     def histograms(
@@ -99,7 +109,7 @@ def _weights(
     m2 = rows.m2 + rows.total**2 * (tokens - finite) / np.maximum(finite * tokens, 1)
     low = np.where(finite < tokens, 0.0, rows.low)
     high = np.where(finite < tokens, np.maximum(rows.high, 0.0), rows.high)
-    divisor = table.extras.get("divisor", 1.0)
+    divisor = table.extras["divisor"][table.batches] if "divisor" in table.extras else 1.0
     normalised = rows.total / divisor, m2 / divisor**2, low / divisor, high / divisor
     return {
         "is_weight": RowSummaries(tokens, *normalised, zeros),
@@ -116,7 +126,7 @@ def _token_bins(criterion: CompiledCriterion, table: SequenceTable) -> tuple[Arr
     tokens, finite = table.counts["mask"], table.counts["valid"]
     if criterion.unit == "token":
         bins = np.arange(LOWEST_BIN, HIGHEST_BIN, dtype=np.float64)
-        counts = table.extras[criterion.name].copy()
+        counts = table.extras[criterion.name].reshape(-1, len(bins)).sum(0)
         # The device also counted padding and non-finite tokens, all in the lowest bin.
         counts[0] = finite.sum() - counts[1:].sum()
     else:

@@ -1,8 +1,10 @@
 """Metrics that the caller has computed already, and that only need summarising."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +14,12 @@ from rlvitals.readings import Readings
 from rlvitals.tensors.engine.breakdown import to_readings
 from rlvitals.tensors.engine.kernel import Kernel
 from rlvitals.tensors.engine.labels import Labels
-from rlvitals.tensors.engine.measurements import TensorMeasurement
+from rlvitals.tensors.engine.measurements import (
+    TensorMeasurement,
+    batch_numbers,
+    joined,
+    joined_flags,
+)
 from rlvitals.tensors.engine.operators import Planes, Slots, finite
 from rlvitals.tensors.engine.rows import RowSummaries, SequenceTable, singles
 
@@ -38,10 +45,12 @@ class Observations(TensorMeasurement):
         super().__init__(_source(name), sequences, DeviceResult(copy, counted))
         self._name = name
 
-    def read(self, labels: Labels | None = None) -> Readings:
-        values, counted = self._result.to_host()
-        rows = singles(values.astype(np.float64).ravel(), counted is None or counted != 0)
-        return to_readings({self._name: rows}, labels)
+    def read_together(
+        self, alike: Sequence[Observations], labels: Sequence[Labels] = ()
+    ) -> Readings:
+        values, counted = zip(*[each._result.to_host() for each in alike], strict=True)
+        rows = singles(joined(values), joined_flags(counted, values))
+        return to_readings({self._name: rows}, batch_numbers(alike), labels)
 
 
 def _source(name: str) -> str:

@@ -1,7 +1,9 @@
 """How many policy versions the sampler is behind: the metric `staleness` and the slice `lag`."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,16 +17,15 @@ from rlvitals.devices.results import DeviceResult
 from rlvitals.readings import Readings
 from rlvitals.stats import Stats
 from rlvitals.summary import UNLABELLED, Summary
-from rlvitals.tensors.engine.breakdown import add_slices, summarise_by
+from rlvitals.tensors.engine.breakdown import add_slices
 from rlvitals.tensors.engine.labels import Labels
 from rlvitals.tensors.engine.layouts import Grid, Tokens, unpack
 from rlvitals.tensors.engine.measurements import KernelStats, TensorMeasurement, run_kernel
 from rlvitals.tensors.engine.metrics.given import as_given
 from rlvitals.tensors.engine.operators import precision
 from rlvitals.tensors.engine.reduction import reduce
-from rlvitals.tensors.engine.rows import RowSummaries, SequenceTable, summarise
+from rlvitals.tensors.engine.rows import MetricTable, Partition, RowSummaries, SequenceTable
 
-_Summaries = dict[str, Summary]
 _BUCKETS = (UNLABELLED, "0", "1", "2-3", "4+")
 """The values of the slice. The first is for a lag that is unknown or negative."""
 
@@ -70,49 +71,50 @@ class _ByLag(TensorMeasurement):
 
     @property
     def nbytes(self) -> int:
-        return self._result.nbytes + self._measured.nbytes
+        return super().nbytes + self._measured.nbytes
 
     @property
     def results(self) -> Sequence[DeviceResult]:
         return (self._result, *self._measured.results)
 
-    def read(self, labels: Labels | None = None) -> Readings:
-        readings = self._measured.read(labels)
-        add_slices(readings.stats, LAG_LABEL, self._parts(readings.stats, *self._result.to_host()))
-        return readings
-
-    def _parts(self, totals: _Summaries, by_lag: Any) -> dict[str, _Summaries]:
-        """For each bucket, the summary of each metric."""
-        raise NotImplementedError
+    @property
+    def kind(self) -> Hashable:
+        return type(self), self._measured.kind
 
 
 class _BySequenceLag(_ByLag):
     """`by_lag` is each sequence's bucket."""
 
-    def _parts(self, totals: _Summaries, by_lag: Any) -> dict[str, _Summaries]:
-        metrics = self._measured.metrics(self._measured.table())
-        return summarise_by(metrics, [_BUCKETS[each] for each in by_lag.tolist()])
+    def read_together(self, alike: Sequence[_ByLag], labels: Sequence[Labels] = ()) -> Readings:
+        table = self._measured.table([each._measured for each in alike])
+        buckets = np.concatenate([each._result.to_host()[0] for each in alike], dtype=np.intp)
+        return self._measured.readings(table, labels, {LAG_LABEL: Partition(buckets, _BUCKETS)})
 
 
 class _ByTokenLag(_ByLag):
     """`by_lag` is the kernel's outputs, for the rows of one bucket after another."""
 
-    def _parts(self, totals: _Summaries, by_lag: Any) -> dict[str, _Summaries]:
-        parts = {}
-        for bucket, outputs in zip(_BUCKETS, np.split(by_lag, len(_BUCKETS), 1), strict=True):
-            metrics = self._measured.metrics(self._measured.table(outputs))
+    def read_together(self, alike: Sequence[_ByLag], labels: Sequence[Labels] = ()) -> Readings:
+        measured = [each._measured for each in alike]
+        readings = self._measured.read_together(measured, labels)
+        outputs = [each._result.to_host()[0] for each in alike]
+        by_bucket = [each.reshape(len(each), len(_BUCKETS), -1, 1) for each in outputs]
+        slices: dict[str, dict[str, Summary]] = {}
+        for index, bucket in enumerate(_BUCKETS):
+            table = self._measured.table(measured, [each[:, index] for each in by_bucket])
+            metrics = self._measured.metrics(table)
             metrics.pop("seq_rejection_fraction", None)  # A sequence may lie in several buckets.
-            parts[bucket] = summarise(metrics)
+            for name, part in MetricTable(metrics, table.batches).totals().items():
+                if part.count or part.nonfinite:
+                    slices.setdefault(name, {})[bucket] = part
         # The two passes may round differently, and the sidecar refuses slices that don't add up.
         # The slice with the largest sum takes the difference, since it is changed least by it.
-        for name in parts[UNLABELLED]:
-            sums = {bucket: part[name].sum for bucket, part in parts.items()}
-            largest = max(sums, key=lambda bucket: abs(sums[bucket]))
-            rest = sum([each for bucket, each in sums.items() if bucket != largest])
-            parts[largest][name] = structs.replace(
-                parts[largest][name], sum=totals[name].sum - rest
-            )
-        return parts
+        for name, parts in slices.items():
+            largest = max(parts, key=lambda bucket: (abs(parts[bucket].sum), parts[bucket].count))
+            rest = sum([part.sum for bucket, part in parts.items() if bucket != largest])
+            parts[largest] = structs.replace(parts[largest], sum=readings.stats[name].sum - rest)
+        add_slices(readings.stats, LAG_LABEL, slices)
+        return readings
 
 
 def _staleness_metrics(table: SequenceTable) -> dict[str, RowSummaries]:

@@ -1,6 +1,6 @@
 """Policy drift and PPO's clipping. Here the plane `x` is `logp - old_logp`."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -126,6 +126,10 @@ class SequenceRatioStats(KernelStats):
     ) -> None:
         super().__init__(kernel, grid, outputs, extras)
         self._bounds = bounds
+
+    @property
+    def kind(self) -> Hashable:
+        return super().kind, self._bounds
 
     def metrics(self, table: SequenceTable) -> dict[str, RowSummaries]:
         counts, bounds = dict(table.counts), self._bounds

@@ -1,0 +1,210 @@
+"""What watching costs the trainer's process: `python -m benchmarks.reporter`.
+
+A real sidecar runs in another process. There are three measurements:
+
+- `threads`: the CPU time of the reporter's threads, beside that of the calls that feed them.
+- `loop`: how much longer a step of one second takes, if it is all Python and so always wants the
+  interpreter's lock.
+- `queue`: the memory that waiting micro-batches take, beside what the queue counts for them.
+"""
+
+import argparse
+import multiprocessing
+import os
+import random
+import tempfile
+import threading
+import time
+from pathlib import Path
+from statistics import median
+
+import torch
+
+import rlvitals as rv
+from rlvitals.readings import Readings
+from tests.support.sidecar import Sidecar
+
+SEQUENCES, TOKENS, VOCABULARY, GROUP_SIZE = 16, 128, 32_000, 8
+CORRECTION = rv.Correction(
+    weights=rv.Weights("token", upper=2.0), reject=[rv.Reject("seq_mean_k3", upper=0.01)]
+)
+LABELS = {
+    "no label": {},
+    "a label of 100 values": {"task": 100},
+    "three labels of 100 values": {"task": 100, "source": 100, "sampler": 100},
+}
+
+
+class SampleBatch:
+    """One micro-batch. `labels` gives each label's number of values."""
+
+    def __init__(self, labels):
+        shape = SEQUENCES, TOKENS
+        self.old_logp = -torch.rand(shape)
+        self.rollout_logp = self.old_logp + 0.1 * torch.randn(shape)
+        self.logp = self.old_logp + 0.1 * torch.randn(shape)
+        self.mask = torch.arange(TOKENS) < torch.randint(TOKENS // 4, TOKENS + 1, (SEQUENCES, 1))
+        self.advantages, self.rewards = torch.randn(SEQUENCES), torch.rand(SEQUENCES)
+        self.entropy, self.tokens = torch.rand(shape), torch.randint(VOCABULARY, shape)
+        self.groups = torch.arange(SEQUENCES) // GROUP_SIZE
+        self.labels = {
+            name: [f"{name}-{random.randrange(values)}" for _ in range(SEQUENCES)]
+            for name, values in labels.items()
+        }
+
+    def stats(self):
+        stats = rv.correct(self.old_logp, self.rollout_logp, self.mask, CORRECTION).stats
+        stats += rv.policy_stats(self.logp, self.old_logp, self.mask, advantages=self.advantages)
+        return stats.label(self.labels) if self.labels else stats
+
+    def rollouts(self):
+        return rv.Rollouts(
+            self.old_logp,
+            self.rollout_logp,
+            self.mask,
+            entropy=self.entropy,
+            tokens=self.tokens,
+            rewards=self.rewards,
+            groups=self.groups,
+            labels=self.labels,
+        )
+
+
+def new_reporter(url, folder):
+    return rv.Reporter(f"benchmark-{os.urandom(4).hex()}", url, spool_dir=folder)
+
+
+def other_threads_seconds():
+    return time.process_time() - time.thread_time()
+
+
+def measure_threads(url, folder, micro_batches, steps):
+    print(f"{micro_batches} micro-batches of {SEQUENCES}x{TOKENS} a step, in CPU time:")
+    for name, labels in LABELS.items():
+        batches = [SampleBatch(labels) for _ in range(micro_batches)]
+        calls, threads = [], []
+        with new_reporter(url, folder) as reporter:
+            for step in range(steps):
+                began, others_began = time.thread_time(), other_threads_seconds()
+                for batch in batches:
+                    reporter.log(step, batch.stats())
+                reporter.end_step(step)
+                calls.append(time.thread_time() - began)
+                assert reporter.flush(None)
+                threads.append(other_threads_seconds() - others_began)
+        print(
+            f"  {name}: the calls {median(calls) * 1e3:.0f} ms, the reporter's threads "
+            f"{median(threads) * 1e3:.1f} ms, {median(threads) / median(calls):.2f} times as much"
+        )
+
+
+def run_python(seconds):
+    """Hold the interpreter's lock for this much CPU time, however fast the machine is just now."""
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        for _ in range(200):
+            pass
+
+
+def run_steps(reporter, steps, batches):
+    """For each step of one second: its elapsed time, the calls' CPU time, and the threads'."""
+    for step in steps:
+        began, others_began, calls = time.perf_counter(), other_threads_seconds(), 0.0
+        for batch in batches:
+            run_python(1 / len(batches))
+            call_began = time.thread_time()
+            if reporter:
+                reporter.log(step, batch.stats())
+                reporter.log(step, batch.rollouts())
+                if batch is batches[-1]:
+                    reporter.end_step(step)
+            calls += time.thread_time() - call_began
+        yield time.perf_counter() - began, calls, other_threads_seconds() - others_began
+
+
+def measure_loop(url, folder, micro_batches, values, steps):
+    """The reporter finishes a step during the next, so the first step of each turn is left out."""
+    batches = [SampleBatch({"task": values}) for _ in range(micro_batches)]
+    alone, watched, turn = [], [], steps // 2 + 1
+    with new_reporter(url, folder) as reporter:
+        for first in 0, turn:
+            alone += run_steps(None, range(2), batches)
+            watched += list(run_steps(reporter, range(first, first + turn), batches))[1:]
+            assert reporter.flush(None)
+    usual = median(elapsed for elapsed, _, _ in alone)
+    elapsed, calls, threads = (median(column) for column in zip(*watched, strict=True))
+    print(
+        f"  {micro_batches} micro-batches, a label of {values} values: {elapsed / usual - 1:.2%} "
+        f"slower. CPU time a step: the calls {calls * 1e3:.1f} ms, the reporter's threads "
+        f"{threads * 1e3:.1f} ms"
+    )
+
+
+class BusyDevice:
+    """Statistics that keep the reporter's thread waiting, so that the queue grows."""
+
+    nbytes = 0
+
+    def __init__(self):
+        self.reading = threading.Event()
+
+    def read(self):
+        self.reading.set()
+        threading.Event().wait()
+        return Readings()
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def measure_queue(url, folder, name, micro_batches):
+    """Run this in a new process, whose allocator has no freed memory to reuse."""
+    torch.set_num_threads(1)
+    reporter, device, batch = new_reporter(url, folder), BusyDevice(), SampleBatch(LABELS[name])
+    reporter.log(0, batch.stats() + rv.Stats(device))
+    device.reading.wait()
+    before = resident_bytes()
+    for index in range(micro_batches):
+        batch.labels = {label: [f"{label}-{index % 100}"] * SEQUENCES for label in batch.labels}
+        reporter.log(1, batch.stats())
+    counted = reporter._member.sender.pipeline._queued_bytes
+    taken = resident_bytes() - before
+    print(f"  {name}: {taken / 1e6:.0f} MB, counted as {counted / 1e6:.0f} MB", flush=True)
+    os._exit(0)  # Closing would wait for the device.
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", choices=["threads", "loop", "queue"])
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the micro-batches")
+    parser.add_argument("--steps", type=int, default=10)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    random.seed(0)
+    with tempfile.TemporaryDirectory() as temporary:
+        sidecar, spool = Sidecar(Path(temporary)).start(), Path(temporary) / "spool"
+        try:
+            if args.only in (None, "threads"):
+                measure_threads(sidecar.url, spool, round(256 * args.scale), args.steps)
+            if args.only in (None, "loop"):
+                print("A step of 1 s in Python, with statistics and rollouts of each micro-batch:")
+                for micro_batches, values in (4, 8), (8, 8), (8, 100), (32, 8):
+                    count = round(micro_batches * args.scale)
+                    measure_loop(sidecar.url, spool, count, values, args.steps)
+            if args.only in (None, "queue"):
+                count = round(30_000 * args.scale)
+                print(f"{count:,} micro-batches logged behind a busy device:", flush=True)
+                for name in list(LABELS)[1:]:
+                    process = multiprocessing.get_context("spawn").Process(
+                        target=measure_queue, args=(sidecar.url, spool, name, count)
+                    )
+                    process.start()
+                    process.join()
+        finally:
+            sidecar.stop()
+
+
+if __name__ == "__main__":
+    main()
