@@ -93,7 +93,8 @@ def _take_idle(ring: deque[_PinnedBuffer]) -> _PinnedBuffer | None:
 
 
 def _allocate(device: Any, size: int) -> _PinnedBuffer | None:
-    if size + sum([len(each.array) for each in _all_buffers]) > MAX_PINNED_BYTES:
+    left = MAX_PINNED_BYTES - sum([len(each.array) for each in _all_buffers])
+    if size > left // 2:  # Large rollouts must leave room for the statistics.
         return None
     try:
         buffer = _PinnedBuffer(device, size)

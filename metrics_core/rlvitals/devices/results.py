@@ -35,9 +35,8 @@ class DeviceResult:
                 if is_real_cuda(item):
                     cuda = sys.modules["torch"].cuda
                     self._stream = cuda.current_stream(item.device)
-                    with cuda.device(item.device):
-                        if cuda.is_current_stream_capturing():
-                            self._error = RuntimeError(_CAPTURED)
+                    if cuda.is_current_stream_capturing():
+                        self._error = RuntimeError(_CAPTURED)
                 break
 
     @property
@@ -79,10 +78,13 @@ def start_copy(results: Iterable[DeviceResult]) -> None:
     waiting = [each for each in results if each._on_device]
     if not waiting:
         return
-    compiler = sys.modules["torch"].compiler
-    if compiler.is_compiling():  # This breaks the graph, which must not hold buffers or events.
-        compiler.disable(start_copy)(waiting)
-        return
+    if "torch._dynamo" in sys.modules:  # The caller may be compiled, and the copy must not be.
+        sys.modules["torch"].compiler.disable(_copy_by_stream)(waiting)
+    else:  # `disable` would import the compiler, which takes seconds.
+        _copy_by_stream(waiting)
+
+
+def _copy_by_stream(waiting: list[DeviceResult]) -> None:
     by_origin: dict[tuple[Any, Any], dict[DeviceResult, Sequence[Any]]] = {}
     for result in waiting:
         items = result._items  # Another thread may be replacing them.

@@ -21,10 +21,10 @@ def is_tensor(value: object) -> bool:
 
 
 class ArrayCopy:
-    """An array or tensor that nobody else holds. Only `read` waits for its device.
+    """An array or tensor on the host that nobody else holds, or any tensor on a device.
 
     Attributes:
-        results: What `start_copy` must be given, if it is on a device.
+        results: For the latter, what `start_copy` must be given before the tensor can change.
     """
 
     def __init__(self, data: Any) -> None:
@@ -40,7 +40,7 @@ class ArrayCopy:
         return not self.results
 
     def read(self) -> NDArray[Any]:
-        """The values, which must not be changed."""
+        """The values, which must not be changed. This may wait for their device."""
         return np.asarray(self.results[0].to_host()[0] if self.results else self._array)
 
     def __reduce__(self) -> tuple[type[ArrayCopy], tuple[Any, ...]]:
@@ -90,11 +90,11 @@ def _ragged(name: str, flat: Any, offsets: ArrayCopy) -> SequencesCopy:
 
 
 def _converted(name: str, value: Any, dtype: str) -> Any:
-    """A contiguous copy, on the device where `value` is."""
+    """`value` as `ArrayCopy` takes it: on the host, that is a contiguous copy."""
     if is_tensor(value):
         value = whole_tensor(name, value)
-        contiguous = sys.modules["torch"].contiguous_format
-        return value.detach().to(_torch_dtype(dtype, value), copy=True, memory_format=contiguous)
+        wanted, contiguous = _torch_dtype(dtype, value), sys.modules["torch"].contiguous_format
+        return value.detach().to(wanted, copy=value.is_cpu, memory_format=contiguous)
     try:
         array = np.asarray(value)
         if array.dtype.kind in "biufO":
@@ -197,7 +197,8 @@ def _copy_item(item: Any) -> Any:
     if isinstance(item, str):
         return item
     if is_tensor(item):
-        return ArrayCopy(in_numpy_dtype(item.detach()).clone())
+        item = in_numpy_dtype(item.detach())
+        return ArrayCopy(item.clone() if item.is_cpu else item)
     if isinstance(item, np.ndarray | np.generic):
         return ArrayCopy(np.array(item))
     if isinstance(item, list) and item and isinstance(item[0], Mapping):

@@ -6,9 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_leaves
 
 import rlvitals as rv
 from rlvitals.devices import pinned
+from rlvitals.reporting.values import snapshot
 from tests.core.devices import calls
 from tests.support.fake_device import FakeDevice
 
@@ -56,7 +59,10 @@ def test_so_is_what_an_integration_logs(layout, reporter):
 def test_so_are_rollouts(layout, reporter):
     expected = calls.contents(calls.rollouts(calls.arguments(layout)))
     with FakeDevice("cuda:1") as gpu:
-        rollouts = calls.rollouts(calls.arguments(layout, gpu.put))
+        given = calls.arguments(layout, gpu.put)
+        rollouts = calls.rollouts(given)
+        for tensor in tree_leaves(vars(given)):
+            tensor.zero_()
         reporter.log(0, rollouts)
         assert reporter.flush(60)
         assert calls.contents(rollouts) == expected
@@ -111,6 +117,27 @@ def test_statistics_that_were_never_logged_are_read_in_one_copy_by_any_thread(gp
     assert (gpu.counts["async to host"], gpu.contexts) == (1, {1})
 
 
+def test_an_empty_batch_is_copied_too(gpu):
+    nothing = gpu.put(torch.zeros(0))
+    assert rv.group_advantages(nothing, nothing.long()).stats.summaries()["reward"].count == 0
+
+
+def test_a_dry_run_on_pytorchs_fake_tensors_gives_no_number():
+    with FakeTensorMode():
+        stats = rv.measure({"x": torch.zeros((), device="cuda")})
+    with pytest.raises(RuntimeError, match="subclass"):
+        stats.summaries()
+
+
+def test_a_compiled_loop_may_log_what_cannot_be_read():
+    @torch.compile(backend="eager")
+    def step(loss):
+        snapshot({"x": loss * 2})
+        return loss + 1
+
+    assert step(torch.ones((), device="meta")).is_meta
+
+
 def test_a_copy_follows_the_stream_that_computed_its_values(gpu):
     side = gpu.new_stream()
     with torch.cuda.stream(side):
@@ -119,9 +146,9 @@ def test_a_copy_follows_the_stream_that_computed_its_values(gpu):
     assert len(side.queued) == len(gpu.default_stream.queued) == 1
 
 
-def unread(gpu, value):
+def unread(gpu, value, tokens=2):
     """A copy that has been started, as if it waited in the reporter's queue."""
-    ones = gpu.put(torch.ones(1, 2))
+    ones = gpu.put(torch.ones(1, tokens))
     return rv.Rollouts(ones * value, None, ones)
 
 
@@ -139,11 +166,13 @@ def test_a_long_queue_pins_only_the_copies_that_are_under_way(gpu):
     assert first_logps(queue) == list(range(30))
 
 
-def test_beyond_the_limit_on_pinned_memory_a_copy_waits_instead(gpu, monkeypatch):
-    monkeypatch.setattr(pinned, "MAX_PINNED_BYTES", 2**17)
-    queue = [unread(gpu, value) for value in range(3)]
-    assert (len(gpu.pinned), gpu.counts["async to host"]) == (2, 2)
-    assert first_logps(queue) == [0, 1, 2]
+def test_beyond_the_limit_on_pinned_memory_a_large_copy_waits_instead(gpu, monkeypatch):
+    monkeypatch.setattr(pinned, "MAX_PINNED_BYTES", 2**19)
+    queue = [unread(gpu, value, tokens=2**14) for value in range(4)]  # Each takes 2**17 bytes.
+    assert (len(gpu.pinned), gpu.counts["async to host"]) == (3, 3)
+    queue.append(unread(gpu, 4))
+    assert gpu.counts["async to host"] == 4
+    assert first_logps(queue) == [0, 1, 2, 3, 4]
 
 
 def test_if_the_system_pins_nothing_a_copy_waits_instead(gpu, monkeypatch):

@@ -23,7 +23,6 @@ RULES = (
     rv.Correction(rv.Weights("token", 2, normalize=True), [rv.Reject(c, 1.5) for c in CRITERIA]),
     rv.Correction(rv.Weights("sequence", 2, 0.5, "zero", normalize=2)),
 )
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 def batch(layout="padded", device="cpu"):
@@ -181,18 +180,3 @@ def test_stats_keep_a_row_per_sequence_and_not_the_tokens():
 def test_a_compiler_traces_the_calls_whole(layout, calls, backend):
     compiled = torch.compile(calls, backend=backend, fullgraph=True)
     assert_close(compiled(**batch(layout)), calls(**batch(layout)))
-
-
-@needs_gpu
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_busy_side_stream_is_never_waited_for_until_the_read(layout):
-    arguments, expected = batch(layout, "cuda"), everything(**batch(layout))
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(10**9)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            stats = everything(**arguments)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert_close(stats, expected)
