@@ -1,25 +1,19 @@
 """Count the copies between the host and a simulated GPU, and the pinned memory of a long queue.
 
-Run it as `python -m benchmarks.copies`. If verl is installed, its correction is counted too.
+Run it as `python -m benchmarks.copies`.
 """
 
 import argparse
 import os
 import tempfile
 from collections.abc import Callable
-from importlib.util import find_spec
 
 import torch
 
 import rlvitals as rv
 from tests.support.fake_device import FakeDevice
 
-SETTINGS = {
-    "rollout_is": "token",
-    "rollout_is_threshold": 2.0,
-    "rollout_rs": "seq_mean_k3",
-    "rollout_rs_threshold": 0.00125,
-}
+CORRECTION = rv.Correction(rv.Weights("token", 2), [rv.Reject("seq_mean_k3", upper=0.00125)])
 COUNTS = (
     "async to host",
     "blocking to host",
@@ -36,17 +30,16 @@ def cases(gpu: FakeDevice, log: Callable[..., None], sequences: int) -> dict[str
     host_mask = torch.ones(sequences, 128)
     mask, scores = gpu.put(host_mask), gpu.put(torch.randn(sequences))
     offsets = torch.arange(sequences + 1) * 128
-    rule = rv.Correction.from_verl(SETTINGS)
 
     def stats(new, old, sampled, mask, **packing):
         drift = rv.policy_stats(new, old, mask, advantages=scores, entropy=new, **packing)
-        return rv.correct(old, sampled, mask, rule, **packing).stats + drift
+        return rv.correct(old, sampled, mask, CORRECTION, **packing).stats + drift
 
     def packed():
         flat = [each.flatten() for each in (new, old, sampled, host_mask)]
         log(stats(*flat, cu_seqlens=offsets))
 
-    found = {
+    return {
         "padded": lambda: log(stats(new, old, sampled, mask)),
         "padded, labelled": lambda: log(
             stats(new, old, sampled, mask).label({"won": scores > 0}, ids=scores.long())
@@ -57,18 +50,13 @@ def cases(gpu: FakeDevice, log: Callable[..., None], sequences: int) -> dict[str
             rv.Rollouts(old, sampled, mask, entropy=new, tokens=mask.long(), rewards=scores)
         ),
     }
-    if find_spec("verl"):
-        from verl.trainer.ppo import rollout_corr_helper
-
-        correct = rollout_corr_helper.compute_rollout_correction_and_rejection_mask
-        found["verl's correction alone"] = lambda: correct(old, sampled, mask, **SETTINGS)
-    return found
 
 
 def count_copies(gpu: FakeDevice, sequences: int) -> None:
     print("| Case |", " | ".join(COUNTS), "| contexts |")
     with tempfile.TemporaryDirectory() as spool, rv.Reporter("copies", spool_dir=spool) as reporter:
         for name, case in cases(gpu, lambda stats: reporter.log(0, stats), sequences).items():
+            gpu.catch_up()
             gpu.counts.clear()
             case()
             assert reporter.flush(60)
@@ -77,14 +65,14 @@ def count_copies(gpu: FakeDevice, sequences: int) -> None:
 
 
 def fill_queue(gpu: FakeDevice, length: int) -> None:
-    """A `Rollouts` starts its copy when it is made, so a list of them stands for an unread queue."""
-    ones, before, queue = gpu.put(torch.ones(4, 128)), len(gpu.pinned), []
+    """A `Rollouts` starts its copy when it is made, so a list of them stands for a queue."""
+    ones, queue = gpu.put(torch.ones(4, 128)), []
     for number in range(length):
         if number % COPIES_UNDER_WAY == 0:
             gpu.catch_up()
         queue.append(rv.Rollouts(ones, ones, ones))
-    pinned = sum([each.nbytes() for each in gpu.pinned[before:]])
-    print(f"{length:,} unread copies pinned {pinned / 1024:.0f} KiB more.")
+    pinned = sum([each.nbytes() for each in gpu.pinned])
+    print(f"{length:,} unread copies pinned {pinned / 1024:.0f} KiB.")
 
 
 def main() -> None:
@@ -92,11 +80,9 @@ def main() -> None:
     parser.add_argument("--scale", type=int, default=1, help="multiplies the batch and the queue")
     scale = parser.parse_args().scale
     os.environ["RLVITALS_OFFLINE"] = "1"
-    if find_spec("verl"):
-        import verl.trainer.ppo.rollout_corr_helper  # noqa: F401 (before torch.cuda is replaced)
     with FakeDevice("cuda:1") as gpu:
-        count_copies(gpu, 16 * scale)
         fill_queue(gpu, 3000 * scale)
+        count_copies(gpu, 16 * scale)
 
 
 if __name__ == "__main__":

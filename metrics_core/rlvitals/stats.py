@@ -1,4 +1,4 @@
-"""Statistics that stay on their device until someone asks for the numbers."""
+"""Statistics that stay on their device until they are logged or read."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Values from the training loop, taken in two stages so that logging never waits for a device.
+"""Values from the training loop, taken in two stages so that logging does not wait for a GPU.
 
 `snapshot` makes a cheap private copy on the training thread, and starts what is on a device on its
 way to the host. `to_python` turns that copy into Python's own types on the reporter's thread.

@@ -25,7 +25,7 @@ from rlvitals.summary import Summary
 class Rollouts:
     """A batch of whole responses, to log with a `Reporter` or to `diagnose`.
 
-    It copies its arguments, so they may change afterwards, and it never waits for a device.
+    It copies its arguments, so they may change afterwards, and it does not wait for a CUDA GPU.
 
     Args:
         logp: The trainer's log-probs of the sampled tokens, from before it trained on them: padded
