@@ -8,6 +8,7 @@ from fastapi import APIRouter, Request, Response
 from rlvitals.diagnosis import Diagnosis, diagnose
 from rlvitals.diagnosis.settings import with_settings
 from rlvitals_service.api.context import Current
+from rlvitals_service.api.priority import LONG_READ
 from rlvitals_service.api.replies import reply, returns
 from rlvitals_service.api.rollouts import SelectedRollouts
 from rlvitals_service.store.attachments import reading
@@ -17,7 +18,7 @@ _LATEST_STEPS = 4
 router = APIRouter()
 
 
-@router.get("/v1/diagnosis", responses=returns(Diagnosis))
+@router.get("/v1/diagnosis", responses=returns(Diagnosis), dependencies=LONG_READ)
 def read_diagnosis(sidecar: Current, selected: SelectedRollouts, request: Request) -> Response:
     """Why the trainer and the sampler disagree, by default in the current launch's latest steps.
 

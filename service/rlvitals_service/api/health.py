@@ -4,14 +4,14 @@ from importlib.metadata import version
 from typing import Literal
 
 import msgspec
-from fastapi import APIRouter, Request, Response
-from prometheus_client import CollectorRegistry
+from fastapi import APIRouter, Depends, Request, Response
 from prometheus_client.exposition import choose_encoder
 
 from rlvitals_service.api.context import Current
-from rlvitals_service.api.replies import json_content, reply
+from rlvitals_service.api.priority import wait_turn
+from rlvitals_service.api.replies import json_content, long_reply, reply
 from rlvitals_service.errors import UnavailableError
-from rlvitals_service.exporters.prometheus.registry import build_registry
+from rlvitals_service.exporters.prometheus.registry import Registry
 from rlvitals_service.sidecar import Sidecar
 from rlvitals_service.store import log
 
@@ -52,8 +52,8 @@ def health(sidecar: Current, request: Request) -> Response:
     return reply(Health("degraded" if any(errors.values()) else "ok", VERSION, checks))
 
 
-def registry(sidecar: Sidecar) -> CollectorRegistry:
-    return build_registry(
+def registry(sidecar: Sidecar) -> Registry:
+    return Registry(
         sidecar.database,
         sidecar.writer,
         sidecar.lease,
@@ -64,9 +64,18 @@ def registry(sidecar: Sidecar) -> CollectorRegistry:
     )
 
 
-@router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+async def _scrape_turn(request: Request) -> None:
+    await wait_turn(request, "scrape")
+
+
+@router.get(
+    "/metrics",
+    response_class=Response,
+    responses={200: {"content": {"text/plain": {}}}},
+    dependencies=[Depends(_scrape_turn)],
+)
 def metrics(sidecar: Current, request: Request) -> Response:
     """Prometheus text or OpenMetrics, as the `Accept` header asks."""
     sidecar.alerter.catch_up(seconds=0.02)
     encode, content_type = choose_encoder(request.headers.get("accept", ""))
-    return Response(encode(request.app.state.registry), headers={"Content-Type": content_type})
+    return long_reply(request.app.state.registry.text(encode), content_type)

@@ -1,17 +1,19 @@
 """The routes that take a whole run out: exporting and deleting."""
 
 import logging
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import AsyncIterator, Iterator
+from itertools import chain
 from typing import Literal
 from urllib.parse import quote
 
 import msgspec
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
+from starlette.concurrency import run_in_threadpool
 from starlette.types import Send
 
 from rlvitals_service.api.context import Current, Name, OptionalName, Steps, no_such_run, streams_of
+from rlvitals_service.api.priority import LONG_READ, queue
 from rlvitals_service.api.replies import RequestError, reply, returns
 from rlvitals_service.errors import UnavailableError
 from rlvitals_service.exporters import files
@@ -41,9 +43,11 @@ class Deleted(msgspec.Struct):
     "/v1/export",
     response_class=StreamingResponse,
     responses=returns(None) | {200: {"content": {kind: {} for kind in _MEDIA_TYPES.values()}}},
+    dependencies=LONG_READ,
 )
 def export(
     sidecar: Current,
+    request: Request,
     run: Name,
     steps: Steps,
     role: OptionalName = None,
@@ -55,7 +59,7 @@ def export(
     if not chosen:
         raise RequestError(404, "role", f"{run!r} has no role {role!r}. Leave it out to get all.")
 
-    def pages() -> Iterator[bytes]:
+    def pages() -> Iterator[files.Page]:
         write = files.csv_rows if format == "csv" else files.pushes
         for stream in chosen:
             for page in write(sidecar.database, stream, steps.of(stream.id)):
@@ -66,12 +70,19 @@ def export(
                         raise RequestError(404, "run", f"{run!r} was deleted during its export.")
                 yield page
 
+    async def pieces(page: files.Page | None) -> AsyncIterator[bytes]:
+        while page is not None:
+            for piece in page:
+                yield piece
+            async with queue(request, "long"):  # Other reads get their turns between pages.
+                page = await run_in_threadpool(next, rest, None)
+
     rest = pages()
     # The first page is read before the reply begins, so that a failure there gets its own status.
-    start = [files.csv_header() if format == "csv" else b"", *islice(rest, 1)]
+    start = chain([files.csv_header() if format == "csv" else b""], next(rest))
     name = quote(f"{run}.{format}", safe="")
     headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{name}"}
-    return _Download(chain(start, rest), headers=headers, media_type=_MEDIA_TYPES[format])
+    return _Download(pieces(start), headers=headers, media_type=_MEDIA_TYPES[format])
 
 
 @router.delete("/v1/runs", responses=returns(Deleted))

@@ -1,16 +1,19 @@
 """The routes that read a run's metrics."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 from urllib.parse import urlencode
 
 import msgspec
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 
 from rlvitals import catalog, wire
 from rlvitals.corrections.criteria import CRITERIA
+from rlvitals_service import json_pieces
 from rlvitals_service.alerts.rules import worse_direction
 from rlvitals_service.api.context import Current, Name, OptionalName, Selected, streams_of
-from rlvitals_service.api.replies import RequestError, reply, returns
+from rlvitals_service.api.priority import LONG_READ, wait_turn
+from rlvitals_service.api.replies import RequestError, long_reply, reply, returns
 from rlvitals_service.store import detail, metric_names, points, reach, streams
 
 router = APIRouter()
@@ -66,7 +69,13 @@ def read_catalog() -> Response:
     return reply(Catalog(msgspec.convert(metrics, list[Described])))
 
 
-@router.get("/v1/series", responses=returns(SeriesList))
+async def _series_turn(request: Request) -> None:
+    """Only a series that is neither split nor of one attempt is read from blocks."""
+    is_long = "by" in request.query_params or "attempt" in request.query_params
+    await wait_turn(request, "long" if is_long else "short")
+
+
+@router.get("/v1/series", responses=returns(SeriesList), dependencies=[Depends(_series_turn)])
 def read_series(
     sidecar: Current,
     steps: Selected,
@@ -88,11 +97,18 @@ def read_series(
         window = steps.window(tx)
         stream = streams.get(tx, window.stream)
         pooled = stream is None or metric not in metric_names.unpooled(stream)
-        found = points.read(tx, window, metric, by, limit, bucket=bucket, smooth=smooth)
+        found = points.read_lazily(tx, window, metric, by, limit, bucket=bucket, smooth=smooth)
         hint = None if found else _role_hint(streams_of(tx, steps.run), steps.role, metric)
         reported = reach.reported(tx, window)
         rolled_back = reach.rolled_back(tx, window, reported)
-        return reply(SeriesList(found, pooled, hint, reported, rolled_back))
+    outline = SeriesList(json_pieces.HOLE, pooled, hint, reported, rolled_back)
+    return long_reply(json_pieces.filled(outline, map(_series_json, found)))
+
+
+def _series_json(series: points.LazySeries) -> Iterator[bytes]:
+    outline, batches = series.outline()
+    outline.points = json_pieces.HOLE
+    return json_pieces.filled(outline, json_pieces.contents(batches))
 
 
 def _role_hint(of_run: list[streams.Stream], role: str, metric: str) -> str | None:
@@ -103,7 +119,7 @@ def _role_hint(of_run: list[streams.Stream], role: str, metric: str) -> str | No
     return f"The role {role!r} has no metric {metric!r}, but another does. Ask with {choices}."
 
 
-@router.get("/v1/detail", responses=returns(detail.Detail))
+@router.get("/v1/detail", responses=returns(detail.Detail), dependencies=LONG_READ)
 def read_detail(sidecar: Current, steps: Selected) -> Response:
     """Each rejection criterion's histogram over some steps, and their worst sequences."""
     with sidecar.database.read() as tx:

@@ -1,15 +1,19 @@
 """JSON replies, errors, and their description in OpenAPI."""
 
+from collections.abc import Iterable
+from itertools import chain, islice
 from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 
 from rlvitals import wire
 from rlvitals_service.errors import StorageError, UnavailableError
 from rlvitals_service.intake.parse import MalformedPushError, PushTooLargeError
+from rlvitals_service.spill import spilled
 
 _REFERENCE = "#/components/schemas/{name}"
 _RETRY_AFTER = {"Retry-After": "2"}
@@ -41,6 +45,18 @@ class Problem(msgspec.Struct, omit_defaults=True):
 def reply(body: Any, status: int = 200, headers: Any = None) -> Response:
     """Strict JSON: NaN and infinity become null."""
     return Response(msgspec.json.encode(body), status, headers, "application/json")
+
+
+def long_reply(pieces: Iterable[bytes], content_type: str = "application/json") -> Response:
+    """A reply of any size. It is all made now, so that a failure still gets its own status.
+
+    It then waits in a temporary file, so a client that reads slowly holds no memory.
+    """
+    headers, rest = {"Content-Type": content_type}, spilled(pieces)
+    start = list(islice(rest, 2))
+    if len(start) < 2:
+        return Response(b"".join(start), headers=headers)
+    return StreamingResponse(chain(start, rest), headers=headers)
 
 
 def refusal(error: RequestError | wire.PushError | UnavailableError) -> Response:

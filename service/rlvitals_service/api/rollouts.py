@@ -1,5 +1,6 @@
 """The route that reads rollouts."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from rlvitals import wire
 from rlvitals.rollouts.response import Reason
+from rlvitals_service import json_pieces
 from rlvitals_service.api.context import (
     Current,
     Name,
@@ -21,7 +23,8 @@ from rlvitals_service.api.context import (
     Steps,
     streams_of,
 )
-from rlvitals_service.api.replies import RequestError, reply, returns
+from rlvitals_service.api.priority import LONG_READ
+from rlvitals_service.api.replies import RequestError, long_reply, returns
 from rlvitals_service.intake.uploads import ResponseHeader
 from rlvitals_service.steps import EVAL_ROLE
 from rlvitals_service.store import streams
@@ -125,7 +128,7 @@ class RolloutSelection:
 SelectedRollouts = Annotated[RolloutSelection, Depends()]
 
 
-@router.get("/v1/rollouts", responses=returns(RolloutPage))
+@router.get("/v1/rollouts", responses=returns(RolloutPage), dependencies=LONG_READ)
 def read_rollouts(
     sidecar: Current,
     selected: SelectedRollouts,
@@ -144,41 +147,59 @@ def read_rollouts(
     with sidecar.database.read() as tx:
         stream = selected.stream(tx)
         window = selected.steps.of(stream.id if stream else 0)
-        in_range = list(reading.listed(tx, window))
-        matches = [
+        survey = _Survey()
+        matches = (
             each
-            for each in selected.in_slices(in_range)
+            for each in selected.in_slices(map(survey.note, reading.listed(tx, window)))
             if (reason is None or reason in each.header.reasons)
             and group in (None, each.header.group)
             and loops in (None, each.header.loops)
-        ]
-        matches.sort(key=lambda each: _SORT_KEYS[order](each.header))
-        page = matches[offset : offset + limit]
+        )
+        # One more than is needed, because for none at all it would not read the matches.
+        first = heapq.nsmallest(
+            offset + limit + 1, map(survey.count, matches), lambda e: _SORT_KEYS[order](e.header)
+        )
+        page = first[offset : offset + limit]
         if tokens:
             page = reading.first_tokens(page, _PAGE_TOKENS)
         end = offset + len(page)
-        answer = RolloutPage(
+        outline = RolloutPage(
             role=stream.role if stream else selected.role,
             roles=[each.role for each in reading.roles(tx, selected.run)],
             steps=reading.steps(tx, replace(window, first=0, last=wire.MAX_INTEGER)),
-            slices=_slices_of(in_range),
-            reasons=sorted({name for each in in_range for name in each.header.reasons}),
-            total=len(matches),
-            next=end if page and end < len(matches) else None,
-            rollouts=[_shown(tx, each, tokens) for each in page],
+            slices=survey.listed_slices(),
+            reasons=sorted(survey.reasons),
+            total=survey.matches,
+            next=end if page and end < survey.matches else None,
+            rollouts=json_pieces.HOLE,
         )
-    return reply(answer)
+        shown = ([msgspec.json.encode(_shown(tx, each, tokens))] for each in page)
+        return long_reply(json_pieces.filled(outline, shown))
 
 
-def _slices_of(found: Iterable[StoredResponse]) -> dict[str, list[str]]:
-    values = defaultdict(set)
-    for each in found:
-        for label, value in each.slices.items():
-            values[label].add(value)
-    return {
-        label: sorted(values[label], key=_numbers_in_order)[:_MAX_LISTED_VALUES]
-        for label in sorted(values)
-    }
+class _Survey:
+    """What a page says of all responses in range. It is gathered as they pass, to hold none."""
+
+    def __init__(self) -> None:
+        self.matches = 0
+        self.reasons: set[str] = set()
+        self._values: defaultdict[str, set[str]] = defaultdict(set)
+
+    def note(self, response: StoredResponse) -> StoredResponse:
+        self.reasons.update(response.header.reasons)
+        for label, value in response.slices.items():
+            self._values[label].add(value)
+        return response
+
+    def count(self, match: StoredResponse) -> StoredResponse:
+        self.matches += 1
+        return match
+
+    def listed_slices(self) -> dict[str, list[str]]:
+        return {
+            label: sorted(self._values[label], key=_numbers_in_order)[:_MAX_LISTED_VALUES]
+            for label in sorted(self._values)
+        }
 
 
 def _numbers_in_order(value: str) -> tuple[int, str]:

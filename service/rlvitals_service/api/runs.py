@@ -1,20 +1,23 @@
 """The routes that list runs."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
 import msgspec
-from fastapi import APIRouter, Depends, Query, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 
 from rlvitals import wire
+from rlvitals_service import json_pieces
 from rlvitals_service.api.context import (
     Current,
     OptionalNames,
     OptionalNatural,
     no_such_run,
 )
-from rlvitals_service.api.replies import RequestError, reply, returns
+from rlvitals_service.api.priority import wait_turn
+from rlvitals_service.api.replies import RequestError, long_reply, reply, returns
 from rlvitals_service.overview import latest
 from rlvitals_service.overview.query import ConditionError, RunQuery, needs_attention
 from rlvitals_service.overview.summary import RunSummary, summarise
@@ -72,7 +75,13 @@ class RunFilter:
     brief: bool = False
 
 
-@router.get("/v1/runs", responses=returns(RunList))
+async def _list_turn(request: Request) -> None:
+    """Only a list of every run is costly."""
+    if "limit" not in request.query_params and "run" not in request.query_params:
+        await wait_turn(request, "short")
+
+
+@router.get("/v1/runs", responses=returns(RunList), dependencies=[Depends(_list_turn)])
 def list_runs(
     sidecar: Current, wanted: Annotated[RunFilter, Depends()], run: OptionalNames = None
 ) -> Response:
@@ -86,10 +95,14 @@ def list_runs(
     if run and wanted == RunFilter():
         return reply(RunList(_named_runs(sidecar, run)))
     try:
-        found = _query(sidecar, wanted, run)
+        outline, page = _query(sidecar, wanted, run)
     except ConditionError as error:
         raise RequestError(422, "where", str(error)) from None
-    return reply(RunList(found.runs) if wanted == RunFilter() else found)
+    shown = _summaries(sidecar, page, outline.columns or [], wanted.brief)
+    parts = ([msgspec.json.encode(run)] for run in shown)
+    return long_reply(
+        json_pieces.filled(RunList(outline.runs) if wanted == RunFilter() else outline, parts)
+    )
 
 
 def _named_runs(sidecar: Sidecar, names: list[str]) -> list[RunSummary]:
@@ -107,7 +120,10 @@ def _with_own_columns(run: RunSummary) -> RunSummary:
     return _narrowed(run, columns, brief=False)
 
 
-def _query(sidecar: Sidecar, wanted: RunFilter, names: list[str] | None) -> RunList:
+def _query(
+    sidecar: Sidecar, wanted: RunFilter, names: list[str] | None
+) -> tuple[RunList, list[str]]:
+    """The reply with a hole for its runs, and their names."""
     with sidecar.run_index.current() as runs:
         if names and not any(name in runs.by_name for name in names):
             raise no_such_run(names[0])
@@ -123,12 +139,17 @@ def _query(sidecar: Sidecar, wanted: RunFilter, names: list[str] | None) -> RunL
             named = dict.fromkeys(map(query.column, filter(None, wanted.column)))
             columns = [each for each in named if each not in latest.FIELDS]  # Every run has those.
         attention = sum(map(needs_attention, runs.by_name.values()))
+    outline = RunList(json_pieces.HOLE, len(found), counts, attention, columns, query.notes)
+    return outline, [each.run for each in page]
+
+
+def _summaries(
+    sidecar: Sidecar, names: list[str], columns: list[str], brief: bool
+) -> Iterator[RunSummary]:
     with sidecar.database.read() as tx:
         silent_before = sidecar.silent_before()
-        undeleted = filter(None, (streams.of_run(tx, each.run) for each in page))
-        summaries = (summarise(tx, each, silent_before) for each in undeleted)
-        shown = [_narrowed(each, columns, wanted.brief) for each in summaries]
-    return RunList(shown, len(found), counts, attention, columns, query.notes)
+        for undeleted in filter(None, (streams.of_run(tx, name) for name in names)):
+            yield _narrowed(summarise(tx, undeleted, silent_before), columns, brief)
 
 
 def _narrowed(run: RunSummary, columns: list[str], brief: bool) -> RunSummary:

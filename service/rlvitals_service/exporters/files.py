@@ -4,14 +4,17 @@ import csv
 import io
 import random
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import msgspec
 
 from rlvitals import catalog, wire
-from rlvitals.readings import pool
+from rlvitals.readings import Readings
+from rlvitals.summary import Summary, merge_named
+from rlvitals_service import json_pieces
 from rlvitals_service.intake import codec
+from rlvitals_service.spill import SpillBuffers
 from rlvitals_service.steps import Sender, State, StepRange
 from rlvitals_service.store import configs, records, series, streams
 from rlvitals_service.store.database import Database, Transaction
@@ -20,7 +23,12 @@ from rlvitals_service.store.series import Window
 FIELDS = ("count", "sum", "mean", "variance", "min", "max", "nonfinite", "mean_of_means")
 CSV_HEADER = ("run", "role", "step", "state", "metric", *FIELDS)
 
-_STEPS_PER_PAGE = 500
+Page = Iterable[bytes]
+"""Part of a file, in pieces. Each page is read in its own short transaction."""
+
+_RECORDS_PER_PAGE, _STORED_BYTES_PER_PAGE = 500, 2**20
+_LARGE_RECORD_BYTES = 2**16
+_POOLED_AT_ONCE = 16
 _MAX_GAPS = 100  # Every line of a sender repeats them.
 _CSV_ROWS_PER_PAGE = 5000
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
@@ -31,13 +39,13 @@ def csv_header() -> bytes:
     return _csv([CSV_HEADER])
 
 
-def csv_rows(database: Database, stream: streams.Stream, window: Window) -> Iterator[bytes]:
-    """A row for each step and metric. Each page is read in its own short transaction."""
+def csv_rows(database: Database, stream: streams.Stream, window: Window) -> Iterator[Page]:
+    """A row for each step and metric."""
     while True:
         rows: list[tuple[object, ...]] = []
         with database.read() as tx:
-            for step, parts in series.scan(tx, window):
-                stats = catalog.with_derived(pool([codec.decode(data) for _, data in parts]).stats)
+            for step, parts in series.scan(tx, window, bytes):
+                stats = catalog.with_derived(_pooled([data for _, data in parts]))
                 where = (_escape_formula(stream.run), _escape_formula(stream.role), step.step)
                 for name, summary in sorted(stats.items()):
                     values = [getattr(summary, field) for field in FIELDS]
@@ -48,12 +56,20 @@ def csv_rows(database: Database, stream: streams.Stream, window: Window) -> Iter
                     break
             else:
                 break
-        yield _csv(rows)
+        yield [_csv(rows)]
         window = replace(window, first=step.step + 1)
-    yield _csv(rows)
+    yield [_csv(rows)]
 
 
-def pushes(database: Database, stream: streams.Stream, window: Window) -> Iterator[bytes]:
+def _pooled(parts: Sequence[bytes]) -> dict[str, Summary]:
+    """An open step has a part for each rank, so only a few are decoded at a time."""
+    stats: dict[str, Summary] = {}
+    for at in range(0, len(parts), _POOLED_AT_ONCE):
+        stats = merge_named([stats, *map(codec.decode_unsliced, parts[at : at + _POOLED_AT_ONCE])])
+    return stats
+
+
+def pushes(database: Database, stream: streams.Stream, window: Window) -> Iterator[Page]:
     """Every record, superseded ones too, as lines that give the same series when pushed again.
 
     A record that came without `seq` gets one, so that pushing the file twice is harmless.
@@ -63,18 +79,23 @@ def pushes(database: Database, stream: streams.Stream, window: Window) -> Iterat
     first_seq = _FIRST_ADDED_SEQ + random.Random(stream.created_at).getrandbits(51)
     senders: dict[tuple[int, int], Sender] = {}
     while True:
+        lines, wanted = SpillBuffers[int](), []
+        last_step, are_senders_fresh = None, False
         with database.read() as tx:
-            page = records.of_next_steps(tx, stream.id, window.first, window.last, _STEPS_PER_PAGE)
-            if any(r.merged or (r.attempt, r.sender) not in senders for r in page):
-                senders = _senders(tx, stream)
-        if not page:
+            for record in _next_records(tx, window):
+                last_step, key = record.step, (record.attempt, record.sender)
+                if not are_senders_fresh and (record.merged or key not in senders):
+                    senders, are_senders_fresh = _senders(tx, stream), True
+                if window.attempt in (None, record.attempt):
+                    for piece in _record_line(stream, senders[key], record, first_seq):
+                        lines.append(record.step, piece)
+                    wanted.append(msgspec.structs.replace(record, data=b""))
+        if last_step is None:
             break
-        window = replace(window, first=page[-1].step + 1)
-        wanted = [record for record in page if window.attempt in (None, record.attempt)]
-        sent = [(senders[r.attempt, r.sender], _to_wire(r, first_seq)) for r in wanted]
-        sent += _stand_in_records(wanted, senders)
-        sent.sort(key=lambda pair: pair[1].step)
-        yield b"".join(_push_line(stream, sender, [record]) for sender, record in sent)
+        window = replace(window, first=last_step + 1)
+        for sender, stand_in in _stand_in_records(wanted, senders):
+            lines.append(stand_in.step, _push_line(stream, sender, [stand_in]))
+        yield lines.pieces(sorted(lines))
     wanted_senders = [s for s in senders.values() if window.attempt in (None, s.attempt)]
     with database.read() as tx:
         recorded = [each for each in configs.history(tx, stream.run) if each.role == stream.role]
@@ -83,9 +104,20 @@ def pushes(database: Database, stream: streams.Stream, window: Window) -> Iterat
         if window.attempt in (None, each.attempt) and (each.attempt, each.sender) in senders:
             push = _sender_push(stream, senders[each.attempt, each.sender], [])
             push.config, push.tags = each.config or None, each.tags or None
-            yield msgspec.json.encode(push) + b"\n"
+            yield [msgspec.json.encode(push) + b"\n"]
     ended = [sender for sender in wanted_senders if sender.closed or sender.error]
-    yield b"".join(_push_line(stream, sender, []) for sender in ended)
+    yield [b"".join(_push_line(stream, sender, []) for sender in ended)]
+
+
+def _next_records(tx: Transaction, window: Window) -> Iterator[records.StoredRecord]:
+    """Those of the window's first steps, until they fill a page."""
+    found = records.of_next_steps(tx, window.stream, window.first, window.last, _RECORDS_PER_PAGE)
+    size, step = 0, None
+    for record in found:
+        if size > _STORED_BYTES_PER_PAGE and record.step != step:
+            return
+        size, step = size + len(record.data), record.step
+        yield record
 
 
 def _senders(tx: Transaction, stream: streams.Stream) -> dict[tuple[int, int], Sender]:
@@ -94,10 +126,28 @@ def _senders(tx: Transaction, stream: streams.Stream) -> dict[tuple[int, int], S
     return {(sender.attempt, sender.number): sender for sender in found}
 
 
-def _to_wire(record: records.StoredRecord, first_seq: int) -> wire.Record:
+def _record_line(
+    stream: streams.Stream, sender: Sender, record: records.StoredRecord, first_seq: int
+) -> Iterator[bytes]:
+    if len(record.data) < _LARGE_RECORD_BYTES:
+        yield _push_line(stream, sender, [_to_wire(record, record.readings(), first_seq)])
+        return
+    # Decoded whole, its slices would take tens of times their stored size.
+    outline = _to_wire(record, codec.decode_detail(record.data), first_seq)
+    outline.stats = json_pieces.HOLE
+    metrics = (
+        wire.to_record(record.step, Readings({name: summary})).stats
+        for name, summary in codec.decode_each(record.data)
+    )
+    push = _sender_push(stream, sender, [outline])
+    yield from json_pieces.filled(push, json_pieces.contents(metrics), b"{}")
+    yield b"\n"
+
+
+def _to_wire(record: records.StoredRecord, readings: Readings, first_seq: int) -> wire.Record:
     return wire.to_record(
         record.step,
-        record.readings(),
+        readings,
         seq=first_seq + record.id if record.seq is None else record.seq,
         last=bool(record.last),
         time=record.time,

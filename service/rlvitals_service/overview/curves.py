@@ -22,7 +22,7 @@ class MetricName(NamedTuple):
 
 
 class Curves:
-    """The closed steps of one run at which a metric has a finite mean. Each is read once."""
+    """The closed steps of one run at which a metric has a finite mean."""
 
     def __init__(self, tx: Transaction, run_streams: Sequence[streams.Stream]) -> None:
         self.run = run_streams[0].run
@@ -33,17 +33,13 @@ class Curves:
             for stream in sorted(run_streams, key=lambda each: each.role == "trainer")
             for metric in metric_names.readable(stream)
         }
-        self._tables: dict[MetricName, Table] = {}
 
     def table(self, name: MetricName) -> Table:
-        if name not in self._tables:
-            stream = self.streams.get(name)
-            found = series.read(self._tx, series.Window(stream.id), name.metric) if stream else {}
-            rows = found.get(UNLABELLED, columns.table([]))
-            self._tables[name] = rows[
-                np.isfinite(means(rows)) & (rows[:, Column.STATE] != State.OPEN)
-            ]
-        return self._tables[name]
+        stream = self.streams.get(name)
+        found = series.read(self._tx, series.Window(stream.id), name.metric) if stream else {}
+        rows = found.get(UNLABELLED, columns.table([]))
+        kept: Table = rows[np.isfinite(means(rows)) & (rows[:, Column.STATE] != State.OPEN)]
+        return kept
 
 
 @np.errstate(all="ignore")

@@ -10,6 +10,7 @@ A change to a step deletes its block in the same transaction, so a block is neve
 
 import zlib
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 import sqlalchemy as sa
@@ -18,7 +19,7 @@ from sqlalchemy import bindparam
 from rlvitals.wire import MAX_INTEGER
 from rlvitals_service.intake import codec
 from rlvitals_service.steps import State
-from rlvitals_service.store import columns, schema, streams
+from rlvitals_service.store import columns, pooled_steps, schema, streams
 from rlvitals_service.store.database import Database, Transaction, matching
 
 STEPS_PER_BLOCK = 256
@@ -30,7 +31,7 @@ _MARKER = ""
 Interval = tuple[int, int]
 """A first and a last step, both included."""
 
-_blocks, _steps, _changes = schema.blocks, schema.steps, schema.changes
+_blocks, _steps = schema.blocks, schema.steps
 _OVERLAPS = sa.and_(
     matching(_blocks, "stream"),
     _blocks.c.last_step >= bindparam("first"),
@@ -45,8 +46,7 @@ _DELETE = sa.delete(_blocks).where(_OVERLAPS)
 _INSERT = sa.insert(_blocks)
 _STREAMS_DUE = sa.select(schema.streams.c.id).where(schema.streams.c.unpacked >= STEPS_PER_BLOCK)
 _NEXT_COUNTED_STEPS = (
-    sa.select(_steps.c.step, _steps.c.state, _changes.c.data)
-    .outerjoin(_changes, _changes.c.id == _steps.c.change)
+    sa.select(_steps.c.step, _steps.c.state)
     .where(matching(_steps, "stream"), _steps.c.counted)
     .where(_steps.c.step.between(bindparam("first"), bindparam("last")))
     .order_by(_steps.c.step)
@@ -54,15 +54,15 @@ _NEXT_COUNTED_STEPS = (
 )
 
 
-def read(tx: Transaction, stream: int, metric: str, first: int, last: int) -> list[columns.Table]:
+def read(
+    tx: Transaction, stream: int, metric: str, first: int, last: int
+) -> Iterator[columns.Table]:
     """A metric's rows from `first` to `last`, as far as they are packed: a table for each block."""
-    tables = []
-    for _, _, data in tx.rows(_READ, stream=stream, metric=metric, first=first, last=last):
+    for _, _, data in tx.scan(_READ, stream=stream, metric=metric, first=first, last=last):
         table = np.frombuffer(zlib.decompress(data), "<f8").reshape(len(columns.Column), -1).T
         steps = table[:, columns.Column.STEP]
         inside = first <= steps[0] and steps[-1] <= last
-        tables.append(table if inside else table[(steps >= first) & (steps <= last)])
-    return tables
+        yield table if inside else table[(steps >= first) & (steps <= last)]
 
 
 def gaps(tx: Transaction, stream: int, first: int, last: int) -> list[Interval]:
@@ -100,25 +100,27 @@ def _build_block(tx: Transaction, stream: streams.Stream, gap: Interval) -> bool
     """Build one block at the start of a gap, if its steps are ready. Return whether they were."""
     first, last = gap
     rows = tx.rows(_NEXT_COUNTED_STEPS, stream=stream.id, first=first, last=last)
-    if any(state == State.OPEN for _, state, _ in rows):
+    if any(state == State.OPEN for _, state in rows):
         return False
     if len(rows) < STEPS_PER_BLOCK and last == MAX_INTEGER:
         return False  # The newest steps wait until they fill a block.
 
-    cells: defaultdict[str, list[columns.Cells]] = defaultdict(list)
+    by_metric: defaultdict[str, list[bytes]] = defaultdict(list)
     size = 0
-    for number, (step, state, data) in enumerate(rows, 1):
-        for name, summary in codec.decode(data).stats.items():
-            cells[name].append(columns.cells(step, state, summary))
+    end = rows[-1][0] if len(rows) == STEPS_PER_BLOCK else last
+    for step, data in pooled_steps.scan(tx, stream.id, first, end):
+        assert data  # None of these steps is open.
+        for name, summary in codec.decode_unsliced(data).items():
+            by_metric[name].append(columns.row(step.step, step.state, summary))
         size += len(data)
-        if number == STEPS_PER_BLOCK or size > _BLOCK_BYTES:
-            last = step
+        if size > _BLOCK_BYTES:
+            end = step.step
             break
-    span = {"stream": stream.id, "first_step": first, "last_step": last}
-    packed = {name: _compress(columns.table(values)) for name, values in cells.items()}
+    span = {"stream": stream.id, "first_step": first, "last_step": end}
+    packed = {name: _compress(columns.table(values)) for name, values in by_metric.items()}
     packed[_MARKER] = b""
     tx.run_many(_INSERT, [span | {"metric": name, "data": data} for name, data in packed.items()])
-    stream.packed_through = max(stream.packed_through, last)
+    stream.packed_through = max(stream.packed_through, end)
     return True
 
 

@@ -1,17 +1,21 @@
 """A series as a float64 table with a row per step, and exact pooling of neighbouring rows."""
 
-from collections.abc import Iterable
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from enum import IntEnum
+from math import nan
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rlvitals.summary import Summary
+from rlvitals_service.spill import SpillBuffers
 
 Table = NDArray[np.float64]
 """[steps, len(Column)]"""
-Cells = tuple[float | None, ...]
-"""One row of a table."""
+ROWS_AT_ONCE = 8192
+"""How much of a `LongTable` is worked on at a time."""
 
 
 class Column(IntEnum):
@@ -32,13 +36,52 @@ class Column(IntEnum):
     MEAN_SUM = 9
 
 
-def cells(step: int, state: int, summary: Summary) -> Cells:
-    moments = (summary.count, summary.sum, summary.m2, summary.min, summary.max)
-    return (step, state, *moments, summary.nonfinite, summary.batches, summary.mean_sum)
+_ROW = struct.Struct(f"{len(Column)}d")
 
 
-def table(rows: Iterable[Cells]) -> Table:
-    return np.array(list(rows), dtype=np.float64).reshape(-1, len(Column))
+def row(step: int, state: int, summary: Summary) -> bytes:
+    """One row, as it lies in a table's memory."""
+    return _ROW.pack(
+        step,
+        state,
+        summary.count,
+        summary.sum,
+        nan if summary.m2 is None else summary.m2,
+        nan if summary.min is None else summary.min,
+        nan if summary.max is None else summary.max,
+        summary.nonfinite,
+        summary.batches,
+        nan if summary.mean_sum is None else summary.mean_sum,
+    )
+
+
+def table(rows: Iterable[bytes]) -> Table:
+    return _as_table(bytearray().join(rows))
+
+
+def _as_table(data: bytearray) -> Table:
+    return np.frombuffer(data, np.float64).reshape(-1, len(Column))
+
+
+@dataclass(frozen=True)
+class LongTable:
+    """A table that may lie in a temporary file, and so is read a stretch at a time."""
+
+    buffers: SpillBuffers[str]
+    key: str
+
+    def __len__(self) -> int:
+        return self.buffers.size(self.key) // _ROW.size
+
+    def rows(self, start: int, stop: int) -> Table:
+        return _as_table(self.buffers.read(self.key, start * _ROW.size, stop * _ROW.size))
+
+    def stretches(self) -> Iterator[Table]:
+        return (self.rows(at, at + ROWS_AT_ONCE) for at in range(0, len(self), ROWS_AT_ONCE))
+
+    def steps(self) -> NDArray[np.float64]:
+        # Without the copy, each column would keep its whole stretch in memory.
+        return np.concatenate([each[:, Column.STEP].copy() for each in self.stretches()])
 
 
 @np.errstate(all="ignore")

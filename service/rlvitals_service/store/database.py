@@ -2,10 +2,12 @@
 
 import logging
 import os
+import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,6 +23,9 @@ from rlvitals_service.store import faults, migrations, schema
 SQLITE_FILE = "rlvitals.db"
 _BUSY_MILLISECONDS = 30_000
 _PAGES_PER_SHRINK = 256
+_SCANNED_ROWS = 128  # What one round trip to PostgreSQL fetches.
+_SMALL_BYTES = 2**15
+_READERS, _IDLE_READERS = 14, 5
 _ADVISORY_LOCK_ID = 0x726C7669  # PostgreSQL's advisory locks are named by a number.
 
 logger = logging.getLogger(__name__)
@@ -56,6 +61,14 @@ def matching(table: sa.Table, *columns: str) -> sa.ColumnElement[bool]:
     return sa.and_(*(table.c[name] == bindparam(name) for name in columns))
 
 
+def if_small(column: sa.Column[bytes]) -> sa.Label[Any]:
+    """The column's value, or NULL if it is large, for the reader to fetch by itself.
+
+    A stored step can be megabytes, and `Transaction.scan` may hold many rows at once.
+    """
+    return sa.case((sa.func.length(column) <= _SMALL_BYTES, column)).label(column.name)
+
+
 _GET_COUNTER = sa.select(schema.counters.c.value).where(matching(schema.counters, "name"))
 _SET_COUNTER = Upsert(schema.counters)
 
@@ -72,6 +85,8 @@ class Transaction:
         self._connection = connection
         self._compile = compile
         self._last_id: int | None = None  # Stored once, at commit.
+        self._scans = 0
+        self._sqlite_scans: set[sqlite3.Cursor] = set()
 
     def rows(self, statement: Statement, /, **params: Any) -> list[Row]:
         rows: list[Row] = self._execute(statement, params).fetchall()
@@ -79,9 +94,23 @@ class Transaction:
 
     def scan(self, statement: Statement, /, **params: Any) -> Iterator[Row]:
         """Like `rows`, for a result that should not be held all at once."""
-        cursor = self._execute(statement, params)
-        while rows := cursor.fetchmany(256):
+        if isinstance(self._connection, sqlite3.Connection):
+            self._sqlite_scans.add(found := self._execute(statement, params))
+            yield from iter(found.fetchone, None)
+            self._sqlite_scans.remove(found)
+            return
+        # PostgreSQL sends a whole result at once, unless a cursor keeps it on the server.
+        # If the caller stops early, the end of the transaction closes that.
+        self._scans += 1
+        cursor, (sql, constants) = f"scan_{self._scans}", self._compile(statement)
+        execute = partial(self._connection.execute, prepare=False, binary=True)
+        execute(f"DECLARE {cursor} NO SCROLL CURSOR FOR {sql}", constants | params)
+        while True:
+            rows = execute(f"FETCH {_SCANNED_ROWS} FROM {cursor}").fetchall()
             yield from rows
+            if len(rows) < _SCANNED_ROWS:
+                break
+        execute(f"CLOSE {cursor}")
 
     def value(self, statement: Statement, /, **params: Any) -> Any:
         """The first column of the first row, or None."""
@@ -107,6 +136,11 @@ class Transaction:
         self._last_id = (self._last_id or self.counter("id")) + 1
         return self._last_id
 
+    def end_scans(self) -> None:
+        """In SQLite, an unfinished scan would keep its snapshot for the connection's next user."""
+        for cursor in self._sqlite_scans:
+            cursor.close()
+
     def commit(self) -> None:
         if self._last_id:
             self.set_counter("id", self._last_id)
@@ -127,6 +161,7 @@ class Database:
     - `read`: take no lock and change nothing, for use beside a running sidecar.
 
     Attributes:
+        engine: The readers' connections. Writing has one of its own, so no reader can hold it up.
         file: The SQLite file, if that is what it is.
         full: Why it can't grow, from when a write fails until `space.DiskSpace` finds room again.
         damage: The first damage that a transaction came across. It lasts until it is reopened.
@@ -152,7 +187,8 @@ class Database:
                 raise SetupError(f"There is no database at {path}. Check --data-dir.")
             if self.is_sqlite and mode != "read":
                 self._create_and_lock(path)
-            self.engine = _engine(address)
+            self.engine = _engine(address, _IDLE_READERS, _READERS)
+            self._write_engine = _engine(address, 1, 1)
             with self.engine.connect() as connection:
                 if mode == "read":
                     migrations.require_current(connection)
@@ -175,7 +211,7 @@ class Database:
     def read(self) -> Iterator[Transaction]:
         """A consistent snapshot, which never waits for a writer."""
         begin = "BEGIN" if self.is_sqlite else "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
-        with self._transaction([begin]) as tx:
+        with self._transaction(self.engine, [begin]) as tx:
             yield tx
 
     @contextmanager
@@ -187,7 +223,8 @@ class Database:
         Args:
             optional: If it finds the disk full, don't set `full`: pushes may still fit.
         """
-        with self._write_lock, self._transaction(self._begin_write(), optional) as tx:
+        begin = self._begin_write()
+        with self._write_lock, self._transaction(self._write_engine, begin, optional) as tx:
             yield tx
 
     def shrink(self) -> bool:
@@ -197,7 +234,7 @@ class Database:
         """
         if not self.is_sqlite:
             return False
-        with self._write_lock, self._connection() as connection:
+        with self._write_lock, self._connection(self._write_engine) as connection:
             pages_before = connection.execute("PRAGMA page_count").fetchall()
             # `execute` would stop after the first page.
             connection.executescript(f"PRAGMA incremental_vacuum({_PAGES_PER_SHRINK})")
@@ -207,7 +244,7 @@ class Database:
         """Empty SQLite's write-ahead log into its file, as far as the open snapshots allow."""
         if not self.is_sqlite:
             return
-        with self._write_lock, self._connection() as connection:
+        with self._write_lock, self._connection(self._write_engine) as connection:
             connection.execute("PRAGMA busy_timeout=100")  # Pushes must not wait for a backup.
             try:
                 connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
@@ -215,9 +252,13 @@ class Database:
                 connection.execute(f"PRAGMA busy_timeout={_BUSY_MILLISECONDS}")
 
     def close(self) -> None:
-        self.engine.dispose()
+        self._close_idle_connections()
         if self._file_lock:
             self._file_lock.release()
+
+    def _close_idle_connections(self) -> None:
+        self.engine.dispose()
+        self._write_engine.dispose()
 
     def _begin_write(self) -> list[str]:
         if self.is_sqlite:
@@ -225,21 +266,26 @@ class Database:
         return ["BEGIN", f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK_ID})"]
 
     @contextmanager
-    def _transaction(self, begin: list[str], optional: bool = False) -> Iterator[Transaction]:
+    def _transaction(
+        self, engine: sa.Engine, begin: list[str], optional: bool = False
+    ) -> Iterator[Transaction]:
         """Commit if the block succeeds."""
-        with self._connection(optional) as connection:
+        with self._connection(engine, optional) as connection:
             for sql in begin:
                 connection.execute(sql)
             tx = Transaction(connection, self._compile)
-            yield tx
+            try:
+                yield tx
+            finally:
+                tx.end_scans()
             tx.commit()
 
     @contextmanager
-    def _connection(self, optional: bool = False) -> Iterator[Any]:
+    def _connection(self, engine: sa.Engine, optional: bool = False) -> Iterator[Any]:
         """The driver's connection. Errors that are not bugs become `UnavailableError`."""
-        driver = self.engine.dialect.loaded_dbapi
+        driver = engine.dialect.loaded_dbapi
         try:
-            pooled = self.engine.raw_connection()
+            pooled = engine.raw_connection()
             connection: Any = pooled.driver_connection
             try:
                 yield connection
@@ -247,7 +293,7 @@ class Database:
                 try:
                     connection.rollback()
                 except driver.Error:
-                    self.engine.dispose()  # The server is gone, so the idle connections are too.
+                    self._close_idle_connections()  # The server is gone, so they are too.
                     pooled.invalidate()
                 raise
             finally:
@@ -301,8 +347,10 @@ def _address(data_dir: Path, url: str | None) -> sa.URL:
     raise SetupError("--database-url must be postgresql://USER@HOST/NAME or sqlite:///FILE.")
 
 
-def _engine(address: sa.URL) -> sa.Engine:
+def _engine(address: sa.URL, idle: int, most: int) -> sa.Engine:
+    """A pool that opens at `most` so many connections, and keeps `idle` of them open."""
     options: dict[str, Any] = {"isolation_level": "AUTOCOMMIT", "pool_reset_on_return": None}
+    options |= {"pool_size": idle, "max_overflow": most - idle}
     if address.get_backend_name() == "sqlite":
         # Reuse the most recent connection (LIFO), whose cache still holds the newest pages.
         options |= {"pool_use_lifo": True, "paramstyle": "named"}

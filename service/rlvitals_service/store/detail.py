@@ -47,8 +47,8 @@ def collect(tx: Transaction, window: series.Window) -> tuple[dict[str, Histogram
     """Each criterion's histogram over the window, and the worst sequences of its last steps."""
     histograms: dict[str, list[Histogram]] = {}
     worst: list[StepWorst] = []
-    for step, parts in series.scan(tx, window):
-        readings = pool([codec.decode_detail(data) for _, data in parts])
+    for step, parts in series.scan(tx, window, codec.decode_detail):
+        readings = pool([part for _, part in parts])
         for criterion, histogram in readings.histograms.items():
             pending = histograms.setdefault(criterion, [])
             pending.append(histogram)

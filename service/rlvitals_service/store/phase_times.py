@@ -14,7 +14,7 @@ from rlvitals.summary import UNLABELLED
 from rlvitals_service import timing
 from rlvitals_service.intake import codec
 from rlvitals_service.steps import State
-from rlvitals_service.store import metric_names, series
+from rlvitals_service.store import metric_names, series, spacing
 from rlvitals_service.store.columns import Column, Table
 from rlvitals_service.store.database import Transaction
 from rlvitals_service.store.streams import Stream
@@ -85,18 +85,15 @@ def read(
     if stream is None:
         return TimeSpent(None)
     window = replace(steps, stream=stream.id)
-    tables = {
-        metric: table
+    timings = {
+        metric: (table[:, Column.STEP].copy(), table[:, Column.SUM] / table[:, Column.COUNT])
         for metric in timing.timed_metrics(stream.contents.metrics)
         if len(table := _closed(tx, window, metric))
     }
-    if not tables:
+    if not timings:
         return TimeSpent(stream.role)
-    numbers = np.unique(np.concatenate([table[:, Column.STEP] for table in tables.values()]))
-    means = {
-        metric: _at(numbers, table, table[:, Column.SUM] / table[:, Column.COUNT])
-        for metric, table in tables.items()
-    }
+    numbers = spacing.all_steps(at for at, _ in timings.values())
+    means = {metric: _at(numbers, *each) for metric, each in timings.items()}
     whole = means.pop(STEP_SECONDS, np.full(len(numbers), np.nan))
     phases: dict[str | None, Table] = {name: np.nan_to_num(each) for name, each in means.items()}
     zeros = np.zeros(len(numbers))
@@ -105,14 +102,14 @@ def read(
     seconds = timing.step_time_of(
         np.where(np.isnan(whole), in_phases, whole), in_phases, occasional
     )
-    if STEP_SECONDS in tables:
+    if STEP_SECONDS in timings:
         phases[None] = np.maximum(0.0, seconds - in_phases)
 
     counted_roles = [stream] if stream.role == EVAL_ROLE else streams
     kind, tokens = _tokens(tx, counted_roles, stream, window, numbers)
     tokens = _spread_over_batches(tokens, seconds)
     recent = int(numbers[-_RANK_STEPS:][0]), int(numbers[-1])
-    slowest = _slowest_ranks(tx, replace(window, first=recent[0], last=recent[1]), list(tables))
+    slowest = _slowest_ranks(tx, replace(window, first=recent[0], last=recent[1]), list(timings))
     edges = np.linspace(0, len(numbers), min(limit, len(numbers)) + 1).round().astype(int)
     return TimeSpent(
         stream.role,
@@ -150,10 +147,10 @@ def _closed(tx: Transaction, window: series.Window, metric: str) -> Table:
     return kept
 
 
-def _at(numbers: Table, table: Table, values: Table) -> Table:
-    """The `values` of a table's rows at these steps, with NaN where it has no row."""
+def _at(numbers: Table, steps: Table, values: Table) -> Table:
+    """The `values` of some `steps` at the steps in `numbers`, with NaN where there is none."""
     found = np.full(len(numbers), np.nan)
-    _, places, rows = np.intersect1d(numbers, table[:, Column.STEP], return_indices=True)
+    _, places, rows = np.intersect1d(numbers, steps, return_indices=True)
     found[places] = values[rows]
     return found
 
@@ -186,11 +183,12 @@ def _tokens(
         if (table[:, Column.COUNT] > table[:, Column.BATCHES]).any():
             # A step without lengths trained on earlier rollouts. A partial one lacks some ranks'.
             is_complete = table[:, Column.STATE] == State.COMPLETE
-            tokens = _at(numbers, table, np.where(is_complete, table[:, Column.SUM], np.nan))
-            tokens[~np.isin(numbers, table[:, Column.STEP])] = 0.0
+            steps = table[:, Column.STEP]
+            tokens = _at(numbers, steps, np.where(is_complete, table[:, Column.SUM], np.nan))
+            tokens[~np.isin(numbers, steps)] = 0.0
             return "response", tokens
     table = _closed(tx, window, _VERL_TOKENS)
-    tokens = _at(numbers, table, table[:, Column.SUM])
+    tokens = _at(numbers, table[:, Column.STEP], table[:, Column.SUM])
     return "prompt and response" if len(table) else None, tokens
 
 
@@ -199,13 +197,17 @@ def _slowest_ranks(
 ) -> dict[str, SlowestRank]:
     """For each phase that several ranks timed. Ranks wait for each other, so their sums agree."""
     seen: defaultdict[tuple[str, int], list[float]] = defaultdict(list)
-    for step, parts in series.scan(tx, window, by_rank=True):
-        for rank, data in parts:
+
+    def means(data: bytes) -> dict[str, float | None]:
+        stats = codec.decode_unsliced(data)
+        return {metric: stats[metric].mean for metric in metrics if metric in stats}
+
+    for step, parts in series.scan(tx, window, means, by_rank=True):
+        for rank, of_record in parts:
             if rank is None or step.state == State.OPEN:
                 continue
-            stats = codec.decode(data).stats
-            for metric in metrics:
-                if metric in stats and (mean := stats[metric].mean) is not None:
+            for metric, mean in of_record.items():
+                if mean is not None:
                     seen[metric, rank].append(mean)
     by_metric: defaultdict[str, dict[int, float]] = defaultdict(dict)
     for (metric, rank), values in seen.items():

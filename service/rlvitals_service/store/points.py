@@ -2,8 +2,9 @@
 
 import math
 import re
-from bisect import bisect_left
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -14,7 +15,7 @@ from rlvitals import catalog
 from rlvitals.summary import UNLABELLED
 from rlvitals_service.steps import State
 from rlvitals_service.store import columns, series, spacing
-from rlvitals_service.store.columns import Column, Table
+from rlvitals_service.store.columns import ROWS_AT_ONCE, Column, LongTable, Table
 from rlvitals_service.store.database import Transaction
 
 _STATE_NAMES = [state.name.lower() for state in State]
@@ -61,7 +62,77 @@ class Series(msgspec.Struct):
     gaps: list[tuple[int, int]]
 
 
+@dataclass(frozen=True)
+class LazySeries:
+    """A series whose points are made on demand. That needs no transaction.
+
+    Attributes:
+        start: The table's first row that is shown. Those before it are only for smoothing.
+        edges: The first step of each bucket. Without them, each step is a point.
+    """
+
+    labels: dict[str, str]
+    table: LongTable
+    start: int
+    derived: catalog.Metric | None
+    edges: Table | None
+    smooth: int | None
+
+    def outline(self) -> tuple[Series, Iterator[list[Point]]]:
+        """The series without its points, and then those in batches."""
+        steps = self.table.steps()[self.start :]
+        starts = None
+        if self.edges is not None:
+            starts = np.unique(np.searchsorted(steps, self.edges))
+            starts = starts[starts < len(steps)]
+        outline = Series(self.labels, [], self._latest(), spacing.gaps(steps, starts))
+        return outline, self._batches(starts)
+
+    def whole(self) -> Series:
+        found, batches = self.outline()
+        found.points = [point for batch in batches for point in batch]
+        return found
+
+    def _latest(self) -> Point:
+        rows = range(len(self.table) - 1, self.start - 1, -1)
+        closed = (at for at in rows if self.table.rows(at, at + 1)[0, Column.STATE] != State.OPEN)
+        row = next(closed, rows[0])
+        return self._points(row, row + 1, None)[0]
+
+    def _batches(self, starts: spacing.Rows | None) -> Iterator[list[Point]]:
+        cuts = range(self.start, len(self.table), ROWS_AT_ONCE)
+        if starts is None:
+            yield from (self._points(at, at + ROWS_AT_ONCE, None) for at in cuts)
+            return
+        # A batch ends only between buckets.
+        bounds = np.append(self.start + starts, len(self.table))
+        for first, end in pairwise(sorted({*np.searchsorted(bounds, cuts).tolist(), len(starts)})):
+            start, stop = int(bounds[first]), int(bounds[end])
+            yield self._points(start, stop, bounds[first:end] - start)
+
+    @np.errstate(all="ignore")
+    def _points(self, start: int, stop: int, starts: spacing.Rows | None) -> list[Point]:
+        """A point for each of these rows or, given `starts`, for each bucket that starts there."""
+        lead_in = min(start, (self.smooth or 1) - 1)
+        with_lead_in = self.table.rows(start - lead_in, stop)
+        table = with_lead_in[lead_in:]
+        if starts is None:
+            points = list(map(Point, *_point_fields(table, self.derived)))
+        else:
+            points = _pooled_points(table, starts, self.derived)
+        if self.smooth:
+            _add_smoothed(points, with_lead_in, self.smooth)
+        return points
+
+
 def read(
+    tx: Transaction, window: series.Window, metric: str, by: str | None, limit: int | None
+) -> list[Series]:
+    """Like `read_lazily`, for series that fit in memory."""
+    return [each.whole() for each in read_lazily(tx, window, metric, by, limit)]
+
+
+def read_lazily(
     tx: Transaction,
     window: series.Window,
     metric: str,
@@ -70,7 +141,7 @@ def read(
     *,
     bucket: int | None = None,
     smooth: int | None = None,
-) -> list[Series]:
+) -> list[LazySeries]:
     """A metric's series. Undefined values are NaN.
 
     Args:
@@ -78,69 +149,58 @@ def read(
         bucket: Pool the steps from each multiple of this to the next, in place of `limit`.
         smooth: Give each point the mean of this many steps, even those before the window.
     """
-    with_lead_in = replace(window, first=max(0, window.first - (smooth or 1) + 1))
-    derived, tables = _read_tables(tx, with_lead_in, metric, by)
-    shown = {
-        value: table[bisect_left(table[:, Column.STEP], window.first) :]
+    first = max(0, window.first - (smooth or 1) + 1)
+    derived, tables = _read_tables(tx, replace(window, first=first), metric, by)
+    starts = {
+        value: int((table.rows(0, window.first - first)[:, Column.STEP] < window.first).sum())
         for value, table in tables.items()
-        if table[-1, Column.STEP] >= window.first
     }
+    shown = [value for value, table in tables.items() if starts[value] < len(table)]
     if not shown:
         return []
-    steps = spacing.all_steps(table[:, Column.STEP] for table in shown.values())
+    steps = (tables[value].steps()[starts[value] :] for value in shown)
     edges = None
     if bucket:
-        edges = spacing.edges_for_width(steps, bucket)
+        edges = spacing.edges_for_width(spacing.all_steps(steps), bucket)
     elif limit:
-        edges = spacing.edges_for_count(steps, limit)
+        edges = spacing.edges_for_count(spacing.all_steps(steps), limit)
+    # A derived metric is worked out after pooling, so an average of it is another quantity.
+    smooth = None if derived else smooth
     found = []
     for value in sorted(shown, key=_natural_sort_key):
         labels = {by: value} if by and value != UNLABELLED else {}
-        found.append(each := _series(labels, shown[value], derived, edges))
-        # A derived metric is worked out after pooling, so an average of it is another quantity.
-        if smooth and not derived:
-            _add_smoothed([*each.points, each.latest], tables[value], smooth)
+        found.append(LazySeries(labels, tables[value], starts[value], derived, edges, smooth))
     return found
 
 
 def _read_tables(
     tx: Transaction, window: series.Window, metric: str, by: str | None
-) -> tuple[catalog.Metric | None, dict[str, Table]]:
+) -> tuple[catalog.Metric | None, dict[str, LongTable]]:
     """The metric if it is to be derived from the tables, and a table for each value of `by`."""
     derived = next((each for each in catalog.DERIVED if each.name == metric), None)
     # A derived metric comes from its source's mean and variance. If the source has no variance,
     # as in an imported log, read whatever was stored under the metric's own name.
-    tables = series.read(tx, window, derived.source or "", by) if derived else {}
-    if all(np.isnan(table[:, Column.M2]).all() for table in tables.values()):
-        return None, series.read(tx, window, metric, by)
+    tables = series.read_long(tx, window, derived.source or "", by) if derived else {}
+    stretches = (rows for table in tables.values() for rows in table.stretches())
+    if all(np.isnan(rows[:, Column.M2]).all() for rows in stretches):
+        return None, series.read_long(tx, window, metric, by)
     return derived, tables
 
 
-@np.errstate(all="ignore")
-def _series(
-    labels: dict[str, str], table: Table, derived: catalog.Metric | None, edges: Table | None
-) -> Series:
-    """A point for each step or, given `edges`, for each bucket that has any steps."""
-    steps = table[:, Column.STEP]
-    closed = (row for row in reversed(table) if row[Column.STATE] != State.OPEN)
-    [latest] = map(Point, *_point_fields(next(closed, table[-1])[None], derived))
-    if edges is None:
-        points = list(map(Point, *_point_fields(table, derived)))
-        return Series(labels, points, latest, spacing.gaps(steps, None))
-    starts = np.unique(np.searchsorted(steps, edges))
-    starts = starts[starts < len(table)]
+def _pooled_points(
+    table: Table, starts: spacing.Rows, derived: catalog.Metric | None
+) -> list[Point]:
     means = _means(table, derived)
-    points = [
+    return [
         PooledPoint(*fields, first_step=first, lowest_mean=low, highest_mean=high)
         for *fields, first, low, high in zip(
             *_point_fields(columns.pool_rows(table, starts), derived),
-            _integers(steps[starts]),
+            _integers(table[starts, Column.STEP]),
             np.fmin.reduceat(means, starts).tolist(),
             np.fmax.reduceat(means, starts).tolist(),
             strict=True,
         )
     ]
-    return Series(labels, points, latest, spacing.gaps(steps, starts))
 
 
 @np.errstate(all="ignore")

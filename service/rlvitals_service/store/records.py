@@ -1,6 +1,6 @@
 """The rows of steps and of the records that make them up, and how records are pooled."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -11,7 +11,7 @@ from rlvitals.readings import Readings, pool
 from rlvitals_service.intake import codec
 from rlvitals_service.steps import Sender, State
 from rlvitals_service.store import schema
-from rlvitals_service.store.database import Row, Transaction, matching
+from rlvitals_service.store.database import Row, Transaction, if_small, matching
 
 _POOLED_AT_ONCE = 16
 _REPORTERS_COLUMN = schema.steps.c.keys().index("reporters")
@@ -37,6 +37,7 @@ class Step(msgspec.Struct, gc=False):
             `began` among the senders that closed it, which tells a relaunch from a late record.
         change: The id of the log entry that holds its pooled values, once it has closed.
         tallied: The id of the last of its records that has been added to the stream's totals.
+        replaceable: Whether that entry only added late records, so that the next may replace it.
     """
 
     stream: int
@@ -49,11 +50,12 @@ class Step(msgspec.Struct, gc=False):
     announced: float | None = None
     change: int | None = None
     tallied: int = 0
+    replaceable: bool = False
 
     @classmethod
     def from_row(cls, row: Row) -> "Step":
         step = cls(*row)
-        step.counted = bool(step.counted)
+        step.counted, step.replaceable = bool(step.counted), bool(step.replaceable)
         step.reporters = decode_bits(row[_REPORTERS_COLUMN])
         return step
 
@@ -111,16 +113,38 @@ _STEP_OF_NTH_RECORD = (
     .offset(bindparam("n"))
     .limit(1)
 )
-_OF_STEPS = sa.select(_records).where(_IN_RANGE).order_by(_records.c.step, _records.c.id)
+_OF_STEPS = (
+    sa.select(*(if_small(column) if column.name == "data" else column for column in _records.c))
+    .where(_IN_RANGE)
+    .order_by(_records.c.step)
+)
+_OF_STEPS_AS_STORED = _OF_STEPS.order_by(_records.c.id)
+_DATA = sa.select(_records.c.data).where(matching(_records, "id"))
+
+
+def of_steps(tx: Transaction, stream: int, first: int, last: int) -> Iterator[StoredRecord]:
+    """The records of every attempt at these steps, in step order, and read as they are needed."""
+    return _scan(tx, _OF_STEPS, stream, first, last)
 
 
 def of_next_steps(
     tx: Transaction, stream: int, first: int, last: int, about: int
-) -> list[StoredRecord]:
-    """The records of whole steps from `first` on: `about` that many, or all up to `last`."""
+) -> Iterator[StoredRecord]:
+    """The records of whole steps from `first` on: `about` that many, or all up to `last`.
+
+    Those of one step come in the order in which they were stored.
+    """
     end = tx.value(_STEP_OF_NTH_RECORD, stream=stream, first=first, last=last, n=about)
-    rows = tx.rows(_OF_STEPS, stream=stream, first=first, last=last if end is None else end)
-    return [StoredRecord(*row) for row in rows]
+    return _scan(tx, _OF_STEPS_AS_STORED, stream, first, last if end is None else end)
+
+
+def _scan(
+    tx: Transaction, statement: sa.Select[Any], stream: int, first: int, last: int
+) -> Iterator[StoredRecord]:
+    for row in tx.scan(statement, stream=stream, first=first, last=last):
+        record = StoredRecord(*row)
+        record.data = record.data or tx.value(_DATA, id=record.id)
+        yield record
 
 
 def of_step(tx: Transaction, step: Step) -> list[StoredRecord]:

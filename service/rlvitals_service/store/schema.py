@@ -128,6 +128,7 @@ steps = sa.Table(
     sa.Column("announced", sa.Double),
     sa.Column("change", sa.BigInteger),
     _required("tallied"),
+    sa.Column("replaceable", sa.Boolean, nullable=False, server_default=sa.false()),
     _partial_index("steps_open", STEP_IS_OPEN, "stream", "attempt", "finished_at"),
     _partial_index("steps_incomplete", STEP_IS_INCOMPLETE, "stream", "attempt", "step"),
     sqlite_with_rowid=False,

@@ -1,34 +1,28 @@
 """Reading one metric over steps: in total, by rank or by a slice label."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
-
-import numpy as np
-import sqlalchemy as sa
-from sqlalchemy import bindparam
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
 
 from rlvitals.summary import UNLABELLED, Summary, merge, split
 from rlvitals.wire import MAX_INTEGER
 from rlvitals_service import launches
 from rlvitals_service.intake import codec
-from rlvitals_service.steps import State
-from rlvitals_service.store import blocks, columns, records, schema, streams
-from rlvitals_service.store.columns import Column, Table
-from rlvitals_service.store.database import Transaction, matching
-from rlvitals_service.store.records import Step
+from rlvitals_service.spill import SpillBuffers
+from rlvitals_service.steps import Sender, State
+from rlvitals_service.store import blocks, columns, pooled_steps, records, streams
+from rlvitals_service.store.columns import LongTable, Table
+from rlvitals_service.store.database import Transaction
+from rlvitals_service.store.records import Step, StoredRecord
 
 BY_RANK = "rank"
+_TABLE_BYTES_IN_MEMORY = 2**23
 
-_steps, _changes = schema.steps, schema.changes
-_WITH_POOLED_VALUES = (
-    sa.select(_steps, _changes.c.data)
-    .outerjoin(_changes, _changes.c.id == _steps.c.change)
-    .where(matching(_steps, "stream"), _steps.c.step.between(bindparam("first"), bindparam("last")))
-    .order_by(_steps.c.step)
-)
-_COUNTED = _WITH_POOLED_VALUES.where(_steps.c.counted)
-_OF_ATTEMPT = _WITH_POOLED_VALUES.where(matching(_steps, "attempt"))
+T = TypeVar("T")
+Parts = list[tuple[int | None, T]]
+"""What pools to a step's values, each after its rank."""
 
 
 @dataclass(frozen=True)
@@ -46,61 +40,110 @@ class Window:
 
 
 def scan(
-    tx: Transaction, window: Window, by_rank: bool = False
-) -> Iterator[tuple[Step, list[tuple[int | None, bytes]]]]:
-    """Each step in order, with the encoded readings that pool to its values.
+    tx: Transaction, window: Window, decode: Callable[[bytes], T], by_rank: bool = False
+) -> Iterator[tuple[Step, Parts[T]]]:
+    """Each step in order, with its parts.
 
-    Each part is a rank and its readings. An open step has a part for each counted record. A closed
-    step has one pooled part, whose rank is None, unless `by_rank` asks for its records. A record
-    that compaction has merged has no rank either.
+    An open step has a part for each counted record. A closed step has one pooled part, whose rank
+    is None, unless `by_rank` asks for its records. A record that compaction has merged has no rank
+    either.
+
+    Args:
+        decode: Takes what is wanted from encoded readings. Only that is held for a whole step.
     """
     if window.attempt is not None and window.launch is not None:
-        yield from _scan_launch(tx, window, window.attempt, window.launch)
+        yield from _scan_launch(tx, window, decode, window.attempt, window.launch)
         return
     lineup_of = streams.lineup_cache(tx, window.stream)
-    statement = _COUNTED if window.attempt is None else _OF_ATTEMPT
-    for row in tx.scan(statement, **vars(window)):
-        step = Step.from_row(row[:-1])
-        if step.state != State.OPEN and not by_rank:
-            yield step, [(None, row[-1])]
+    where = (window.stream, window.first, window.last, window.attempt)
+
+    def from_records(steps: Iterable[Step], within: Window) -> Iterator[tuple[Step, Parts[T]]]:
+        for step, found in _with_records(tx, within, steps, decode):
+            yield step, _parts(found, lineup_of(step.attempt).counted(step.step, step.reporters))
+
+    if by_rank:
+        yield from from_records(pooled_steps.without_values(tx, *where), window)
+        return
+    for step, pooled in pooled_steps.scan(tx, *where):
+        if pooled is None:
+            yield from from_records([step], replace(window, first=step.step, last=step.step))
         else:
-            counted = lineup_of(step.attempt).counted(step.step, step.reporters)
-            ranked = records.sent_by(records.of_step(tx, step), counted)
-            yield step, [(None if each.merged else rank, each.data) for rank, each in ranked]
+            yield step, [(None, decode(pooled))]
 
 
 def _scan_launch(
-    tx: Transaction, window: Window, attempt: int, launch: int
-) -> Iterator[tuple[Step, list[tuple[int | None, bytes]]]]:
+    tx: Transaction, window: Window, decode: Callable[[bytes], T], attempt: int, launch: int
+) -> Iterator[tuple[Step, Parts[T]]]:
     """A step's pooled values and state are its latest launch's, so both are worked out afresh."""
     lineup = launches.before_relaunch(streams.senders(tx, window.stream, attempt), launch)
     own = sum(1 << sender.number for sender in lineup.senders)
-    for row in tx.scan(_OF_ATTEMPT, **vars(window)):
-        step = Step.from_row(row[:-1])
-        counted = lineup.counted(step.step, step.reporters) if step.reporters & own else []
-        if counted and (ranked := records.sent_by(records.of_step(tx, step), counted)):
+    steps = pooled_steps.without_values(tx, window.stream, window.first, window.last, attempt)
+    for step, found in _with_records(tx, window, (s for s in steps if s.reporters & own), decode):
+        counted = lineup.counted(step.step, step.reporters)
+        if parts := _parts(found, counted):
             is_whole = lineup.progress(step.step, counted).whole >= counted[0].world_size
             step.state = State.COMPLETE if is_whole else State.PARTIAL
-            yield step, [(None if each.merged else rank, each.data) for rank, each in ranked]
+            yield step, parts
+
+
+def _with_records(
+    tx: Transaction, window: Window, steps: Iterable[Step], decode: Callable[[bytes], T]
+) -> Iterator[tuple[Step, list[tuple[StoredRecord, T]]]]:
+    """Each of these steps of the window, with its records and what `decode` takes from each."""
+    stored = records.of_steps(tx, window.stream, window.first, window.last)
+    record = next(stored, None)
+    for step in steps:
+        found = []
+        while record is not None and record.step <= step.step:
+            if record.step == step.step and record.attempt == step.attempt:
+                found.append((record, decode(record.data)))
+                if record.seq is not None:
+                    record.data = b""  # Only records without `seq` are put in order by their data.
+            record = next(stored, None)
+        yield step, found
+
+
+def _parts(found: list[tuple[StoredRecord, T]], senders: Iterable[Sender]) -> Parts[T]:
+    decoded = {record.id: value for record, value in found}
+    ranked = records.sent_by([record for record, _ in found], senders)
+    return [(None if each.merged else rank, decoded[each.id]) for rank, each in ranked]
 
 
 def read(tx: Transaction, window: Window, metric: str, by: str | None = None) -> dict[str, Table]:
     """A table in step order for each value of `by`. Without `by`, one under `UNLABELLED`."""
+    tables = read_long(tx, window, metric, by)
+    return {value: table.rows(0, len(table)) for value, table in tables.items()}
+
+
+def read_long(tx: Transaction, window: Window, metric: str, by: str | None) -> dict[str, LongTable]:
+    """Like `read`, for tables that may not fit in memory. They outlast the transaction."""
+    rows = SpillBuffers[str](_TABLE_BYTES_IN_MEMORY)
+
+    def add_blocks(first: int, last: int) -> None:
+        for table in blocks.read(tx, window.stream, metric, first, last) if first <= last else ():
+            if len(table):
+                rows.append(UNLABELLED, table.astype(float, copy=False).tobytes())
+
     if by is not None or window.attempt is not None:
-        return _read_steps(tx, window, metric, by)  # Blocks hold only counted steps, unsplit.
-    tables = blocks.read(tx, window.stream, metric, window.first, window.last)
-    for first, last in blocks.gaps(tx, window.stream, window.first, window.last):
-        tables += _read_steps(tx, Window(window.stream, first, last), metric, None).values()
-    tables = sorted(filter(len, tables), key=lambda table: float(table[0, Column.STEP]))
-    return {UNLABELLED: np.concatenate(tables)} if tables else {}
+        _add_steps(rows, tx, window, metric, by)  # Blocks hold only counted steps, unsplit.
+    else:
+        unread = window.first
+        for first, last in blocks.gaps(tx, window.stream, window.first, window.last):
+            add_blocks(unread, first - 1)
+            _add_steps(rows, tx, Window(window.stream, first, last), metric, None)
+            unread = last + 1
+        add_blocks(unread, window.last)
+    return {value: LongTable(rows, value) for value in rows}
 
 
-def _read_steps(tx: Transaction, window: Window, metric: str, by: str | None) -> dict[str, Table]:
-    cells: defaultdict[str, list[columns.Cells]] = defaultdict(list)
-    for step, parts in scan(tx, window, by == BY_RANK):
+def _add_steps(
+    rows: SpillBuffers[str], tx: Transaction, window: Window, metric: str, by: str | None
+) -> None:
+    decode = partial(codec.decode_metric, metric=metric, with_slices=by not in (None, BY_RANK))
+    for step, parts in scan(tx, window, decode, by == BY_RANK):
         grouped: defaultdict[str, list[Summary]] = defaultdict(list)
-        for rank, data in parts:
-            if (summary := codec.decode_metric(data, metric)) is None:
+        for rank, summary in parts:
+            if summary is None:
                 continue
             if by is None or by == BY_RANK:
                 grouped[UNLABELLED if by is None or rank is None else str(rank)].append(summary)
@@ -108,5 +151,4 @@ def _read_steps(tx: Transaction, window: Window, metric: str, by: str | None) ->
                 for value, part in split(summary, by).items():
                     grouped[value].append(part)
         for value, summaries in grouped.items():
-            cells[value].append(columns.cells(step.step, step.state, merge(summaries)))
-    return {value: columns.table(rows) for value, rows in cells.items()}
+            rows.append(value, columns.row(step.step, step.state, merge(summaries)))

@@ -1,6 +1,7 @@
 """How a series' steps are spaced: where some are missing, and which are pooled into one point."""
 
 from collections.abc import Iterable
+from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,8 +37,7 @@ def rows_after_gaps(steps: Steps) -> Rows:
 
 def all_steps(of_each_series: Iterable[Steps]) -> Steps:
     """Buckets are cut from the steps of all the series together, so that the series line up."""
-    each = list(of_each_series)
-    return each[0] if len(each) == 1 else np.unique(np.concatenate(each))
+    return reduce(lambda a, b: a if np.array_equal(a, b) else np.union1d(a, b), of_each_series)
 
 
 def edges_for_count(steps: Steps, limit: int) -> Steps:

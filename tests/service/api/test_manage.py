@@ -7,6 +7,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from fastapi import Request
 
 from rlvitals_service import settings
 from rlvitals_service.api import manage
@@ -109,7 +110,8 @@ def test_deleting_a_run_during_its_export_fails_the_download(tmp_path, kind):
         if message.get("body"):
             sidecar.space.delete("r")
 
-    download = manage.export(sidecar, "r", StepRange(), format=kind)
+    request = Request({"type": "http", "state": {"queues": {"long": asyncio.Semaphore()}}})
+    download = manage.export(sidecar, request, "r", StepRange(), format=kind)
     with ThreadPoolExecutor(1) as thread:  # Playwright may be running a loop on this one.
         thread.submit(asyncio.run, download.stream_response(send)).result()
     sidecar.space.close()

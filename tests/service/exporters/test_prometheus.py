@@ -1,12 +1,12 @@
 import msgspec
 import pytest
-from prometheus_client import exposition
+from prometheus_client import CollectorRegistry, exposition
 from prometheus_client.openmetrics import exposition as openmetrics
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from rlvitals import catalog
 from rlvitals.summary import Summary
-from rlvitals_service.exporters.prometheus.runs import RunCollector
+from rlvitals_service.exporters.prometheus.runs import live_runs_text
 from rlvitals_service.store.totals import Totals
 from tests.support.needs import eventually
 from tests.support.prometheus import Prometheus, lint, samples
@@ -15,7 +15,8 @@ ODD_NAMES = {"val-x/acc@4": 1, "a/b": 2, "a_b": 3, "a_count": 4, 'q"\\\n奖': 5,
 
 
 def scrape(store, encode=exposition.generate_latest):
-    return encode(RunCollector(store.database, stale_after=900)).decode()
+    ending = encode(CollectorRegistry())
+    return b"".join([*live_runs_text(store.database, 900, encode), ending]).decode()
 
 
 def trainer(store, run="r"):

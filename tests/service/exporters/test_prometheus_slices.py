@@ -3,13 +3,13 @@
 from prometheus_client import generate_latest
 
 from rlvitals.summary import Summary
-from rlvitals_service.exporters.prometheus.runs import RunCollector
+from rlvitals_service.exporters.prometheus.runs import live_runs_text
 from rlvitals_service.store.tallies import SliceTotals
 from tests.support.prometheus import lint, samples
 
 
 def scrape(store):
-    return generate_latest(RunCollector(store.database, stale_after=900)).decode()
+    return b"".join(live_runs_text(store.database, 900, generate_latest)).decode()
 
 
 def step(store, number, *parts, **sender):

@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import chain
 
 import pytest
 
@@ -65,7 +66,7 @@ def test_redoing_a_compacted_step_counts_nothing_twice(store, before, relaunch):
 def test_an_export_of_compacted_steps_gives_the_same_series(store, before):
     with store.database.read() as tx:
         stream = streams.find(tx, "r", "trainer")
-    lines = b"".join(files.pushes(store.database, stream, Window(stream.id))).splitlines()
+    lines = b"".join(chain(*files.pushes(store.database, stream, Window(stream.id)))).splitlines()
     store.commit(*(json.loads(line) | {"run": "copy"} for line in lines))
     for by in (None, "env", "rank"):
         assert store.series("a", run="copy", by=by) == store.series("a", by=by)

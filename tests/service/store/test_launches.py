@@ -1,6 +1,7 @@
 """Relaunches, rollbacks, stray steps, wrong clocks and lost records, through plain pushes."""
 
 import json
+from itertools import chain
 
 import msgspec
 import pytest
@@ -62,7 +63,7 @@ def assert_round_trip(store):
     with store.database.read() as tx:
         stream = streams.find(tx, "r", "trainer")
     exported = store.folder / "r.jsonl"
-    exported.write_bytes(b"".join(files.pushes(store.database, stream, Window(stream.id))))
+    exported.write_bytes(b"".join(chain(*files.pushes(store.database, stream, Window(stream.id)))))
     lines = exported.read_bytes().splitlines()
     store.commit(*(json.loads(line) | {"run": "pushed"} for line in lines))
     [run] = contents.read_runs(exported, "imported")

@@ -1,4 +1,4 @@
-"""The registry of one sidecar. Each collector reads its values at scrape time."""
+"""What one sidecar shows to a scrape. Each collector reads its values at scrape time."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -9,8 +9,9 @@ from prometheus_client.registry import Collector
 from rlvitals_service.exporters.prometheus.alerts import AlertCollector
 from rlvitals_service.exporters.prometheus.deliveries import DeliveryCollector
 from rlvitals_service.exporters.prometheus.endings import EndingCollector
+from rlvitals_service.exporters.prometheus.exposition import TextEncoder
 from rlvitals_service.exporters.prometheus.health import HealthCollector
-from rlvitals_service.exporters.prometheus.runs import RunCollector
+from rlvitals_service.exporters.prometheus.runs import live_runs_text
 from rlvitals_service.notify.outbox import Courier
 from rlvitals_service.store.database import Database
 from rlvitals_service.store.lease import Lease
@@ -18,27 +19,35 @@ from rlvitals_service.store.writer import Writer
 from rlvitals_service.worker import Status
 
 
-def build_registry(
-    database: Database,
-    writer: Writer,
-    lease: Lease,
-    couriers: Sequence[Courier],
-    tasks: dict[str, Status],
-    stale_after: float,
-    silent_before: Callable[[], float],
-) -> CollectorRegistry:
+class Registry:
     """A run's series are exposed until it has been silent for `stale_after` seconds."""
-    about_runs = [
-        RunCollector(database, stale_after),
-        EndingCollector(database, stale_after, silent_before),
-        AlertCollector(database, stale_after),
-    ]
-    registry = CollectorRegistry()
-    registry.register(_LeaderOnly(lease, about_runs))
-    registry.register(DeliveryCollector(database, couriers))
-    registry.register(HealthCollector(database, writer, tasks))
-    ProcessCollector(registry=registry)
-    return registry
+
+    def __init__(
+        self,
+        database: Database,
+        writer: Writer,
+        lease: Lease,
+        couriers: Sequence[Courier],
+        tasks: dict[str, Status],
+        stale_after: float,
+        silent_before: Callable[[], float],
+    ) -> None:
+        self._database, self._lease, self._stale_after = database, lease, stale_after
+        about_runs = [
+            EndingCollector(database, stale_after, silent_before),
+            AlertCollector(database, stale_after),
+        ]
+        self._collectors = CollectorRegistry()
+        self._collectors.register(_LeaderOnly(lease, about_runs))
+        self._collectors.register(DeliveryCollector(database, couriers))
+        self._collectors.register(HealthCollector(database, writer, tasks))
+        ProcessCollector(registry=self._collectors)
+
+    def text(self, encode: TextEncoder) -> Iterator[bytes]:
+        """A scrape, in pieces."""
+        if self._lease.is_held:
+            yield from live_runs_text(self._database, self._stale_after, encode)
+        yield encode(self._collectors)
 
 
 class _LeaderOnly(Collector):

@@ -1,12 +1,15 @@
 """The runs' Prometheus series, read from each stream's running totals at scrape time."""
 
 import time
-from collections.abc import Iterable, Iterator
-
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, Sample
-from prometheus_client.registry import Collector
+from collections.abc import Iterator
 
 from rlvitals import catalog
+from rlvitals_service.exporters.prometheus.exposition import (
+    Exposition,
+    Family,
+    TextEncoder,
+    format_labels,
+)
 from rlvitals_service.store import streams, totals
 from rlvitals_service.store.database import Database
 from rlvitals_service.store.tallies import OTHER_SLICES, SLICED_METRICS, SliceTotals, Tally
@@ -36,64 +39,6 @@ _CUSTOM = catalog.Metric(
 )
 
 
-class RunCollector(Collector):
-    """Exposes every role of each run that was heard from in the last `stale_after` seconds."""
-
-    def __init__(self, database: Database, stale_after: float) -> None:
-        self._database = database
-        self._stale_after = stale_after
-
-    def collect(self) -> Iterable[Metric]:
-        steps = GaugeMetricFamily("rlvitals_step", "The latest closed step.")
-        nonfinite = CounterMetricFamily(
-            "rlvitals_nonfinite",
-            "NaN and infinite observations of any metric, in all closed steps.",
-        )
-        families = {
-            metric.name: _MetricFamilies(metric)
-            for metric in (*catalog.METRICS.values(), _CRITERION, _CUSTOM)
-        }
-        # Slices have families of their own, or a sum over a metric's series would count twice.
-        sliced = {name: _MetricFamilies(catalog.METRICS[name], "slice_") for name in SLICED_METRICS}
-        for labels, role_totals in self._live_totals():
-            for name, slice_labels, tally in _slice_tallies(role_totals.slices):
-                sliced[name].add_sums(labels | slice_labels, tally)
-            if role_totals.step is not None:
-                _add(steps, labels, role_totals.step)
-            _add(
-                nonfinite,
-                labels,
-                sum([t.nonfinite for t in role_totals.tallies.values()]),
-                "_total",
-            )
-            # `increase` misses a counter's first value unless it saw a zero before.
-            tallies = role_totals.tallies or dict.fromkeys(catalog.HEADLINE, Tally())
-            hidden = set([name for name in tallies if name not in catalog.METRICS][MAX_CUSTOM:])
-            for name, tally in tallies.items():
-                if name not in hidden:
-                    for metric, all_labels in _families_and_labels(name, labels):
-                        families[metric].add_tally(all_labels, tally)
-            for name, (_, mean) in role_totals.latest.items():
-                if mean is not None and name not in hidden:
-                    for metric, all_labels in _families_and_labels(name, labels):
-                        _add(families[metric].mean, all_labels, mean)
-        candidates = [
-            steps,
-            nonfinite,
-            *(family for each in (*families.values(), *sliced.values()) for family in each.all),
-        ]
-        return [family for family in candidates if family.samples]
-
-    def _live_totals(self) -> list[tuple[Labels, Totals]]:
-        with self._database.read() as tx:
-            heard = streams.heard_since(tx, time.time() - self._stale_after)
-            return [
-                ({"run": run, "role": stream.role}, totals.load(tx, stream.id))
-                for run in dict.fromkeys(stream.run for stream in heard)
-                for stream in streams.of_run(tx, run)
-            ]
-
-
 class _MetricFamilies:
     """The gauge and the counters of one metric.
 
@@ -104,10 +49,10 @@ class _MetricFamilies:
         self._metric = metric
         name, over = f"rlvitals_{prefix}{metric.name}", metric.over
 
-        def counter(suffix: str, text: str) -> Metric:
-            return CounterMetricFamily(f"{name}_{suffix}", f"{name}: {text}, in all closed steps.")
+        def counter(suffix: str, text: str) -> Family:
+            return Family(f"{name}_{suffix}_total", f"{name}: {text}, in all closed steps.")
 
-        self.mean = GaugeMetricFamily(name, f"{metric.meaning} As of the latest closed step.")
+        self.mean = Family(name, f"{metric.meaning} As of the latest closed step.")
         if metric.signed:
             self._positive = counter("positive_sum", "the sums that were above zero")
         else:
@@ -119,22 +64,71 @@ class _MetricFamilies:
         sums = (self._positive, self._negative, self._count)
         self.all = (self.mean, *sums, self._nonfinite, self._outsized)
 
-    def add_tally(self, labels: Labels, tally: Tally) -> None:
+    def add_tally(self, samples: Exposition, labels: str, tally: Tally) -> None:
         if self._metric.source:
             return  # Sums of a derived metric would pool to a wrong number.
-        self.add_sums(labels, tally)
+        self.add_sums(samples, labels, tally)
         # These are left out while zero, or they would be a large part of the scrape.
         if tally.nonfinite:
-            _add(self._nonfinite, labels, tally.nonfinite, "_total")
+            samples.add(self._nonfinite, labels, tally.nonfinite)
         if tally.outsized:
-            _add(self._outsized, labels, tally.outsized, "_total")
+            samples.add(self._outsized, labels, tally.outsized)
 
-    def add_sums(self, labels: Labels, tally: Tally) -> None:
-        _add(self._positive, labels, tally.positive, "_total")
+    def add_sums(self, samples: Exposition, labels: str, tally: Tally) -> None:
+        samples.add(self._positive, labels, tally.positive)
         # A sender's own estimate of an unsigned metric can still be negative.
         if self._metric.signed or tally.negative:
-            _add(self._negative, labels, tally.negative, "_total")
-        _add(self._count, labels, tally.count, "_total")
+            samples.add(self._negative, labels, tally.negative)
+        samples.add(self._count, labels, tally.count)
+
+
+_STEP = Family("rlvitals_step", "The latest closed step.")
+_NONFINITE = Family(
+    "rlvitals_nonfinite_total", "NaN and infinite observations of any metric, in all closed steps."
+)
+_BY_METRIC = {
+    metric.name: _MetricFamilies(metric)
+    for metric in (*catalog.METRICS.values(), _CRITERION, _CUSTOM)
+}
+# Slices have families of their own, or a sum over a metric's series would count twice.
+_SLICED = {name: _MetricFamilies(catalog.METRICS[name], "slice_") for name in SLICED_METRICS}
+_FAMILIES = [
+    _STEP,
+    _NONFINITE,
+    *(family for each in (*_BY_METRIC.values(), *_SLICED.values()) for family in each.all),
+]
+
+
+def live_runs_text(database: Database, stale_after: float, encode: TextEncoder) -> Iterator[bytes]:
+    """Every role of each run that was heard from in the last `stale_after` seconds."""
+    samples = Exposition()
+    with database.read() as tx:
+        heard = streams.heard_since(tx, time.time() - stale_after)
+        for run in dict.fromkeys(stream.run for stream in heard):
+            for stream in streams.of_run(tx, run):
+                _add_role(samples, {"run": run, "role": stream.role}, totals.load(tx, stream.id))
+    return samples.text(_FAMILIES, encode)
+
+
+def _add_role(samples: Exposition, labels: Labels, role_totals: Totals) -> None:
+    for name, slice_labels, tally in _slice_tallies(role_totals.slices):
+        _SLICED[name].add_sums(samples, format_labels(**labels, **slice_labels), tally)
+    of_role = format_labels(**labels)
+    if role_totals.step is not None:
+        samples.add(_STEP, of_role, role_totals.step)
+    samples.add(_NONFINITE, of_role, sum([t.nonfinite for t in role_totals.tallies.values()]))
+    # `increase` misses a counter's first value unless it saw a zero before.
+    tallies = role_totals.tallies or dict.fromkeys(catalog.HEADLINE, Tally())
+    hidden = set([name for name in tallies if name not in catalog.METRICS][MAX_CUSTOM:])
+    for name in dict.fromkeys([*tallies, *role_totals.latest]):
+        if name in hidden:
+            continue
+        _, mean = role_totals.latest.get(name, (None, None))
+        for families, all_labels in _families_and_labels(name, of_role):
+            if name in tallies:
+                families.add_tally(samples, all_labels, tallies[name])
+            if mean is not None:
+                samples.add(families.mean, all_labels, mean)
 
 
 def _slice_tallies(slices: SliceTotals) -> Iterator[tuple[str, Labels, Tally]]:
@@ -146,15 +140,12 @@ def _slice_tallies(slices: SliceTotals) -> Iterator[tuple[str, Labels, Tally]]:
                 yield metric, {"label": label, "slice": value}, tally
 
 
-def _families_and_labels(name: str, labels: Labels) -> Iterator[tuple[str, Labels]]:
-    """Each metric whose families hold `name`, and its labels there."""
+def _families_and_labels(name: str, of_role: str) -> Iterator[tuple[_MetricFamilies, str]]:
+    """Each metric's families that hold `name`, and its labels there."""
     if name in catalog.METRICS:
-        yield name, labels
+        yield _BY_METRIC[name], of_role
     if name.startswith(catalog.CRITERION_PREFIX):
-        yield _CRITERION.name, labels | {"criterion": name.removeprefix(catalog.CRITERION_PREFIX)}
+        criterion = name.removeprefix(catalog.CRITERION_PREFIX)
+        yield _BY_METRIC[_CRITERION.name], f"{format_labels(criterion=criterion)},{of_role}"
     elif name not in catalog.METRICS or name in catalog.FORMERLY_CUSTOM:
-        yield _CUSTOM.name, labels | {"metric": name}
-
-
-def _add(family: Metric, labels: Labels, value: float, suffix: str = "") -> None:
-    family.samples.append(Sample(family.name + suffix, labels, value))
+        yield _BY_METRIC[_CUSTOM.name], f"{format_labels(metric=name)},{of_role}"
