@@ -46,7 +46,7 @@ def in_batches(count, size):
 
 def fill_ranks(store, run, ranks, steps, others):
     stats = [metrics(others) | {"k3": summary()} for _ in range(ranks)]
-    for batch in in_batches(steps, max(1, 50_000 // ranks // (others + 1))):
+    for batch in in_batches(steps, max(1, 10_000 // ranks // (others + 1))):
         store.commit(*(push(run, batch, rank, ranks, stats=stats[rank]) for rank in range(ranks)))
 
 

@@ -64,7 +64,7 @@ Steps = Annotated[StepRange, Depends()]
 
 
 @dataclass
-class Selection:
+class StepSelection:
     """Some steps of one role of a run."""
 
     run: Name
@@ -77,4 +77,4 @@ class Selection:
         return self.steps.of(ids.get(self.role, 0))
 
 
-Selected = Annotated[Selection, Depends()]
+Selected = Annotated[StepSelection, Depends()]
