@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import msgspec
 import pytest
 from prometheus_client import CollectorRegistry, exposition
@@ -21,6 +23,16 @@ def scrape(store, encode=exposition.generate_latest):
 
 def trainer(store, run="r"):
     return samples(scrape(store), run=run, role="trainer")
+
+
+def test_the_text_is_what_prometheus_client_writes_for_the_same_samples(store):
+    for run in ("r", 'q"\\\n奖'):
+        stats = ODD_NAMES | {"k3": 1e-9, "k1": -1e22, "rejection_fraction/x": "NaN"}
+        store.step(123_456_789, stats, run=run)
+    text = scrape(store, openmetrics.generate_latest)
+    parsed = SimpleNamespace(collect=lambda: text_string_to_metric_families(text))
+    assert text == openmetrics.generate_latest(parsed).decode()
+    assert scrape(store) == exposition.generate_latest(parsed).decode()
 
 
 def test_gauge_is_the_latest_pooled_mean_and_counters_hold_every_step(store):
