@@ -1,8 +1,7 @@
 """What a transaction's pushes change about an attempt's senders, and which steps that reaches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
-from functools import cached_property
 
 import sqlalchemy as sa
 from sqlalchemy import bindparam
@@ -11,6 +10,7 @@ from rlvitals_service import launches
 from rlvitals_service.steps import Sender, StepRange
 from rlvitals_service.store import schema
 from rlvitals_service.store.database import Transaction
+from rlvitals_service.store.headcount import Headcount
 
 _senders = schema.senders
 _PLACE = (
@@ -25,11 +25,13 @@ class ChangedSenders:
     """An attempt's senders once the roster is saved, placed anew among each other.
 
     Args:
-        senders: All of them, in order of `number`.
+        headcount: The senders before these pushes. It must not be used again.
         before: The senders that pushed, as they were, by number.
+        pushed: The same senders as they are now, in order of `number`.
 
     Attributes:
-        has_moved: Whether the senders may now rank differently among each other.
+        headcount: The senders after these pushes.
+        headcount_before: How they ranked among each other before. It says nothing of progress.
         has_relaunch: Whether they showed a relaunch before these pushes, or do now.
         passed: Steps that some sender has newly finished, which matters to the incomplete ones.
         disturbed: Steps that may change even if they are complete.
@@ -40,20 +42,24 @@ class ChangedSenders:
         tx: Transaction,
         stream_id: int,
         attempt: int,
-        senders: list[Sender],
+        headcount: Headcount,
         before: dict[int, Sender],
+        pushed: Sequence[Sender],
     ) -> None:
-        self.lineup = launches.Lineup(senders)
+        self.headcount = self.headcount_before = headcount
         self.before = before
         self.passed: list[StepRange] = []
         self.disturbed: list[StepRange] = []
-        self.has_moved = self._may_have_moved()
-        if self.has_moved:
+        if self._may_have_moved(pushed) and not headcount.started_together(pushed):
+            senders = replaced(headcount.senders, pushed)
             where = {"of_stream": stream_id, "of_attempt": attempt}
-            tx.run_many(_PLACE, [where | row for row in self._place()])
-            self.lineup = launches.Lineup(self.lineup.senders)
-        self.has_relaunch = self.lineup.has_relaunch or self.lineup_before.has_relaunch
-        if self.lineup.has_relaunch != self.lineup_before.has_relaunch:
+            tx.run_many(_PLACE, [where | row for row in self._place(senders)])
+            self.headcount = Headcount(senders)
+        else:
+            headcount.update(pushed)
+        senders = self.headcount.senders
+        self.has_relaunch = self.headcount.has_relaunch or self.headcount_before.has_relaunch
+        if self.headcount.has_relaunch != self.headcount_before.has_relaunch:
             self.disturbed += [
                 (sender.superseded_from, sender.high_step)
                 for sender in senders
@@ -62,30 +68,22 @@ class ChangedSenders:
         for number, old in before.items():
             self._compare(old, senders[number])
 
-    @cached_property
-    def lineup_before(self) -> launches.Lineup:
-        if not self.has_moved:
-            return self.lineup
-        return launches.Lineup(self.before.get(each.number, each) for each in self.lineup.senders)
-
     def replaced_from_the_start(self) -> list[Sender]:
         """The senders that have just been superseded from the attempt's first steps on."""
-        resumes = [each.resume_step for each in self.lineup_before.senders]
+        resumes = [each.resume_step for each in self.headcount_before.senders]
         start = min((step for step in resumes if step is not None), default=0) + 1
-        changes = [(old, self.lineup.senders[number]) for number, old in self.before.items()]
+        changes = [(old, self.headcount.senders[number]) for number, old in self.before.items()]
         return [
             new
             for old, new in changes
             if new.is_superseded_at(start) and not old.is_superseded_at(start)
         ]
 
-    def _may_have_moved(self) -> bool:
+    def _may_have_moved(self, pushed: Iterable[Sender]) -> bool:
         """False for the usual pushes, from senders that are under way in the latest launch."""
-        senders, last_resume = self.lineup.senders, -1
-        if self.lineup.has_relaunch:
-            last_resume = max([sender.resume_step or 0 for sender in senders])
-        for number, old in self.before.items():
-            new = senders[number]
+        last_resume = self.headcount_before.last_resume
+        for new in pushed:
+            old = self.before[new.number]
             was = (old.has_records, old.resume_step, old.resumed_at)
             if was != (new.has_records, new.resume_step, new.resumed_at):
                 return True
@@ -93,14 +91,16 @@ class ChangedSenders:
                 return True
         return False
 
-    def _place(self) -> Iterator[dict[str, int | None]]:
-        placed = launches.place(self.lineup.senders)
-        for sender in self.lineup.senders:
+    def _place(self, senders: list[Sender]) -> Iterator[dict[str, int | None]]:
+        placed = launches.place(senders)
+        for number, sender in enumerate(senders):
             stored = (sender.finishes_from, sender.superseded_from)
-            if (found := placed.get(sender.number, stored)) != stored:
-                self.before.setdefault(sender.number, copy(sender))
+            if (found := placed.get(number, stored)) != stored:
+                if number not in self.before:  # `headcount_before` shares it, so change a copy.
+                    self.before[number] = sender
+                    sender = senders[number] = copy(sender)
                 sender.finishes_from, sender.superseded_from = found
-                yield {"sender": sender.number, "finishes": found[0], "superseded": found[1]}
+                yield {"sender": number, "finishes": found[0], "superseded": found[1]}
 
     def _compare(self, old: Sender, new: Sender) -> None:
         was = (old.finishes_from, old.finished_through)
@@ -123,6 +123,11 @@ class ChangedSenders:
                 self.disturbed.append((0, old.prior_step))
         elif old.resume_step is not None and old.resume_step != new.resume_step:
             self.disturbed.append((new.resume_step or 0, old.resume_step))
+
+
+def replaced(senders: Sequence[Sender], newer: Iterable[Sender]) -> list[Sender]:
+    """A copy of an attempt's senders, with others in the places of their numbers or at the end."""
+    return list({sender.number: sender for sender in (*senders, *newer)}.values())
 
 
 def merged_ranges(ranges: Iterable[StepRange]) -> list[StepRange]:

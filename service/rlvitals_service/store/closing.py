@@ -10,7 +10,7 @@ Whatever changes a closed step is written to the `log` in the same transaction.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from copy import copy
 from itertools import groupby
 
@@ -22,8 +22,9 @@ from rlvitals_service import notices
 from rlvitals_service import steps as rules
 from rlvitals_service.steps import EVAL_ROLE, Sender, State, StepRange
 from rlvitals_service.store import blocks, records, schema, sender_cache, streams
-from rlvitals_service.store.changed_senders import ChangedSenders, merged_ranges
+from rlvitals_service.store.changed_senders import ChangedSenders, merged_ranges, replaced
 from rlvitals_service.store.database import Row, Statement, Transaction, Upsert, matching
+from rlvitals_service.store.headcount import Headcount
 from rlvitals_service.store.log import Kind
 from rlvitals_service.store.log_writer import LogWriter
 from rlvitals_service.store.records import Step, StoredRecord
@@ -53,6 +54,9 @@ _REASSIGN = (
     .values(sender=bindparam("new_sender"))
 )
 
+_FEW_SENDERS = 16
+"""Up to this many, a step is pooled again for a late record, so that no bit depends on arrival."""
+
 StepKey = tuple[int, int]
 """A step's number and its attempt."""
 
@@ -66,6 +70,7 @@ class StepUpdate:
     def __init__(self, tx: Transaction, stream: streams.Stream, now: float) -> None:
         self.stream = stream
         self.now = now
+        self.known_senders = sender_cache.take(stream)
         self._tx = tx
         self._resumes = stream.contents.resumes
 
@@ -79,12 +84,11 @@ class StepUpdate:
         self._timed_out: set[StepKey] = set()
 
         # What `apply` works out.
-        self._cached_senders = sender_cache.take(stream)
         self._senders: dict[int, ChangedSenders] = {}  # By attempt.
         self._steps: dict[StepKey, Step] = {}  # Every row that may change. All are saved.
         self._created: set[StepKey] = set()
-        self._counted: dict[StepKey, list[Sender]] = {}
-        self._recounted: set[StepKey] = set()  # Those whose counted senders have changed.
+        self._counted: dict[StepKey, int] = {}  # A bit for each sender.
+        self._recounted: set[StepKey] = set()  # Where earlier records count differently.
         self._contested: set[int] = set()  # The steps at which another attempt may now count.
         self._notices: dict[int, str] = {}  # By attempt.
         self._log = LogWriter(tx, stream, now)
@@ -116,6 +120,7 @@ class StepUpdate:
                     record.sender = new.number
                     self._tx.run(_REASSIGN, record=record.id, new_sender=new.number)
                     self._reassigned[step, old.attempt] |= 1 << new.number
+                    self._recounted.add((step, old.attempt))
 
     def expire(self, rows: Iterable[Row]) -> None:
         """Take the rows of open steps that have waited long enough for their ranks."""
@@ -134,12 +139,12 @@ class StepUpdate:
     def is_superseded(self, record: StoredRecord) -> bool:
         """After `apply`: whether a new record doesn't count, because a later launch redid it."""
         step = self._steps[record.step, record.attempt]
-        senders = self._senders_of(record.attempt)
-        if senders.lineup.has_relaunch:
-            sender, counted = senders.lineup.senders[record.sender], self._counted_senders(step)
+        headcount = self._senders_of(record.attempt).headcount
+        if headcount.has_relaunch:
+            sender = headcount.senders[record.sender]
             if sender.is_superseded_at(step.step):
                 return True
-            if all(each is not sender for each in counted):
+            if not self._counted_senders(step) >> sender.number & 1:
                 return (sender.resume_step or 0) <= step.step
         if step.counted:
             return False
@@ -220,24 +225,24 @@ class StepUpdate:
             for (number, its_attempt), step in self._steps.items():
                 if its_attempt == attempt and number >= first:
                     step.announced = None  # Whatever still counts is announced again.
-            replaced = self._senders_of(attempt).replaced_from_the_start()
-            if notice := notices.reused_name(self.stream.run, self.stream.role, replaced, attempt):
+            hidden = self._senders_of(attempt).replaced_from_the_start()
+            if notice := notices.reused_name(self.stream.run, self.stream.role, hidden, attempt):
                 self._notices[attempt] = notice
 
-    def _recount(self, step: Step, reporters_before: int) -> list[Sender]:
+    def _recount(self, step: Step, reporters_before: int) -> Iterable[Sender]:
         """Compare a step's counted senders with those it had. Return the ones that it has lost."""
         senders, number = self._senders_of(step.attempt), step.step
-        before = {each.number for each in senders.lineup_before.counted(number, reporters_before)}
-        after = {each.number for each in self._counted_senders(step)}
-        stood = senders.lineup_before.stands(number, reporters_before)
-        stands = senders.lineup.stands(number, step.reporters)
-        if before != after:
+        before = senders.headcount_before.counted(number, reporters_before)
+        after = self._counted_senders(step)
+        stood = senders.headcount_before.stands(number, reporters_before)
+        stands = senders.headcount.stands(number, step.reporters)
+        if before != after & reporters_before:
             self._recounted.add((number, step.attempt))
         if stood != stands:
             self._contested.add(number)
-        if before - after:
+        if before & ~after:
             step.reopen()  # A new process is redoing it.
-        return [senders.lineup.senders[each] for each in (before - after if stands else before)]
+        return senders.headcount.among(before & ~after if stands else before)
 
     def _choose_counted_attempts(self, numbers: set[int]) -> None:
         """Decide which attempt counts at each of these steps."""
@@ -250,7 +255,7 @@ class StepUpdate:
             standing = [
                 attempt
                 for attempt, step in rivals.items()
-                if self._senders_of(attempt).lineup.stands(number, step.reporters)
+                if self._senders_of(attempt).headcount.stands(number, step.reporters)
             ]
             winner = rules.counted_attempt(self.stream.role, number, standing, self._resumes)
             for attempt, step in rivals.items():
@@ -271,19 +276,27 @@ class StepUpdate:
         counted = self._counted_senders(step)
         self._update_state(step, counted)
 
-        changed = bool(new) or step.state != state_before or key in self._recounted
-        if changed and step.counted:
+        is_revised = step.state != state_before or key in self._recounted
+        if (new or is_revised) and step.counted:
             blocks.invalidate(self._tx, self.stream, step.step, step.step)
         # A step that closed while it was not counted is news to followers once it counts.
         unannounced = step.counted and step.announced is None
-        if step.state != State.OPEN and (changed or unannounced):
+        if step.state == State.OPEN or not (new or is_revised or unannounced):
+            return
+        kind = self._announce(step, counted) if step.counted else Kind.UNCOUNTED
+        headcount = self._senders_of(step.attempt).headcount
+        only_adds = not is_revised and kind is not Kind.CLOSED
+        if only_adds and step.reporters.bit_count() > _FEW_SENDERS:
+            counted_new = [record for record in new if counted >> record.sender & 1]
+            self._log.add_late(kind, step, counted_new, new)
+        else:
             stored = [] if key in self._created else records.of_step(self._tx, step)
-            kind = self._announce(step, counted) if step.counted else Kind.UNCOUNTED
-            self._log.add_closed(kind, step, counted, stored + new)
+            self._log.add_closed(kind, step, headcount.among(counted), stored + new)
+        step.replaceable = only_adds
 
-    def _update_state(self, step: Step, counted: Sequence[Sender]) -> None:
-        progress = self._senders_of(step.attempt).lineup.progress(step.step, counted)
-        world_size = counted[0].world_size
+    def _update_state(self, step: Step, counted: int) -> None:
+        headcount = self._senders_of(step.attempt).headcount
+        progress, world_size = headcount.progress(step.step, counted), headcount.world_size(counted)
         if progress.whole == world_size:
             step.state = State.COMPLETE
         elif progress.passed == world_size or (step.step, step.attempt) in self._timed_out:
@@ -293,45 +306,45 @@ class StepUpdate:
         if progress.passed and step.finished_at is None:
             step.finished_at = self.now  # The other ranks' timeout starts here.
 
-    def _counted_senders(self, step: Step) -> list[Sender]:
-        """Once the step has its new reporters: those whose records make it up."""
+    def _counted_senders(self, step: Step) -> int:
+        """Once the step has its new reporters: a bit for each sender whose records make it up."""
         key = (step.step, step.attempt)
         if key not in self._counted:
-            self._counted[key] = self._senders_of(key[1]).lineup.counted(key[0], step.reporters)
+            self._counted[key] = self._senders_of(key[1]).headcount.counted(key[0], step.reporters)
         return self._counted[key]
 
     def _senders_of(self, attempt: int) -> ChangedSenders:
         if attempt not in self._senders:
             before = self._senders_before.get(attempt, {})
-            if (senders := self._cached_senders.get(attempt)) is None:
-                senders = streams.senders(self._tx, self.stream.id, attempt)
-            for number in sorted(before):
-                senders[number : number + 1] = [self._senders_after[attempt, number]]
+            if (headcount := self.known_senders.headcounts.get(attempt)) is None:
+                saved = streams.senders(self._tx, self.stream.id, attempt)
+                headcount = Headcount(replaced(saved, before.values()))
+            pushed = [self._senders_after[attempt, number] for number in sorted(before)]
             where = (self._tx, self.stream.id, attempt)
-            self._senders[attempt] = ChangedSenders(*where, senders, before)
+            self._senders[attempt] = ChangedSenders(*where, headcount, before, pushed)
         return self._senders[attempt]
 
-    def _announce(self, step: Step, counted: Sequence[Sender]) -> Kind:
+    def _announce(self, step: Step, counted: int) -> Kind:
         """Decide whether followers should take a counted step as newly closed, or as amended."""
-        if any(sender.is_stray(step.step) for sender in counted):
+        headcount = self._senders_of(step.attempt).headcount
+        if headcount.is_stray(step.step, counted):
             if step.announced is None:
                 return Kind.UNCOUNTED
         elif rules.is_leap(step.step, self._log.latest_step):
             self._withdraw_stray_steps(step.attempt)
-        starts = [sender.began for sender in counted]
         if step.announced is not None:
-            if min(starts) <= step.announced:
+            if any(sender.began <= step.announced for sender in headcount.among(counted)):
                 return Kind.AMENDED
             # Every sender is newer than those that first closed the step. So the job was
             # relaunched without a new attempt number, and has redone it.
             kind = Kind.REPLACED if self.stream.role == EVAL_ROLE else Kind.ROLLBACK
             self._log.withdraw(kind, step.step, step.attempt)
-        step.announced = max(starts)
+        step.announced = max(sender.began for sender in headcount.among(counted))
         return Kind.CLOSED
 
     def _withdraw_stray_steps(self, attempt: int) -> None:
         """Take back from followers the far steps that no sender has gone on from."""
-        senders = self._senders_of(attempt).lineup.senders
+        senders = self._senders_of(attempt).headcount.senders
         bound = rules.highest_real_step([each for each in senders if each.superseded_from is None])
         self._load(_OF_ONE_ATTEMPT, [(bound + 1, MAX_INTEGER)], attempt)
         for (number, its_attempt), stray in self._steps.items():
@@ -344,7 +357,12 @@ class StepUpdate:
         tx.run_many(_INSERT_RECORD, [record.to_row() for record in self._new_records])
         tx.run_many(_SAVE_STEP, [step.to_row() for step in self._steps.values()])
         self._log.save()
-        sender_cache.keep(stream, {a: each.lineup.senders for a, each in self._senders.items()})
+        # An earlier attempt is read again if it is heard again, which is rare.
+        latest = max(self._resumes, default=0)
+        headcounts = {a: each for a, each in self.known_senders.headcounts.items() if a == latest}
+        headcounts |= {attempt: each.headcount for attempt, each in self._senders.items()}
+        self.known_senders.headcounts = headcounts
+        sender_cache.keep(stream, self.known_senders)
         streams.save(tx, stream)
 
     def _load(

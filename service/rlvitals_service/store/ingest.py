@@ -66,7 +66,8 @@ def _ingest_stream(
 ) -> dict[int, Outcome]:
     """Store one stream's pushes. They and their outcomes are keyed by position in the batch."""
     update = StepUpdate(tx, stream, now)
-    roster = Roster(tx, stream.id, [checked.push for checked in pushes.values()], now)
+    sent = [checked.push for checked in pushes.values()]
+    roster = Roster(tx, stream.id, sent, now, update.known_senders)
     admission = Admission(tx, stream)
     outcomes: dict[int, Outcome] = {}
     accepted: dict[int, tuple[Sender, list[StoredRecord], list[str]]] = {}

@@ -4,7 +4,7 @@ A commit may hold pushes from a thousand ranks, so their senders are read and sa
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -19,6 +19,7 @@ from rlvitals_service.numbering import Numbering
 from rlvitals_service.steps import Sender
 from rlvitals_service.store import schema, streams
 from rlvitals_service.store.database import Transaction, Upsert, matching
+from rlvitals_service.store.sender_cache import Filed, KnownSenders
 
 _RANKS_PER_QUERY = 256
 _RANK_PARAMETERS = [f"rank{index}" for index in range(_RANKS_PER_QUERY)]
@@ -77,7 +78,12 @@ class Roster:
     """
 
     def __init__(
-        self, tx: Transaction, stream_id: int, pushes: Sequence[wire.Push], now: float
+        self,
+        tx: Transaction,
+        stream_id: int,
+        pushes: Sequence[wire.Push],
+        now: float,
+        known: KnownSenders | None = None,
     ) -> None:
         self._tx = tx
         self._stream_id = stream_id
@@ -85,7 +91,7 @@ class Roster:
         self._by_rank: defaultdict[int, list[RosterEntry]] = defaultdict(list)
         self._changed: dict[tuple[int, int], RosterEntry] = {}  # By attempt and number.
         self._next_number: dict[int, int] = {}  # By attempt.
-        self._filed: set[launches.FiledLaunches] | None = None
+        self._known = known or KnownSenders()
         for entry in _load(tx, stream_id, pushes):
             self._by_rank[entry.sender.rank].append(entry)
 
@@ -130,6 +136,8 @@ class Roster:
             self._next_number[sender.attempt] += 1
             self._by_rank[sender.rank].append(entry)
         self._changed[sender.attempt, sender.number] = entry
+        if self._known.filed is not None:
+            _file(self._known.filed, sender)
 
     def save(self) -> None:
         rows = [
@@ -165,16 +173,22 @@ class Roster:
             self._next_number[attempt] = 0 if highest is None else highest + 1
         return self._next_number[attempt]
 
-    def _filed_launches(self) -> Iterator[launches.FiledLaunches]:
-        """The stored launches, and then the senders that this transaction has yet to save."""
-        if self._filed is None:
+    def _filed_launches(self) -> Iterable[launches.FiledLaunches]:
+        """The stored launches, with the senders that this transaction has yet to save."""
+        if self._known.filed is None:
             rows = self._tx.rows(_FILED, stream=self._stream_id)
-            self._filed = {launches.FiledLaunches(*row) for row in rows}
-        yield from self._filed
-        for entry in self._changed.values():
-            sender = entry.sender
-            first = sender.began if sender.has_records else None
-            yield launches.FiledLaunches(sender.attempt, sender.given_attempt, first, sender.began)
+            self._known.filed = {row[:2]: launches.FiledLaunches(*row) for row in rows}
+            for entry in self._changed.values():
+                _file(self._known.filed, entry.sender)
+        return self._known.filed.values()
+
+
+def _file(filed: Filed, sender: Sender) -> None:
+    key, began = (sender.attempt, sender.given_attempt), sender.began
+    _, _, first, last = filed.get(key) or (*key, None, began)
+    if sender.has_records:
+        first = began if first is None else min(first, began)
+    filed[key] = launches.FiledLaunches(*key, first, max(last, began))
 
 
 def _load(tx: Transaction, stream_id: int, pushes: Sequence[wire.Push]) -> Iterator[RosterEntry]:

@@ -77,3 +77,14 @@ def test_a_step_that_closes_again_is_compacted_again(store, before):
     while compaction.compact(store.database, KEEP):
         pass
     assert [series["labels"] for series in store.series("a", by="rank", last=80)] == [{}]
+
+
+def test_a_step_whose_merged_record_stopped_counting_still_times_out(store, before):
+    # The other ranks go on beside rank 0's new process, which resumes at step 4 and skips step 5.
+    store.now = 2001.0
+    for rank in (1, 2):
+        store.step(STEPS + 1, {"a": 1}, **_who(rank))
+    store.step(4, {"a": 1}, **_who(0, started=2000))
+    store.wait(121)
+    assert 5 not in store.column("count")
+    assert "open" not in store.column("state").values()
