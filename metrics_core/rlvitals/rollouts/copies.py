@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -14,6 +14,9 @@ from rlvitals.devices.placement import to_device, widest_float
 from rlvitals.devices.results import DeviceResult, in_numpy_dtype
 from rlvitals.dtensors import whole_tensor
 from rlvitals.stats import is_per_sequence
+
+_PLAIN = {str, int, float, bool, type(None)}
+"""Types that need no copy."""
 
 
 def is_tensor(value: object) -> bool:
@@ -30,10 +33,13 @@ class ArrayCopy:
     def __init__(self, data: Any) -> None:
         self.shape: tuple[int, ...] = tuple(data.shape)
         self.nbytes: int = data.nbytes
-        if is_tensor(data) and data.is_cpu:
-            data = data.numpy()
-        self.results = [DeviceResult(data)] if is_tensor(data) else []
-        self._array = None if self.results else data
+        self.results: list[DeviceResult] = []
+        if isinstance(data, np.ndarray):
+            self._array = data
+        elif data.is_cpu:
+            self._array = data.numpy()
+        else:
+            self.results.append(DeviceResult(data))
 
     @property
     def is_on_host(self) -> bool:
@@ -142,27 +148,36 @@ def _joined(name: str, parts: Sequence[Any], dtype: str) -> Any:
 
 
 class ColumnCopy:
-    """One value of any kind for each sequence, such as its label or its group's id."""
+    """One value of any kind for each sequence, such as its label or its group's id.
+
+    Attributes:
+        copies: The arrays among them.
+    """
 
     def __init__(self, name: str, values: Any, sequences: int) -> None:
         self._items: ArrayCopy | list[Any]
         self._repeats = 1
+        self.copies: list[ArrayCopy] = []
         if not is_per_sequence(values):
             values, self._repeats = [values], sequences
         if is_tensor(values) and not values.is_nested:
-            self._items = _copy_item(values)
+            self._items = whole = _copy_item(values)
+            self.copies, self.nbytes = [whole], whole.nbytes
             found = len(values)
         else:
-            self._items = [_copy_item(each) for each in _items(values)]
-            found = len(self._items) * self._repeats
+            self._items = items = _items(values)
+            if _PLAIN.issuperset(map(type, items)):
+                self.nbytes = sum(map(sys.getsizeof, items))
+            else:
+                items[:] = map(_copy_item, items)
+                self.copies = [each for each in items if isinstance(each, ArrayCopy)]
+                self.nbytes = sum(map(_item_bytes, items))
+            found = len(items) * self._repeats
         if found != sequences:
             raise ValueError(
                 f"{name} has {found} values but there are {sequences} sequences. Give one for "
                 "each sequence, and repeat a prompt's value for each of its responses."
             )
-        items = self._items if isinstance(self._items, list) else [self._items]
-        self.nbytes = sum(map(_item_bytes, items))
-        self.copies = [each for each in items if type(each) is ArrayCopy]
 
     def read(self) -> list[Any]:
         """Python's own values. An item that was an array of several numbers is a list."""
@@ -174,7 +189,7 @@ class ColumnCopy:
         ]
 
 
-def _items(values: Any) -> Iterable[Any]:
+def _items(values: Any) -> list[Any]:
     if isinstance(values, np.ndarray) and values.ndim == 1:
         return list(values.tolist())
     return list(values.unbind() if is_tensor(values) else values)
