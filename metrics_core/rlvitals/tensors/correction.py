@@ -10,8 +10,9 @@ from torch import Tensor
 
 from rlvitals.corrections.config import Correction
 from rlvitals.stats import Stats
+from rlvitals.tensors.engine.grid import Grid
 from rlvitals.tensors.engine.groups import Groups, group_index
-from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, repack, unpack
+from rlvitals.tensors.engine.layouts import Offsets, Tokens, repack, unpack
 from rlvitals.tensors.engine.metrics.correction import compile_correction
 from rlvitals.tensors.engine.metrics.correction_device import apply_correction
 from rlvitals.tensors.engine.metrics.lag import with_lag

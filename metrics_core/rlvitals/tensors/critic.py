@@ -3,7 +3,8 @@
 from numbers import Real
 
 from rlvitals.stats import Stats
-from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, unpack
+from rlvitals.tensors.engine.grid import Grid
+from rlvitals.tensors.engine.layouts import Offsets, Tokens, unpack
 from rlvitals.tensors.engine.measurements import run_kernel
 from rlvitals.tensors.engine.metrics.critic import CRITIC
 

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from rlvitals.dtensors import whole_tensor
+from rlvitals.tensors.engine.grid import Grid
 from rlvitals.tensors.engine.groups import Groups, group_index
-from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, Unpacked, on_one_device, unpack
+from rlvitals.tensors.engine.layouts import Offsets, Tokens, Unpacked, on_one_device, unpack
 from rlvitals.tensors.engine.operators import precision
 from rlvitals.tensors.engine.shards import ShardGroup
 
@@ -101,19 +102,19 @@ def aggregate_loss(
     _check_mode(mode, denominator, groups)
     divisor = _checked_divisor(mode, divisor)
     first = unpack("loss", loss)
-    grid = Grid(first, unpack("mask", mask), cu_seqlens)
+    grid = Grid(first, unpack("mask", mask), cu_seqlens, skip_padding=False)
     trained = _kept_tokens(grid, kept)
     counted = trained if denominator == "kept" else grid.mask
     _assert_offsets(grid)
     weight, tokens, weight_of_all_shards = _denominators(grid, counted, mode, groups, shards)
 
     data, dtype = _with_gradient(loss, first), precision(first.data)
-    if not grid.tokens:
-        total = data.sum(dtype=dtype)
-    else:
-        # Multiplying by the mask would keep a NaN.
-        rows = torch.where(trained, _to_grid(data, first, grid), 0).sum(1, dtype=dtype)
-        total = (rows if tokens is None else grid.sequence_sums(rows) / tokens.clamp(min=1)).sum()
+    # The loss stays in its own layout, so that its backward pass has nothing to gather or add up.
+    # Multiplying by the mask would keep a NaN.
+    terms = torch.where(grid.restore(trained), data.reshape(first.data.shape), 0)
+    if tokens is not None:
+        terms = terms.to(dtype) / grid.to_tokens(tokens.clamp(min=1))
+    total = terms.sum(dtype=dtype)
     aggregation = f"mode {mode} with denominator {denominator}"
     total = total if divisor is None else total / divisor
     return Loss(total, weight, aggregation, weight_of_all_shards)
@@ -137,7 +138,7 @@ def loss_weight(
     """
     _check_mode(mode, denominator, groups)
     first = unpack("mask", mask)
-    grid = Grid(first, first, cu_seqlens)
+    grid = Grid(first, first, cu_seqlens, skip_padding=False)
     trained = _kept_tokens(grid, kept)
     counted = trained if denominator == "kept" else grid.mask
     _assert_offsets(grid)
@@ -210,15 +211,6 @@ def _with_gradient(loss: Any, first: Unpacked) -> Tensor:
     if isinstance(loss, list | tuple) and any(isinstance(each, Tensor) for each in loss):
         return torch.cat([each.reshape(-1) for each in on_one_device(first.name, loss)])
     return first.data
-
-
-def _to_grid(data: Tensor, first: Unpacked, grid: Grid) -> Tensor:
-    """Like `grid.per_token`, whose backward pass would fill a gradient for every possible block."""
-    if grid.row_sequence is None:
-        return data.reshape(grid.mask.shape)
-    positions = torch.arange(grid.tokens, device=grid.device).view(first.data.shape)
-    positions = grid.per_token(Unpacked(first.name, positions))
-    return data.reshape(-1).index_select(0, positions.reshape(-1)).view(positions.shape)
 
 
 def _check_mode(mode: str, denominator: str, groups: Groups | None) -> None:

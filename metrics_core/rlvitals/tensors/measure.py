@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from rlvitals.devices.placement import to_device, widest_float
 from rlvitals.stats import Stats
-from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, Unpacked, unpack
+from rlvitals.tensors.engine.grid import Grid
+from rlvitals.tensors.engine.layouts import Offsets, Tokens, Unpacked, unpack
 from rlvitals.tensors.engine.measurements import KernelStats, TensorMeasurement, run_kernel
 from rlvitals.tensors.engine.metrics.given import Observations, as_given
 from rlvitals.wire import MAX_NAME_LENGTH

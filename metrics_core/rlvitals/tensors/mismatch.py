@@ -1,7 +1,8 @@
 """The gap between the sampler and the trainer, and the tokens that it costs."""
 
 from rlvitals.stats import Stats
-from rlvitals.tensors.engine.layouts import Grid, Offsets, Tokens, unpack
+from rlvitals.tensors.engine.grid import Grid
+from rlvitals.tensors.engine.layouts import Offsets, Tokens, unpack
 from rlvitals.tensors.engine.measurements import run_kernel
 from rlvitals.tensors.engine.metrics.lag import with_lag
 from rlvitals.tensors.engine.metrics.mismatch import MISMATCH, REJECTION

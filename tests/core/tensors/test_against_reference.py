@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlvitals as rv
-from rlvitals.tensors.engine import layouts, reduction
+from rlvitals.tensors.engine import grid, reduction
 from tests.core.tensors import reference
 from tests.core.tensors.reference import LAYOUTS, arrange, assert_summarises, options
 from tests.support.needs import shared_json
@@ -96,7 +96,9 @@ def test_every_field_of_every_metric(
         if small_limits:  # Reach the code for large batches.
             patch.setattr(reduction, "CPU_CHUNK", 40)
             patch.setattr(reduction, "DEVICE_CHUNK", 40)
-            patch.setattr(layouts, "MAX_WIDTH", 20)
+            patch.setattr(grid, "MAX_WIDTH", 20)
+            patch.setattr(grid, "COPY_FROM", 64 * (seed % 2))
+            patch.setattr(grid, "SKIP_PADDING_FROM", 0)
         summaries = sum(
             all_stats(sequences[start:end], layout, dtype, mask_dtype, per_sequence, device)
             for start, end in pairwise(edges)

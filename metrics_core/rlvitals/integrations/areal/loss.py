@@ -5,6 +5,8 @@ from torch import Tensor
 
 from rlvitals.integrations.micro_batch import MicroBatch
 from rlvitals.integrations.patching import HookWarnings, PatchedCall, RecordedCalls
+from rlvitals.tensors.engine.grid import Grid
+from rlvitals.tensors.engine.layouts import unpack
 
 
 def read_loss(
@@ -87,8 +89,7 @@ def _sequence_means(values: Tensor, mask: Tensor, cu_seqlens: Tensor) -> Tensor:
     """Give each token the mean of `values` over its sequence's `mask`."""
     if values.ndim == 2:
         return (values * mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)
-    places = torch.arange(len(values), device=values.device)
-    sequence = torch.searchsorted(cu_seqlens[1:].long(), places, right=True)
-    zeros = values.new_zeros(len(cu_seqlens))
-    totals, counts = (zeros.index_add(0, sequence, each) for each in (values * mask, mask.float()))
-    return (totals / counts.clamp(min=1))[sequence]
+    first = unpack("log_ratio", values)
+    grid = Grid(first, unpack("loss_mask", mask), cu_seqlens)
+    totals = grid.sequence_sums((grid.per_token(first) * grid.mask).sum(1))
+    return grid.to_tokens(totals / grid.sequence_sums(grid.mask.sum(1)).clamp(min=1))

@@ -2,7 +2,7 @@
 
 Data flows one way:
 
-1. `layouts` brings any tensor layout to a grid, in which no row mixes sequences.
+1. `layouts` and `grid` bring any tensor layout to a grid, in which no row mixes sequences.
 2. A `Kernel` computes *planes* from it: named tensors that hold one number per token.
 3. `reduction` reduces each row of each plane on the device, into memory that `memory` lays out.
 4. `rlvitals.devices` copies those few numbers to the host, when they are logged or read.

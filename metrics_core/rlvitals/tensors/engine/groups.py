@@ -1,6 +1,5 @@
 """Turn the caller's group ids into indices that a device can add up by."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence, Set
 from numbers import Integral
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from rlvitals.devices.placement import to_device
 from rlvitals.dtensors import whole_tensor
+from rlvitals.tensors.engine.segments import segment_maxima, segment_sums
 
 Groups = Tensor | Sequence[Any] | NDArray[Any]
 """One id per sequence: any integers or strings, in any order."""
@@ -45,13 +45,12 @@ def group_index(
 
 def group_sums(values: Tensor, index: Tensor) -> Tensor:
     """For each sequence, the sum over its group. `values` is `[sequences, ...]`."""
-    return torch.zeros_like(values).index_add_(0, index, values)[index]
+    return segment_sums(values, index, index.shape[0])[index]
 
 
 def group_maxima(values: Tensor, index: Tensor) -> Tensor:
     """For each sequence, the maximum over its group, ignoring NaN. `values` is `[sequences]`."""
-    values = values.nan_to_num(-math.inf, math.inf, -math.inf)
-    return torch.full_like(values, -math.inf).scatter_reduce_(0, index, values, "amax")[index]
+    return segment_maxima(values, index, index.shape[0])[index]
 
 
 def _of_tensor(name: str, ids: Tensor) -> Tensor:

@@ -14,9 +14,9 @@ from rlvitals.devices.results import DeviceResult
 from rlvitals.readings import Readings
 from rlvitals.stats import Labellable
 from rlvitals.tensors.engine.breakdown import to_readings
+from rlvitals.tensors.engine.grid import Grid, check_offsets
 from rlvitals.tensors.engine.kernel import Kernel
 from rlvitals.tensors.engine.labels import Labels
-from rlvitals.tensors.engine.layouts import Grid, check_offsets
 from rlvitals.tensors.engine.operators import precision
 from rlvitals.tensors.engine.reduction import reduce
 from rlvitals.tensors.engine.rows import (

@@ -22,7 +22,7 @@ from rlvitals.tensors.engine.kernel import Kernel
 from rlvitals.tensors.engine.memory import Statistic, workspace
 from rlvitals.tensors.engine.operators import constant
 
-CPU_CHUNK = 2**17
+CPU_CHUNK = 2**16
 """Tokens per pass: the planes stay in cache, and each operator still pays for its call."""
 DEVICE_CHUNK = 2**22
 """On an accelerator launches are the cost, so chunks only bound the memory."""
@@ -75,7 +75,7 @@ def reduce(
                 return outputs
         if rows <= step:
             return _eager(kernel, mask, inputs, constants, dtype, copies, histograms)
-        chunks = []
+        chunks, step = [], math.ceil(rows / math.ceil(rows / step))  # Leave no small last chunk.
         for start in range(0, rows, step):
             part = slice(start, start + step)
             given, kept = [each[part] for each in inputs], [(n, to[part]) for n, to in copies]

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlvitals.devices.placement import widest_float
-from rlvitals.tensors.engine.layouts import Grid
+from rlvitals.tensors.engine.grid import Grid
 from rlvitals.tensors.engine.memory import MemoryLayout
 
 if TYPE_CHECKING:
@@ -53,11 +53,7 @@ class ShardGroup:
         # A minimum travels negated, as a maximum. NaN stands for a row without tokens.
         rows = outputs[..., 0].T
         rows = torch.where(is_min, -rows, rows).nan_to_num(-math.inf, math.inf, -math.inf)
-        if grid.row_sequence is not None:
-            index = grid.row_sequence[:, None].expand_as(rows)
-            maxima = rows.new_full((grid.sequences, len(statistics)), -math.inf)
-            maxima.scatter_reduce_(0, index, rows, "amax")
-            rows = torch.where(is_sum, grid.sequence_sums(rows), maxima)
+        rows = torch.where(is_sum, grid.sequence_sums(rows), grid.sequence_maxima(rows))
         # One dtype for all ranks, because an empty shard may not have the others'.
         shards = self._gather(rows.to(widest_float(rows.device)))
         whole = torch.where(is_sum, shards.sum(0), shards.amax(0))

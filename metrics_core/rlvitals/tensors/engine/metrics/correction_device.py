@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from rlvitals.catalog import LOG_RATIO_LIMIT
+from rlvitals.tensors.engine.grid import Grid
 from rlvitals.tensors.engine.groups import group_maxima, group_sums
-from rlvitals.tensors.engine.layouts import Grid
 from rlvitals.tensors.engine.metrics.correction import (
     CompiledCorrection,
     CompiledCriterion,
@@ -75,6 +75,7 @@ class _SequenceArithmetic:
 
     def __init__(self, correction: CompiledCorrection, grid: Grid | None, outputs: Tensor) -> None:
         self._layout, self._grid, self._outputs = correction.kernel.layout, grid, outputs
+        self._sums = None if grid and grid.row_sequence is not None else outputs
 
     def value(self, criterion: CompiledCriterion, groups: Tensor | None) -> Tensor:
         """The value of each sequence or, given `groups`, of its group.
@@ -114,8 +115,10 @@ class _SequenceArithmetic:
         return torch.where(mean > 0, mean, 1.0)
 
     def _sum(self, plane: str, groups: Tensor | None = None) -> Tensor:
-        rows = self._layout.get(self._outputs, "sum", plane)
-        sums = self._grid.sequence_sums(rows) if self._grid else rows
+        if self._sums is None:  # Adding up all outputs at once takes fewer operators than a few.
+            assert self._grid is not None
+            self._sums = self._grid.sequence_sums(self._outputs.transpose(0, 1)).transpose(0, 1)
+        sums: Tensor = self._layout.get(self._sums, "sum", plane)
         return sums if groups is None else group_sums(sums, groups)
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from rlvitals.readings import Readings
 from rlvitals.tensors.engine.breakdown import to_readings
+from rlvitals.tensors.engine.grid import Grid
 from rlvitals.tensors.engine.labels import Labels
-from rlvitals.tensors.engine.layouts import Grid
 from rlvitals.tensors.engine.measurements import by_plane
 from rlvitals.tensors.engine.metrics.correction import CompiledCorrection
 from rlvitals.tensors.engine.metrics.correction_stats import CorrectionStats

@@ -11,8 +11,8 @@ from rlvitals.catalog import CRITERION_PREFIX
 from rlvitals.histogram import HIGHEST_BIN, LOWEST_BIN, Histogram
 from rlvitals.readings import Readings
 from rlvitals.tensors.engine.breakdown import bin_of, histogram
+from rlvitals.tensors.engine.grid import Grid
 from rlvitals.tensors.engine.labels import Labels
-from rlvitals.tensors.engine.layouts import Grid
 from rlvitals.tensors.engine.measurements import KernelStats
 from rlvitals.tensors.engine.metrics.correction import (
     CompiledCorrection,

@@ -18,8 +18,9 @@ from rlvitals.readings import Readings
 from rlvitals.stats import Stats
 from rlvitals.summary import UNLABELLED, Summary
 from rlvitals.tensors.engine.breakdown import add_slices
+from rlvitals.tensors.engine.grid import Grid
 from rlvitals.tensors.engine.labels import Labels
-from rlvitals.tensors.engine.layouts import Grid, Tokens, unpack
+from rlvitals.tensors.engine.layouts import Tokens, unpack
 from rlvitals.tensors.engine.measurements import KernelStats, TensorMeasurement, run_kernel
 from rlvitals.tensors.engine.metrics.given import as_given
 from rlvitals.tensors.engine.operators import precision

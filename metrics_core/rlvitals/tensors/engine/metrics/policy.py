@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlvitals.tensors.engine.grid import Grid
 from rlvitals.tensors.engine.kernel import Kernel
-from rlvitals.tensors.engine.layouts import Grid, Unpacked
+from rlvitals.tensors.engine.layouts import Unpacked
 from rlvitals.tensors.engine.measurements import KernelStats
 from rlvitals.tensors.engine.metrics.given import as_given
 from rlvitals.tensors.engine.operators import (

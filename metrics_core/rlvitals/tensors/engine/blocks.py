@@ -1,0 +1,150 @@
+"""Cut sequences of any lengths into rows of one width, and join such rows again.
+
+A sequence gets as many rows as it needs, and at least one, so one long sequence does not pad all
+the others. There are two ways to do it, because only the host can read lengths without waiting.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlvitals.tensors.engine.segments import segment_sums
+
+Span = tuple[int, int]
+"""Where a sequence begins and ends in a flattened tensor."""
+
+
+class Blocks(Protocol):
+    """One call's way of cutting.
+
+    Attributes:
+        row_sequence: `[rows]`, each row's sequence, ascending.
+    """
+
+    row_sequence: Tensor
+
+    def cut(self, data: Tensor) -> Tensor:
+        """Arrange a value per token as `[rows, width]`. What fills a row up means nothing."""
+
+    def cut_mask(self, mask: Tensor) -> Tensor:
+        """Like `cut`, but fill the rows up with zeros."""
+
+    def join(self, rows: Tensor) -> Tensor:
+        """Undo `cut`, to give `[tokens]`. A token that was left out gets a zero."""
+
+    def sequence_sums(self, rows: Tensor) -> Tensor:
+        """Add up `[rows, ...]` values into `[sequences, ...]`."""
+
+
+class DeviceBlocks:
+    """Cuts by an index for each token. Every size follows from shapes, so no value is read.
+
+    The rows are the run of tokens with a gap of one row's width after each sequence, which keeps
+    any two sequences out of one row. So token `t` of the run, in sequence `i`, has the place
+    `t + i * width`.
+    """
+
+    def __init__(self, offsets: Tensor, tokens: int) -> None:
+        sequences = offsets.shape[0] - 1
+        self._offsets, self._tokens = offsets, tokens
+        self._width = width = _block_width(tokens, sequences)
+        self._places = torch.arange((tokens // width + sequences) * width, device=offsets.device)
+        places = self._places.view(-1, width)
+        later_starts = offsets[1:-1] + places[1:sequences, 0]
+        sequence = torch.searchsorted(later_starts, places, right=True)
+        self.row_sequence = sequence[:, -1].clone()
+        token = torch.sub(places, sequence, alpha=width)
+        self._is_token = token < offsets[1:][sequence]
+        # A bad index ends the process on a GPU, so bad offsets must not give one.
+        self._token = token.clamp_(0, tokens - 1)
+        self._token_places: Tensor | None = None
+
+    def cut(self, data: Tensor) -> Tensor:
+        return data.reshape(-1)[self._token]
+
+    def cut_mask(self, mask: Tensor) -> Tensor:
+        return torch.logical_and(self.cut(mask), self._is_token)
+
+    def join(self, rows: Tensor) -> Tensor:
+        if self._token_places is None:
+            token = self._places[: self._tokens]
+            sequence = torch.searchsorted(self._offsets[1:-1], token, right=True)
+            self._token_places = torch.add(token, sequence, alpha=self._width)
+        return rows.reshape(-1)[self._token_places]
+
+    def sequence_sums(self, rows: Tensor) -> Tensor:
+        return segment_sums(rows, self.row_sequence, self._offsets.shape[0] - 1, is_sorted=True)
+
+
+class HostBlocks:
+    """Copies each sequence to the start of a row. On a CPU that beats an index for each token.
+
+    It works in NumPy, which slices several times as fast as torch does.
+    """
+
+    def __init__(self, spans: Sequence[Span], tokens: int) -> None:
+        width = _block_width(sum([end - begin for begin, end in spans]), len(spans))
+        self._spans, self._tokens = spans, tokens
+        self._places: list[Span] = []
+        self._first_rows: list[int] = []
+        row_sequence: list[int] = []
+        for sequence, (begin, end) in enumerate(spans):
+            row = len(row_sequence)
+            self._first_rows.append(row)
+            self._places.append((row * width, row * width + end - begin))
+            row_sequence += [sequence] * max(1, math.ceil((end - begin) / width))
+        self.row_sequence = torch.from_numpy(np.array(row_sequence, np.int64))
+        self._shape = len(row_sequence), width
+
+    def cut(self, data: Tensor) -> Tensor:
+        return _rearranged(data, self._spans, self._places, self._shape)
+
+    cut_mask = cut
+
+    def join(self, rows: Tensor) -> Tensor:
+        return _rearranged(rows, self._places, self._spans, (self._tokens,))
+
+    def sequence_sums(self, rows: Tensor) -> Tensor:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return torch.from_numpy(np.add.reduceat(rows.numpy(), self._first_rows))
+
+
+def counted_spans(mask: Tensor) -> list[Span]:
+    """For each row of a padded mask on the host, a span that holds all of its counted tokens."""
+    rows, width = mask.shape
+    octets = np.packbits(mask.bool().numpy(), axis=1) != 0  # Eight times fewer to search.
+    begins = 8 * octets.argmax(1)
+    ends = np.minimum(8 * (octets.shape[1] - octets[:, ::-1].argmax(1)), width) * octets.any(1)
+    starts = np.arange(rows) * width
+    return list(zip((starts + begins).tolist(), (starts + ends).tolist(), strict=True))
+
+
+def _rearranged(
+    data: Tensor, sources: Sequence[Span], targets: Sequence[Span], shape: tuple[int, ...]
+) -> Tensor:
+    """A new tensor with each of `sources` copied to its target, and zeros between the targets."""
+    if data.dtype == torch.bfloat16:  # NumPy lacks it.
+        return _rearranged(data.view(torch.int16), sources, targets, shape).view(data.dtype)
+    source = data.numpy().reshape(-1)
+    result = np.empty(shape, source.dtype)
+    target, done = result.reshape(-1), 0
+    for (begin, end), (start, stop) in zip(sources, targets, strict=True):
+        target[done:start] = 0
+        target[start:stop] = source[begin:end]
+        done = stop
+    target[done:] = 0
+    return torch.from_numpy(result)
+
+
+def _block_width(tokens: int, sequences: int) -> int:
+    """The widest block that wastes at most a quarter of the work, at one block per sequence."""
+    for width in (512, 128, 32):
+        if tokens >= 4 * width * sequences:
+            return width
+    return 16
