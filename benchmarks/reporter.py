@@ -46,7 +46,7 @@ class SampleBatch:
         self.mask = torch.arange(TOKENS) < torch.randint(TOKENS // 4, TOKENS + 1, (SEQUENCES, 1))
         self.advantages, self.rewards = torch.randn(SEQUENCES), torch.rand(SEQUENCES)
         self.entropy, self.tokens = torch.rand(shape), torch.randint(VOCABULARY, shape)
-        self.groups = torch.arange(SEQUENCES) // GROUP_SIZE
+        self.groups = torch.randint(2**40, (SEQUENCES // GROUP_SIZE,)).repeat_interleave(GROUP_SIZE)
         self.labels = {
             name: [f"{name}-{random.randrange(values)}" for _ in range(SEQUENCES)]
             for name, values in labels.items()

@@ -1,6 +1,5 @@
 """The path behind a reporter: a queue, a thread that moves it into the spool, and the uploader."""
 
-import contextlib
 import itertools
 import math
 import queue
@@ -90,6 +89,7 @@ class Pipeline:
         self._rollouts: RolloutPipeline | None = None
         self._queue: deque[Entry] = deque()
         self._queued_bytes = 0
+        self._oldest_queued = 0.0
         self._dropping = False
         # Each request wakes the thread. `flush` sends a list, to which the thread appends how far
         # the spools go once the queue is in them.
@@ -125,20 +125,27 @@ class Pipeline:
                 "Log less often, or set RLVITALS_SPOOL_DIR to a faster disk.",
             )
             if not self._dropping:
-                self._queue.append(_DROPPED)
+                self._append(_DROPPED)
             self._dropping = True
             return
         self._dropping = False
         self._queued_bytes += nbytes
-        self._queue.append(entry)
+        self._append(entry)
         if ends_step or not nbytes:
             self._requests.put(None)
 
     def put_rollouts(self, entry: Entry) -> None:
         """Queue a call with `LoggedRollouts`. They take none of the statistics' room."""
-        if (self._rollouts or self._start_rollouts()).admit(entry[1]):
-            self._queue.append(entry)
-            self._requests.put(None)  # The sooner it is read, the sooner its memory is freed.
+        rollouts = self._rollouts or self._start_rollouts()
+        if rollouts.admit(entry[1]):
+            self._append(entry)
+            if rollouts.is_piling_up:
+                self._requests.put(None)
+
+    def _append(self, entry: Entry) -> None:
+        if not self._queue:
+            self._oldest_queued = time.monotonic()
+        self._queue.append(entry)
 
     def _start_rollouts(self) -> "RolloutPipeline":
         """The caller's thread does this, because the reporter's own must import nothing."""
@@ -232,9 +239,14 @@ class Pipeline:
         self._close()
 
     def _wait_for_requests(self) -> list[list[_Positions] | None]:
-        requests = []
-        with contextlib.suppress(queue.Empty):
-            requests.append(self._requests.get(timeout=LINGER_SECONDS))
+        """Wait for one, or until the oldest call has lingered. Each pass has a fixed cost."""
+        requests: list[list[_Positions] | None] = []
+        timeout = LINGER_SECONDS
+        while not requests and timeout > 0:
+            try:
+                requests.append(self._requests.get(timeout=timeout))
+            except queue.Empty:
+                timeout = self._oldest_queued + LINGER_SECONDS - time.monotonic()
         return requests + [self._requests.get() for _ in range(self._requests.qsize())]
 
     def _spool_queue(self) -> None:

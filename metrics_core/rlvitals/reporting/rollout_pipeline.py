@@ -11,9 +11,10 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -37,6 +38,8 @@ LONGEST_WAIT_SECONDS = 3.0
 
 _BATCH_BYTES = 32 * 2**10
 """Added for each batch, so that the queue's limit also bounds the work that small ones make."""
+_WAITING_SHARE = 1 / 16
+"""Batches wait to be handled together, which is cheaper, until they fill this much of the queue."""
 _UPLOAD_BYTES = 2**20 - 2**12
 """An upload is split above this, which is just under the default limit of nginx."""
 _MAX_OPEN_STEPS = 3
@@ -46,7 +49,11 @@ _POLL_SECONDS = 0.005
 
 @dataclass
 class _SampledStep:
+    """`waiting` has the calls that `sample` has not seen yet. They still take room in the queue."""
+
     sample: StepSample
+    waiting: list[Entry] = field(default_factory=list)
+    waiting_bytes: int = 0
     time: float = 0.0
     is_open: bool = False
 
@@ -61,7 +68,7 @@ class RolloutPipeline:
         self._spool = RolloutSpool(root, identity, warnings)
         self._uploader = RolloutUploader(self._spool, transport, warnings) if transport else None
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._admitted_bytes = self._freed_bytes = 0
+        self._admitted_bytes = self._diverted_bytes = self._freed_bytes = 0
         self._flushes_asked = self._flushes_done = 0
         self._stopped = False
         self._turns = Turns(identity.rank, identity.world_size)
@@ -83,8 +90,13 @@ class RolloutPipeline:
                 "and repetition_fraction counts only the rest. Other statistics are not affected.",
             )
             return False
-        self._admitted_bytes += _BATCH_BYTES + nbytes(logged.rollouts)
+        self._admitted_bytes += _queue_bytes(logged)
         return True
+
+    @property
+    def is_piling_up(self) -> bool:
+        """Whether so much waits for `divert` that it should not wait for the end of its step."""
+        return self._admitted_bytes - self._diverted_bytes > _WAITING_SHARE * MAX_QUEUE_BYTES
 
     def divert(self, entries: Iterable[Entry], sender: Callable[[], Identity]) -> Iterator[Entry]:
         """Take the rollouts out of `entries`, and leave their repetition in their place.
@@ -98,6 +110,7 @@ class RolloutPipeline:
             if not isinstance(logged, LoggedRollouts):
                 yield entry
                 continue
+            self._diverted_bytes += _queue_bytes(logged)
             repetition = None
             with self._dropping_on_error():  # Later, an error would count as a lost statistic.
                 repetition = repetition_stats(logged.rollouts)
@@ -105,7 +118,7 @@ class RolloutPipeline:
                 if repetition is not None:
                     yield (step, repetition, labels, when, *rest)
             finally:
-                self._tasks.put(partial(self._sample, entry, sender()))
+                self._tasks.put(partial(self._receive, entry, sender()))
 
     def flush(self) -> None:
         """Send the samples of the steps that have not ended, too. Then call `wait`."""
@@ -140,27 +153,44 @@ class RolloutPipeline:
         except Exception as error:
             self._warnings.warn("bad rollouts", f"dropped rollouts: {error}")
 
-    def _sample(self, entry: Entry, sender: Identity) -> None:
-        raw_step, logged, labels, when, *_ = entry
+    def _receive(self, entry: Entry, sender: Identity) -> None:
+        raw_step, logged, _, when, *_ = entry
+        size = _queue_bytes(logged)
         try:
             if sender is not self._identity:
                 self._spool_steps(self._open_steps())
                 self._identity, self._steps = sender, {}
             step = whole_number("the step", raw_step)
-            if step not in self._steps:
-                self._steps[step] = _SampledStep(StepSample(self._turns.at(step), self._random))
-            sampled = self._steps[step]
-            if sampled.sample.wants_more:
-                sampled.time, sampled.is_open = when, True
-                context = logged._replace(rollouts=None), dict(slice_labels(labels, self._warnings))
-                sampled.sample.add(HostBatch(logged.rollouts), context)
-        finally:
-            self._freed_bytes += _BATCH_BYTES + nbytes(logged.rollouts)
+        except Exception:
+            self._freed_bytes += size
+            raise
+        if step not in self._steps:
+            self._steps[step] = _SampledStep(StepSample(self._turns.at(step), self._random))
+        sampled = self._steps[step]
+        if sampled.sample.wants_more:
+            sampled.time, sampled.is_open = when, True
+            sampled.waiting.append(entry)
+            sampled.waiting_bytes += size
+        else:
+            self._freed_bytes += size
+        if sampled.waiting_bytes > _WAITING_SHARE * MAX_QUEUE_BYTES:
+            self._sample_waiting(sampled)
+            sampled.sample.release_batches()
         # A loop need not call `end_step`.
         self._spool_steps(self._open_steps()[:-_MAX_OPEN_STEPS])
         closed = [step for step, each in self._steps.items() if not each.is_open]
         for step in closed[:-_REMEMBERED_STEPS]:
             del self._steps[step]
+
+    def _sample_waiting(self, sampled: _SampledStep) -> None:
+        for _, logged, labels, *_ in sampled.waiting:
+            if sampled.sample.wants_more:
+                with self._dropping_on_error():
+                    slices = dict(slice_labels(labels, self._warnings))
+                    context = logged._replace(rollouts=None), slices
+                    sampled.sample.add(HostBatch(logged.rollouts), context)
+        self._freed_bytes += sampled.waiting_bytes
+        sampled.waiting, sampled.waiting_bytes = [], 0
 
     def _open_steps(self) -> list[int]:
         return [step for step, each in self._steps.items() if each.is_open]
@@ -182,6 +212,7 @@ class RolloutPipeline:
         for step in steps:
             sampled = self._steps[step]
             sampled.is_open = False
+            self._sample_waiting(sampled)
             packed = [packing.pack(self._to_send(each)) for each in sampled.sample.take()]
             for responses in self._split(packed):
                 upload = packing.RolloutUpload(
@@ -196,27 +227,32 @@ class RolloutPipeline:
             if self._uploader:
                 self._uploader.wake()
 
-    def _split(self, packed: list[packing.PackedResponse]) -> list[list[packing.PackedResponse]]:
-        uploads: list[list[packing.PackedResponse]] = []
+    def _split(self, packed: list[packing.PackedResponse]) -> list[list[Any]]:
+        """The responses of each upload, as JSON."""
+        uploads: list[list[msgspec.Raw]] = []
         total = 0
         for response in packed:
-            size = len(msgspec.json.encode(response))
-            if size > wire.MAX_BODY_BYTES - 2**12:
+            encoded = msgspec.json.encode(response)
+            if len(encoded) > wire.MAX_BODY_BYTES - 2**12:
                 response.pieces = None  # The arrays alone always fit.
-            if not uploads or total + size > _UPLOAD_BYTES:
+                encoded = msgspec.json.encode(response)
+            if not uploads or total + len(encoded) > _UPLOAD_BYTES:
                 uploads.append([])
                 total = 0
-            uploads[-1].append(response)
-            total += size
+            uploads[-1].append(msgspec.Raw(encoded))
+            total += len(encoded)
         return uploads
 
     def _to_send(self, candidate: Candidate) -> Response:
         """The one place where text and token ids are let out, or not."""
         logged, labels = candidate.context
-        labels = list((labels | candidate.response.labels).items())[-packing.MAX_NAMED_VALUES :]
-        response = replace(candidate.response, labels=dict(labels))
+        response = candidate.response
+        response.labels = dict(
+            list((labels | response.labels).items())[-packing.MAX_NAMED_VALUES :]
+        )
         if not logged.text:
-            return replace(response, tokens=None, pieces=None, prompt=None)
+            response.tokens = response.pieces = response.prompt = None
+            return response
         try:
             if logged.decoder and response.tokens is not None:
                 ids = response.tokens[: packing.MAX_RESPONSE_TOKENS].tolist()
@@ -233,3 +269,7 @@ class RolloutPipeline:
             response.prompt = "…" + response.prompt[1 - packing.MAX_PROMPT_LENGTH :]
         response.prompt = response.prompt and valid_text(response.prompt)
         return response
+
+
+def _queue_bytes(logged: LoggedRollouts) -> int:
+    return _BATCH_BYTES + nbytes(logged.rollouts)

@@ -2,8 +2,8 @@
 
 import math
 import random
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from rlvitals.rollouts.batch import HostBatch
@@ -47,8 +47,7 @@ class Turns:
         return Turn((self._rank - first_rank) % self._world_size, self._world_size)
 
 
-@dataclass(eq=False)
-class Candidate:
+class Candidate(NamedTuple):
     """A response that may be sent.
 
     Attributes:
@@ -60,6 +59,31 @@ class Candidate:
     group: str | None
     prompt_ids: list[int] | None
     context: Any
+
+
+@dataclass(eq=False)
+class _Row:
+    """A response in its batch. Most are soon outranked, so it is copied out as late as possible.
+
+    Attributes:
+        source: The batch, or the copy once that has been made.
+        first_index: The number of sequences that the step had before this batch.
+    """
+
+    source: HostBatch | Candidate
+    row: int
+    first_index: int
+    context: Any
+
+    def copy_out(self) -> Candidate:
+        if isinstance(batch := self.source, HostBatch):
+            row, response = self.row, batch.response(self.row)
+            response.index += self.first_index
+            self.source = Candidate(
+                response, batch.groups[row], batch.prompt_ids(row), self.context
+            )
+        assert isinstance(self.source, Candidate)
+        return self.source
 
 
 class StepSample:
@@ -75,9 +99,9 @@ class StepSample:
     def __init__(self, turn: Turn, generator: random.Random) -> None:
         self.logged = self._sequences = self._sent = 0
         self._turn, self._random = turn, generator
-        self._ranked: dict[str, list[tuple[float, Candidate]]] = {}
+        self._ranked: dict[str, list[tuple[float, _Row]]] = {}
         self._group_key: str | None = None
-        self._group: list[Candidate] = []
+        self._group: list[_Row] = []
         self._group_numbers: dict[str, int] = {}
 
     @property
@@ -86,21 +110,14 @@ class StepSample:
         return self._room() > 0
 
     def add(self, batch: HostBatch, context: Any = None) -> None:
+        """Offer a micro-batch. It may be kept alive until `release_batches` or `take`."""
         first_index = self._sequences
         self._sequences += len(batch.counts)
         self.logged += len(batch.rows)
         if not self.wants_more:
             self._ranked, self._group = {}, []
             return
-        made: dict[int, Candidate] = {}
-
-        def candidate(row: int) -> Candidate:
-            if row not in made:
-                response = batch.response(row)
-                response.index += first_index
-                made[row] = Candidate(response, batch.groups[row], batch.prompt_ids(row), context)
-            return made[row]
-
+        rows = [_Row(batch, row, first_index, context) for row in batch.rows]
         k3, rewards = batch.k3(), [total_reward(each) for each in batch.rewards]
         scores: dict[str, list[float | None]] = {
             "random": [self._random.random() for _ in k3],
@@ -109,10 +126,17 @@ class StepSample:
             "worst_reward": [None if each is None else -each for each in rewards],
         }
         for reason, values in scores.items():
-            scored = [(score, row) for row in batch.rows if (score := values[row]) is not None]
-            self._keep_highest(reason, scored, candidate)
+            ranked = self._ranked.setdefault(reason, [])
+            ranked += [(score, each) for each in rows if (score := values[each.row]) is not None]
+            ranked.sort(key=itemgetter(0), reverse=True)
+            del ranked[_EXTREMES.get(reason, self._room()) :]
         if self._turn.place == 0:
-            self._add_to_group(batch, candidate)
+            self._add_to_group(batch, rows)
+
+    def release_batches(self) -> None:
+        """Copy out the responses that may yet be chosen, so that no batch is kept alive."""
+        for each in (*self._group, *[row for rows in self._ranked.values() for _, row in rows]):
+            each.copy_out()
 
     def take(self) -> list[Candidate]:
         """The chosen responses, in the order of their logging. Later ones get what room is left."""
@@ -128,43 +152,31 @@ class StepSample:
         elif self.logged > room:
             # The count must not depend on the values, so overlaps are not made up for.
             room = max(room - sum(map(len, chosen.values())), -(-_FEWEST_RANDOM // ranks))
-        reasons: dict[Candidate, list[str]] = {}
+        reasons: dict[_Row, list[str]] = {}
         for reason, candidates in ({"random": pool[:room]} | chosen).items():
             for each in candidates:
                 reasons.setdefault(each, []).append(reason)
         self._ranked, self._group = {}, []
         self._sent += len(reasons)
-        return [
-            replace(each, response=self._finished(each, reasons[each]))
-            for each in sorted(reasons, key=lambda each: each.response.index)
-        ]
+        in_order = sorted(reasons, key=lambda each: each.first_index + each.row)
+        return [self._finished(each.copy_out(), reasons[each]) for each in in_order]
 
     def _room(self) -> int:
         ranks = self._turn.ranks(self.logged)
         share = -(-RESPONSES_PER_STEP // ranks) if self._turn.place < ranks else 0
         return max(share - self._sent, 0)
 
-    def _keep_highest(
-        self, reason: str, scored: list[tuple[float, int]], candidate: Callable[[int], Candidate]
-    ) -> None:
-        """Only the rows that make the list are turned into responses."""
-        merged: list[tuple[float, Candidate | int]] = [*self._ranked.get(reason, []), *scored]
-        merged.sort(key=lambda each: -each[0])
-        self._ranked[reason] = [
-            (score, candidate(each) if isinstance(each, int) else each)
-            for score, each in merged[: _EXTREMES.get(reason, self._room())]
-        ]
-
-    def _add_to_group(self, batch: HostBatch, candidate: Callable[[int], Candidate]) -> None:
+    def _add_to_group(self, batch: HostBatch, rows: list[_Row]) -> None:
         """The group is one from the first micro-batch, so none of its members can have passed."""
         keys = [batch.groups[row] for row in batch.rows if batch.groups[row] is not None]
         if self._group_key is None and keys:
             self._group_key = self._random.choice(keys)
         if self._group_key is not None:
-            members = [row for row in batch.rows if batch.groups[row] == self._group_key]
-            self._group += map(candidate, members[: RESPONSES_PER_STEP - len(self._group)])
+            members = [each for each in rows if batch.groups[each.row] == self._group_key]
+            self._group += members[: RESPONSES_PER_STEP - len(self._group)]
 
-    def _finished(self, candidate: Candidate, reasons: list[str]) -> Response:
+    def _finished(self, candidate: Candidate, reasons: list[str]) -> Candidate:
         numbers, key = self._group_numbers, candidate.group
-        group = None if key is None else numbers.setdefault(key, len(numbers))
-        return replace(candidate.response, reasons=tuple(reasons), group=group)
+        candidate.response.reasons = tuple(reasons)
+        candidate.response.group = None if key is None else numbers.setdefault(key, len(numbers))
+        return candidate
