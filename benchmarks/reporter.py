@@ -9,6 +9,7 @@ A real sidecar runs in another process. There are three measurements:
 """
 
 import argparse
+import ctypes
 import multiprocessing
 import os
 import random
@@ -35,6 +36,13 @@ LABELS = {
 }
 
 
+def random_labels(labels):
+    return {
+        name: [f"{name}-{random.randrange(values)}" for _ in range(SEQUENCES)]
+        for name, values in labels.items()
+    }
+
+
 class SampleBatch:
     """One micro-batch. `labels` gives each label's number of values."""
 
@@ -47,10 +55,7 @@ class SampleBatch:
         self.advantages, self.rewards = torch.randn(SEQUENCES), torch.rand(SEQUENCES)
         self.entropy, self.tokens = torch.rand(shape), torch.randint(VOCABULARY, shape)
         self.groups = torch.randint(2**40, (SEQUENCES // GROUP_SIZE,)).repeat_interleave(GROUP_SIZE)
-        self.labels = {
-            name: [f"{name}-{random.randrange(values)}" for _ in range(SEQUENCES)]
-            for name, values in labels.items()
-        }
+        self.labels = random_labels(labels)
 
     def stats(self):
         stats = rv.correct(self.old_logp, self.rollout_logp, self.mask, CORRECTION).stats
@@ -158,19 +163,39 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+class MallocInfo(ctypes.Structure):
+    _fields_ = [
+        ("earlier", ctypes.c_size_t * 8),
+        ("free", ctypes.c_size_t),
+        ("top", ctypes.c_size_t),
+    ]
+
+
+def free_heap_bytes():
+    """The holes that freed tensors have left in glibc's heap, which later allocations can use."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = MallocInfo
+    return mallinfo().free
+
+
 def measure_queue(url, folder, name, micro_batches):
     """Run this in a new process, whose allocator has no freed memory to reuse."""
     torch.set_num_threads(1)
     reporter, device, batch = new_reporter(url, folder), BusyDevice(), SampleBatch(LABELS[name])
     reporter.log(0, batch.stats() + rv.Stats(device))
     device.reading.wait()
-    before = resident_bytes()
-    for index in range(micro_batches):
-        batch.labels = {label: [f"{label}-{index % 100}"] * SEQUENCES for label in batch.labels}
+    resident_before, free_before = resident_bytes(), free_heap_bytes()
+    for _ in range(micro_batches):
+        batch.labels = random_labels(LABELS[name])  # New texts, as from a data loader.
         reporter.log(1, batch.stats())
     counted = reporter._member.sender.pipeline._queued_bytes
-    taken = resident_bytes() - before
-    print(f"  {name}: {taken / 1e6:.0f} MB, counted as {counted / 1e6:.0f} MB", flush=True)
+    resident = resident_bytes() - resident_before
+    in_use = resident - (free_heap_bytes() - free_before)
+    print(
+        f"  {name}: counted as {counted / 1e6:.0f} MB. They use {in_use / 1e6:.0f} MB, and the "
+        f"process grew by {resident / 1e6:.0f} MB",
+        flush=True,
+    )
     os._exit(0)  # Closing would wait for the device.
 
 

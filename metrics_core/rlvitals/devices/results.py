@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from rlvitals.devices.pinned import PinnedCopy, start_pinned_copy
 from rlvitals.devices.placement import is_real_cuda
 
+_TENSOR_BYTES = 550
+"""Roughly what a tensor takes beside its elements, which in a small one are the lesser part."""
 _CAPTURED = (
     "These values were measured or logged during the capture of a CUDA graph, when nothing is "
     "computed. Make those calls outside the graph."
@@ -41,7 +43,8 @@ class DeviceResult:
 
     @property
     def nbytes(self) -> int:
-        return sum([item.nbytes for item in self._items if item is not None])
+        """The memory that it keeps alive, roughly."""
+        return sum([_TENSOR_BYTES + item.nbytes for item in self._items if item is not None])
 
     def to_host(self) -> list[Any]:
         """Wait for the device, and return arrays. They may share memory: only read them."""
