@@ -195,7 +195,7 @@ class _Labelled(Combinable):
         return self.measurement.read_together(measurements, [each.labels for each in alike])
 
 
-class Selection(Combinable):
+class PartOfStats(Combinable):
     """The part of `stats` that `select(readings, *arguments)` keeps.
 
     `select` may only leave things out, so that it gives the same before pooling and after.
@@ -217,7 +217,7 @@ class Selection(Combinable):
     def kind(self) -> Hashable:
         return self._select, self._arguments
 
-    def read_together(self, alike: Sequence[Selection]) -> Readings:
+    def read_together(self, alike: Sequence[PartOfStats]) -> Readings:
         return self._select(read(*[each._stats for each in alike]), *self._arguments)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rlvitals.catalog import LAG_LABEL
 from rlvitals.readings import Readings
-from rlvitals.stats import Selection, Stats
+from rlvitals.stats import PartOfStats, Stats
 from rlvitals.summary import Summary
 from rlvitals.tensors.correction import weight_stats
 from rlvitals.tensors.engine.layouts import Offsets
@@ -103,7 +103,7 @@ class MicroBatch:
             stats = stats.label(self.slices)
         if self.whole_sequences:
             return stats
-        return Stats(Selection(stats, _token_metrics_only, self.level))
+        return Stats(PartOfStats(stats, _token_metrics_only, self.level))
 
     def _correction_stats(self) -> Stats:
         stats, offsets = Stats(), self.cu_seqlens

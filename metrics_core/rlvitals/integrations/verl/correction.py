@@ -6,7 +6,7 @@ from rlvitals.integrations.micro_batch import MicroBatch
 from rlvitals.integrations.patching import PatchedCall
 from rlvitals.integrations.verl.origins import Origins
 from rlvitals.readings import Readings
-from rlvitals.stats import Selection, Stats
+from rlvitals.stats import PartOfStats, Stats
 from rlvitals.tensors.correction import correct
 
 SETTINGS = "rollout_is", "rollout_is_threshold", "rollout_rs", "rollout_rs_threshold"
@@ -43,7 +43,7 @@ def correction_detail(batch: MicroBatch, call: PatchedCall | None, origins: Orig
         batch.recomputed_logp, batch.rollout_logp, batch.mask, correction, lag=batch.lag
     ).stats
     labelled = stats.label(batch.slices, ids=origins.ids)
-    return Stats(Selection(labelled, _detail_only, bool(correction.weights)))
+    return Stats(PartOfStats(labelled, _detail_only, bool(correction.weights)))
 
 
 def _detail_only(readings: Readings, has_weights: bool) -> Readings:
