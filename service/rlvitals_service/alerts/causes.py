@@ -116,7 +116,7 @@ class Diagnoser:
     def _diagnose(
         self, tx: Transaction, found: Sequence[reading.StoredResponse], has_grown: bool
     ) -> SampleVerdict:
-        responses = [reading.load(tx, each) for each in found]
+        responses = [reading.load_without_text(tx, each) for each in found]
         return self.rule.diagnose(responses, has_grown, reading.configs_of(tx, found))
 
     def _k3_is_steady(self, since: int) -> bool:

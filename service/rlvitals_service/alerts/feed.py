@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from heapq import merge
+from itertools import islice
 
 from rlvitals_service.store import log, streams
 from rlvitals_service.store.attachments import reading
@@ -10,7 +11,7 @@ from rlvitals_service.store.series import Window
 
 Entry = log.Change | reading.Arrival
 
-_CHANGES_PER_READ = 500
+_CHANGES_PER_READ = 128
 
 
 def head(tx: Transaction) -> int:
@@ -18,10 +19,10 @@ def head(tx: Transaction) -> int:
     return max(log.head(tx), reading.head(tx))
 
 
-def read(tx: Transaction, after: int, limit: int) -> list[Entry]:
+def read(tx: Transaction, after: int, limit: int) -> Iterator[Entry]:
     """The next entries of all runs."""
-    entries: list[Entry] = [*log.read(tx, after, limit), *reading.arrivals(tx, after, limit)]
-    return sorted(entries, key=_position)[:limit]
+    changes: Iterator[Entry] = log.scan(tx, after, limit)
+    return islice(merge(changes, reading.arrivals(tx, after, limit), key=_position), limit)
 
 
 def of_run(tx: Transaction, run: str) -> Iterator[Entry]:
@@ -37,10 +38,12 @@ def of_run(tx: Transaction, run: str) -> Iterator[Entry]:
 
 
 def _changes(tx: Transaction, stream_ids: list[int]) -> Iterator[Entry]:
-    position = 0
-    while changes := log.read_streams(tx, stream_ids, position, _CHANGES_PER_READ):
-        yield from changes
-        position = changes[-1].id
+    start, position = None, 0
+    while position != start:
+        start = position
+        for change in log.scan_streams(tx, stream_ids, start, _CHANGES_PER_READ):
+            position = change.id
+            yield change
 
 
 def _position(entry: Entry) -> int:

@@ -9,7 +9,7 @@ from rlvitals import wire
 from rlvitals_service.alerts import backtest, imported, model, window
 from rlvitals_service.alerts.config import AlertConfig
 from rlvitals_service.api.context import NAME, Current, OptionalNames, streams_of
-from rlvitals_service.api.priority import LONG_READ
+from rlvitals_service.api.priority import turn
 from rlvitals_service.api.replies import RequestError, reply, returns
 from rlvitals_service.notify import sample
 from rlvitals_service.overview.story.compose import story_of
@@ -80,7 +80,7 @@ def send_sample(sidecar: Current) -> Response:
     return reply(sample.send(sidecar.receivers))
 
 
-@router.post("/v1/backtest", responses=returns(backtest.Backtest), dependencies=LONG_READ)
+@router.post("/v1/backtest", responses=returns(backtest.Backtest), dependencies=[turn("long")])
 def run_backtest(
     sidecar: Current,
     run: Annotated[str, Body(**NAME)],

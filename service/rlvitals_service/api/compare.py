@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
 from rlvitals_service.api.context import NAME, Current, Name, no_such_run, streams_of
-from rlvitals_service.api.priority import LONG_READ
+from rlvitals_service.api.priority import turn
 from rlvitals_service.api.replies import reply, returns
 from rlvitals_service.overview import comparison, differences
 from rlvitals_service.store import configs
@@ -25,7 +25,7 @@ class RunConfig(msgspec.Struct):
     relaunches: list[differences.Relaunch]
 
 
-@router.get("/v1/compare", responses=returns(comparison.RunComparison), dependencies=LONG_READ)
+@router.get("/v1/compare", responses=returns(comparison.RunComparison), dependencies=[turn("long")])
 def compare_runs(
     sidecar: Current,
     run: Annotated[list[Annotated[str, Field(**NAME)]], Query(max_length=MAX_RUNS)],

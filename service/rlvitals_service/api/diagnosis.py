@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from rlvitals.diagnosis import Diagnosis, diagnose
 from rlvitals.diagnosis.settings import with_settings
 from rlvitals_service.api.context import Current
-from rlvitals_service.api.priority import LONG_READ
+from rlvitals_service.api.priority import turn
 from rlvitals_service.api.replies import reply, returns
 from rlvitals_service.api.rollouts import SelectedRollouts
 from rlvitals_service.store.attachments import reading
@@ -18,7 +18,7 @@ _LATEST_STEPS = 4
 router = APIRouter()
 
 
-@router.get("/v1/diagnosis", responses=returns(Diagnosis), dependencies=LONG_READ)
+@router.get("/v1/diagnosis", responses=returns(Diagnosis), dependencies=[turn("diagnosis")])
 def read_diagnosis(sidecar: Current, selected: SelectedRollouts, request: Request) -> Response:
     """Why the trainer and the sampler disagree, by default in the current launch's latest steps.
 
@@ -33,7 +33,7 @@ def read_diagnosis(sidecar: Current, selected: SelectedRollouts, request: Reques
             window = latest or window
         in_slices = selected.in_slices(reading.listed(tx, window))
         found = reading.first_tokens(each for each in in_slices if "random" in each.header.reasons)
-        responses = [reading.load(tx, each) for each in found]
+        responses = [reading.load_without_text(tx, each) for each in found]
         configs = reading.configs_of(tx, found)
         roles = [each.role for each in reading.roles(tx, selected.run)]
     role = stream.role if stream else selected.role

@@ -4,11 +4,11 @@ from importlib.metadata import version
 from typing import Literal
 
 import msgspec
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Request, Response
 from prometheus_client.exposition import choose_encoder
 
 from rlvitals_service.api.context import Current
-from rlvitals_service.api.priority import wait_turn
+from rlvitals_service.api.priority import turn
 from rlvitals_service.api.replies import json_content, long_reply, reply
 from rlvitals_service.errors import UnavailableError
 from rlvitals_service.exporters.prometheus.registry import Registry
@@ -64,15 +64,11 @@ def registry(sidecar: Sidecar) -> Registry:
     )
 
 
-async def _scrape_turn(request: Request) -> None:
-    await wait_turn(request, "scrape")
-
-
 @router.get(
     "/metrics",
     response_class=Response,
     responses={200: {"content": {"text/plain": {}}}},
-    dependencies=[Depends(_scrape_turn)],
+    dependencies=[turn("scrape")],
 )
 def metrics(sidecar: Current, request: Request) -> Response:
     """Prometheus text or OpenMetrics, as the `Accept` header asks."""

@@ -13,7 +13,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.types import Send
 
 from rlvitals_service.api.context import Current, Name, OptionalName, Steps, no_such_run, streams_of
-from rlvitals_service.api.priority import LONG_READ, queue
+from rlvitals_service.api.priority import queue, turn
 from rlvitals_service.api.replies import RequestError, reply, returns
 from rlvitals_service.errors import UnavailableError
 from rlvitals_service.exporters import files
@@ -43,7 +43,7 @@ class Deleted(msgspec.Struct):
     "/v1/export",
     response_class=StreamingResponse,
     responses=returns(None) | {200: {"content": {kind: {} for kind in _MEDIA_TYPES.values()}}},
-    dependencies=LONG_READ,
+    dependencies=[turn("long")],
 )
 def export(
     sidecar: Current,

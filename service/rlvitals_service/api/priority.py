@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import ExitStack
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import Depends, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -10,10 +10,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rlvitals_service.errors import UnavailableError
 from rlvitals_service.sidecar import Sidecar
 
-ReadKind = Literal["long", "short", "scrape"]
+ReadKind = Literal["long", "short", "scrape", "diagnosis"]
 """Each kind has its own queue, so that long reads hold up neither the main charts nor a scrape."""
 
-_RUNNING_AT_ONCE: dict[ReadKind, int] = {"long": 2, "short": 2, "scrape": 1}
+_RUNNING_AT_ONCE: dict[ReadKind, int] = {"long": 2, "short": 2, "scrape": 1, "diagnosis": 1}
 
 
 class Priority:
@@ -60,9 +60,10 @@ async def wait_turn(request: Request, kind: ReadKind) -> None:
         raise UnavailableError("The client left while this read waited for its turn.")
 
 
-async def _long_read(request: Request) -> None:
-    await wait_turn(request, "long")
+def turn(kind: ReadKind) -> Any:
+    """For the `dependencies` of a route whose reads are all of one kind."""
 
+    async def wait(request: Request) -> None:
+        await wait_turn(request, kind)
 
-LONG_READ = [Depends(_long_read)]
-"""The `dependencies` of a route whose work grows with the size of a run."""
+    return Depends(wait)

@@ -12,7 +12,7 @@ from rlvitals.corrections.criteria import CRITERIA
 from rlvitals_service import json_pieces
 from rlvitals_service.alerts.rules import worse_direction
 from rlvitals_service.api.context import Current, Name, OptionalName, Selected, streams_of
-from rlvitals_service.api.priority import LONG_READ, wait_turn
+from rlvitals_service.api.priority import turn, wait_turn
 from rlvitals_service.api.replies import RequestError, long_reply, reply, returns
 from rlvitals_service.store import detail, metric_names, points, reach, streams
 
@@ -119,7 +119,7 @@ def _role_hint(of_run: list[streams.Stream], role: str, metric: str) -> str | No
     return f"The role {role!r} has no metric {metric!r}, but another does. Ask with {choices}."
 
 
-@router.get("/v1/detail", responses=returns(detail.Detail), dependencies=LONG_READ)
+@router.get("/v1/detail", responses=returns(detail.Detail), dependencies=[turn("long")])
 def read_detail(sidecar: Current, steps: Selected) -> Response:
     """Each rejection criterion's histogram over some steps, and their worst sequences."""
     with sidecar.database.read() as tx:

@@ -23,7 +23,7 @@ from rlvitals_service.api.context import (
     Steps,
     streams_of,
 )
-from rlvitals_service.api.priority import LONG_READ
+from rlvitals_service.api.priority import turn
 from rlvitals_service.api.replies import RequestError, long_reply, returns
 from rlvitals_service.intake.uploads import ResponseHeader
 from rlvitals_service.steps import EVAL_ROLE
@@ -128,7 +128,7 @@ class RolloutSelection:
 SelectedRollouts = Annotated[RolloutSelection, Depends()]
 
 
-@router.get("/v1/rollouts", responses=returns(RolloutPage), dependencies=LONG_READ)
+@router.get("/v1/rollouts", responses=returns(RolloutPage), dependencies=[turn("long")])
 def read_rollouts(
     sidecar: Current,
     selected: SelectedRollouts,

@@ -5,14 +5,14 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from rlvitals_service.api.context import Current, Name, OptionalName, Steps, streams_of
-from rlvitals_service.api.priority import LONG_READ
+from rlvitals_service.api.priority import turn
 from rlvitals_service.api.replies import reply, returns
 from rlvitals_service.store import phase_times
 
 router = APIRouter()
 
 
-@router.get("/v1/time", responses=returns(phase_times.TimeSpent), dependencies=LONG_READ)
+@router.get("/v1/time", responses=returns(phase_times.TimeSpent), dependencies=[turn("long")])
 def read_time(
     sidecar: Current,
     run: Name,

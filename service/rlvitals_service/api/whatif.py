@@ -7,14 +7,14 @@ from fastapi import APIRouter, Query, Response
 from rlvitals import whatif
 from rlvitals.corrections.criteria import CRITERIA
 from rlvitals_service.api.context import Current, OptionalName, Selected
-from rlvitals_service.api.priority import LONG_READ
+from rlvitals_service.api.priority import turn
 from rlvitals_service.api.replies import RequestError, reply, returns
 from rlvitals_service.store import detail
 
 router = APIRouter()
 
 
-@router.get("/v1/whatif", responses=returns(whatif.WhatIf), dependencies=LONG_READ)
+@router.get("/v1/whatif", responses=returns(whatif.WhatIf), dependencies=[turn("long")])
 def what_if(
     sidecar: Current,
     steps: Selected,

@@ -82,5 +82,6 @@ def summarise(
 
 
 def _is_judged(tx: Transaction, run_streams: Sequence[streams.Stream]) -> bool:
-    waiting = log.read_streams(tx, [each.id for each in run_streams], RULES.position(tx), 1)
-    return not waiting or waiting[0].at > time.time() - _RULES_LAG_SECONDS
+    stream_ids = [each.id for each in run_streams]
+    oldest = next(log.scan_streams(tx, stream_ids, RULES.position(tx), 1), None)
+    return oldest is None or oldest.at > time.time() - _RULES_LAG_SECONDS

@@ -5,8 +5,10 @@ are its *followers*: each reads it in order, from its own stored position. An en
 values as they were then, so a follower that is catching up sees what a live one would have seen.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import Enum
+from heapq import merge
+from itertools import islice
 from typing import Any, TypeVar
 
 import msgspec
@@ -19,7 +21,7 @@ from rlvitals.summary import Summary
 from rlvitals_service.intake import codec
 from rlvitals_service.steps import State
 from rlvitals_service.store import schema
-from rlvitals_service.store.database import Row, Transaction, Upsert, matching
+from rlvitals_service.store.database import Row, Transaction, Upsert, if_small, matching
 
 T = TypeVar("T")
 
@@ -80,14 +82,16 @@ class Span(msgspec.Struct):
 
 
 _changes, _streams, _follower_state = schema.changes, schema.streams, schema.follower_state
+_COLUMNS = [if_small(column) if column.name == "data" else column for column in _changes.c]
 _AFTER = (
-    sa.select(_changes, _streams.c.run, _streams.c.role)
+    sa.select(*_COLUMNS, _streams.c.run, _streams.c.role)
     .join(_streams, _streams.c.id == _changes.c.stream)
     .where(_changes.c.id > bindparam("after"))
     .order_by(_changes.c.id)
     .limit(bindparam("limit"))
 )
 _STREAM_AFTER = _AFTER.where(matching(_changes, "stream"))
+_DATA = sa.select(_changes.c.data).where(matching(_changes, "id"))
 # The `+ 0` makes the query planner start from the few new entries, and not from every stream.
 _SPANS = (
     sa.select(
@@ -109,14 +113,23 @@ _FORGET = sa.delete(_follower_state).where(_STATE_KEY)
 
 def read(tx: Transaction, after: int, limit: int, stream: int | None = None) -> list[Change]:
     """The entries past a position, oldest first, of all streams or of one."""
+    return list(scan(tx, after, limit, stream))
+
+
+def scan(tx: Transaction, after: int, limit: int, stream: int | None = None) -> Iterator[Change]:
+    """Like `read`, but a large entry's values are read only when it is reached."""
     statement = _AFTER if stream is None else _STREAM_AFTER
-    return [_from_row(row) for row in tx.rows(statement, after=after, limit=limit, stream=stream)]
+    for change in map(_from_row, tx.rows(statement, after=after, limit=limit, stream=stream)):
+        change.data = change.data or tx.value(_DATA, id=change.id)
+        yield change
 
 
-def read_streams(tx: Transaction, streams: Iterable[int], after: int, limit: int) -> list[Change]:
+def scan_streams(
+    tx: Transaction, streams: Iterable[int], after: int, limit: int
+) -> Iterator[Change]:
     """The next entries of several streams, such as all of a run's roles, in the log's order."""
-    changes = [change for stream in streams for change in read(tx, after, limit, stream)]
-    return sorted(changes, key=lambda change: change.id)[:limit]
+    scans = [scan(tx, after, limit, stream) for stream in streams]
+    return islice(merge(*scans, key=lambda change: change.id), limit)
 
 
 def spans_after(tx: Transaction, after: int) -> list[Span]:

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 import pytest
 
+from rlvitals_service.alerts import feed
 from rlvitals_service.exporters import files
 from rlvitals_service.store import columns, points, series, streams
 from rlvitals_service.store.series import Window
@@ -43,8 +44,8 @@ def test_series_are_the_same_from_a_temporary_file_and_in_short_stretches(store,
     assert read_all() == at_once
 
 
-@pytest.mark.parametrize("last", [True, False], ids=["closed", "open"])
-def test_heavy_steps_among_light_ones_are_read_and_exported_whole(store, monkeypatch, last):
+@pytest.mark.parametrize("world_size", [1, 2], ids=["closed", "open"])
+def test_heavy_steps_among_light_ones_are_read_and_exported_whole(store, monkeypatch, world_size):
     monkeypatch.setattr(files, "_STORED_BYTES_PER_PAGE", 50_000)
     rng = np.random.default_rng(0)
     sums = rng.random((4, 2000))
@@ -57,12 +58,15 @@ def test_heavy_steps_among_light_ones_are_read_and_exported_whole(store, monkeyp
         }
         for n, row in enumerate(sums)
     }
-    store.push(*({"step": step, "last": last, "stats": each} for step, each in enumerate(sent)))
+    records = [{"step": step, "last": True, "stats": each} for step, each in enumerate(sent)]
+    store.push(*records, world_size=world_size)
     for by in (None, "rank"):
         assert store.column("sum", "m0", by=by) == {0: 0.5, 1: sums[0].sum(), 2: 0.5}
     window = window_of(store)
     with store.database.read() as tx:
         stream, by_task = streams.get(tx, window.stream), series.read(tx, window, "m3", "task")
+        logged = [change.readings().stats["m0"].sum for change in feed.of_run(tx, "r")]
+    assert logged == ([0.5, sums[0].sum(), 0.5] if world_size == 1 else [])
     assert [by_task[str(v)][0, columns.Column.SUM] for v in range(2000)] == sums[3].tolist()
 
     pages = [b"".join(page) for page in files.pushes(store.database, stream, window)]

@@ -16,7 +16,7 @@ from rlvitals_service.store import log, streams
 from rlvitals_service.store.database import Database, Transaction
 from rlvitals_service.worker import Throttle
 
-_SCAN_BATCH = 1000  # Log entries that one turn reads.
+_SCAN_BATCH = 256  # Log entries that one turn reads.
 _MAX_OPENING = 8  # Runs without an open W&B run that are worked on at once.
 _ALERT_SECONDS = 30.0  # How long an alert may wait for its run's thread.
 # At shutdown, rows are written until the first limit, and W&B runs may upload until the second.
@@ -136,15 +136,16 @@ class WandbExporter:
         """Wake the runs that have new log entries. Return whether more entries are unread."""
         with self._database.read() as tx:
             if self._scan_position is None:
-                changes, woken, position = [], self._unfinished_runs(tx), log.head(tx)
+                woken, position = self._unfinished_runs(tx), log.head(tx)
             else:
-                changes = log.read(tx, self._scan_position, _SCAN_BATCH)
-                woken = [change.run for change in changes]
-                position = changes[-1].id if changes else self._scan_position
+                woken, position = [], self._scan_position
+                for change in log.scan(tx, position, _SCAN_BATCH):
+                    woken.append(change.run)
+                    position = change.id
         self._scan_position = position
         for run in woken:
             self._wake(run)
-        return len(changes) == _SCAN_BATCH
+        return len(woken) == _SCAN_BATCH
 
     def _wake(self, run: str) -> ExportJob:
         if run not in self._jobs:

@@ -1,7 +1,7 @@
 """Exporting one run: reading its log, writing the rows, and saving how far W&B has them."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from rlvitals_service.exporters.wandb.progress import ExportProgress, HistoryRow
@@ -13,7 +13,7 @@ from rlvitals_service.store.endings import Activity
 
 PROGRESS_KEY = "plan"  # The key under which the store keeps a run's `ExportProgress`.
 
-_BATCH = 64  # Log entries that one call of `advance` reads.
+_BATCH, _BATCH_BYTES = 64, 2**22  # How much of the log one call of `advance` reads.
 # A session ends at either limit, which bounds what a crash repeats and what `finish` must upload.
 _SESSION_SECONDS = 3600.0
 _SESSION_ROWS = 5000
@@ -74,7 +74,7 @@ class RunExport:
                 self._progress, self._created_at = saved or ExportProgress(), created_at
             progress = self._progress
             stream_ids = [stream.id for stream in run_streams]
-            changes = log.read_streams(tx, stream_ids, progress.position, _BATCH)
+            changes, more = _batch(log.scan_streams(tx, stream_ids, progress.position, _BATCH))
             self._state = runs.ending(tx, run_streams, silent_before).state if run_streams else None
         if created_at is None or created_at != self._created_at:
             # The run was deleted, and a new one may have taken its name.
@@ -87,7 +87,6 @@ class RunExport:
         for change in changes:
             progress.apply(change, self._stale_after)
             self._unsaved = True
-        more = len(changes) == _BATCH
         if not more:
             progress.stop_waiting(closed_by=now - self._stale_after)
         self._write_ready(progress, created_at)
@@ -157,3 +156,14 @@ class RunExport:
     def _should_end(self, session: WandbSession) -> bool:
         too_old = time.monotonic() - session.opened_at >= _SESSION_SECONDS
         return too_old or session.rows_written >= _SESSION_ROWS or self._client.needs_restart
+
+
+def _batch(found: Iterable[log.Change]) -> tuple[list[log.Change], bool]:
+    """The first entries, and whether there may be more."""
+    changes, size = [], 0
+    for change in found:
+        changes.append(change)
+        size += len(change.data or b"")
+        if size > _BATCH_BYTES:
+            return changes, True
+    return changes, len(changes) == _BATCH

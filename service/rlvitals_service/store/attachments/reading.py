@@ -146,6 +146,11 @@ def load(tx: Transaction, stored: StoredResponse) -> Response:
     return replace(uploads.decode_response(data), labels=stored.slices)
 
 
+def load_without_text(tx: Transaction, stored: StoredResponse) -> Response:
+    """What a diagnosis needs. The text would take more memory than all the rest."""
+    return replace(load(tx, stored), pieces=None, prompt=None)
+
+
 def configs_of(tx: Transaction, found: Sequence[StoredResponse]) -> list[dict[str, Scalar]]:
     """The configs that one stream's responses may have been sampled with."""
     stream = streams.get(tx, found[0].sample.stream) if found else None
