@@ -9,7 +9,7 @@ import queue
 import random
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,10 +26,11 @@ from rlvitals.reporting.rollout_uploader import RolloutUploader
 from rlvitals.reporting.transport import Transport
 from rlvitals.reporting.values import whole_number
 from rlvitals.rollouts import packing
-from rlvitals.rollouts.batch import HostBatch, nbytes, repetition_stats
+from rlvitals.rollouts.batch import CountedTokens, HostBatch, find_loops, has_tokens, nbytes
 from rlvitals.rollouts.pieces import valid_text
 from rlvitals.rollouts.response import Response
 from rlvitals.rollouts.sampling import Candidate, StepSample, Turns
+from rlvitals.stats import Stats
 from rlvitals.warn_once import WarnOnce
 
 MAX_QUEUE_BYTES = 256 * 2**20
@@ -98,12 +99,13 @@ class RolloutPipeline:
         """Whether so much waits for `divert` that it should not wait for the end of its step."""
         return self._admitted_bytes - self._diverted_bytes > _WAITING_SHARE * MAX_QUEUE_BYTES
 
-    def divert(self, entries: Iterable[Entry], sender: Callable[[], Identity]) -> Iterator[Entry]:
+    def divert(self, entries: list[Entry], sender: Callable[[], Identity]) -> Iterator[Entry]:
         """Take the rollouts out of `entries`, and leave their repetition in their place.
 
         `sender` is asked as each is reached, because an earlier entry may begin a new one.
         """
-        for entry in entries:
+        repetition = self._measure_repetition(entries)
+        for index, entry in enumerate(entries):
             step, logged, labels, when, *rest = entry
             if logged is END_OF_STEP:
                 self._tasks.put(partial(self._end_step, step))
@@ -111,14 +113,23 @@ class RolloutPipeline:
                 yield entry
                 continue
             self._diverted_bytes += _queue_bytes(logged)
-            repetition = None
-            with self._dropping_on_error():  # Later, an error would count as a lost statistic.
-                repetition = repetition_stats(logged.rollouts)
             try:
-                if repetition is not None:
-                    yield (step, repetition, labels, when, *rest)
+                if stats := repetition.get(index):
+                    yield (step, stats, labels, when, *rest)
             finally:
                 self._tasks.put(partial(self._receive, entry, sender()))
+
+    def _measure_repetition(self, entries: list[Entry]) -> dict[int, Stats | None]:
+        """By position. Errors end here, because later they would count as lost statistics."""
+        batches: dict[int, CountedTokens] = {}
+        for index, (_, logged, *_) in enumerate(entries):
+            if isinstance(logged, LoggedRollouts) and has_tokens(logged.rollouts):
+                with self._dropping_on_error():
+                    batches[index] = CountedTokens(logged.rollouts)
+        with self._dropping_on_error():
+            find_loops(list(batches.values()))
+            return {index: batch.repetition_stats() for index, batch in batches.items()}
+        return {}
 
     def flush(self) -> None:
         """Send the samples of the steps that have not ended, too. Then call `wait`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from rlvitals.rollouts.repetition import ends_in_loop
 from rlvitals.rollouts.response import TOTAL_REWARD, Response, token_k3
 from rlvitals.stats import HostMeasurement, Stats, is_per_sequence
 from rlvitals.summary import Summary
+
+_TOKENS_PER_SEARCH = 2**18
 
 
 class Rollouts:
@@ -150,8 +152,8 @@ def nbytes(rollouts: Rollouts) -> int:
     return arrays + sum([each.nbytes for each in rollouts._columns.values()])
 
 
-class _CountedTokens:
-    """What follows from a batch's mask, on the host.
+class CountedTokens:
+    """What follows from a batch's mask, on the host. Making one waits for the device.
 
     Attributes:
         counts: Each sequence's number of counted tokens.
@@ -162,6 +164,7 @@ class _CountedTokens:
         self._rollouts = rollouts
         self._offsets = rollouts._layout.offsets()
         self._mask = self._flat("mask")
+        self._tokens = self._flat("tokens") if has_tokens(rollouts) else np.zeros(0, np.int32)
         self.counts = self._sums(self._mask, np.int64)
         self.rows: list[int] = np.flatnonzero(self.counts).tolist()
         self.labels = {
@@ -170,10 +173,22 @@ class _CountedTokens:
         }
 
     def loops(self) -> NDArray[np.bool_] | None:
-        rollouts = self._rollouts
-        if rollouts._loops is None and "tokens" in rollouts._per_token:
-            rollouts._loops = ends_in_loop(self._flat("tokens")[self._mask], self.counts)
-        return rollouts._loops
+        find_loops([self])
+        return self._rollouts._loops
+
+    def repetition_stats(self) -> Stats | None:
+        """`repetition_fraction` over every response, if there are tokens."""
+        found = self.loops()
+        if found is None or not self.rows:
+            return None
+        loops, by = found.tolist(), {}
+        for label, values in self.labels.items():
+            parts: dict[str, list[bool]] = {}
+            for row in self.rows:
+                parts.setdefault(values[row], []).append(loops[row])
+            by[label] = {value: _fraction(flags) for value, flags in parts.items()}
+        fraction = _fraction([loops[row] for row in self.rows], by)
+        return Stats(HostMeasurement(Readings({"repetition_fraction": fraction}), nbytes=0))
 
     def _flat(self, name: str) -> NDArray[Any]:
         return self._rollouts._per_token[name].read().reshape(-1)
@@ -186,22 +201,25 @@ class _CountedTokens:
         return sums
 
 
-def repetition_stats(rollouts: Rollouts) -> Stats | None:
-    """`repetition_fraction` over every response, if there are tokens. This waits for the device."""
-    if "tokens" not in rollouts._per_token:
-        return None
-    batch = _CountedTokens(rollouts)
-    found = batch.loops()
-    if found is None or not batch.rows:
-        return None
-    loops, by = found.tolist(), {}
-    for label, values in batch.labels.items():
-        parts: dict[str, list[bool]] = {}
-        for row in batch.rows:
-            parts.setdefault(values[row], []).append(loops[row])
-        by[label] = {value: _fraction(flags) for value, flags in parts.items()}
-    fraction = _fraction([loops[row] for row in batch.rows], by)
-    return Stats(HostMeasurement(Readings({"repetition_fraction": fraction}), nbytes=0))
+def has_tokens(rollouts: Rollouts) -> bool:
+    return "tokens" in rollouts._per_token
+
+
+def find_loops(batches: Sequence[CountedTokens]) -> None:
+    """Search small batches together, which costs little more than one. Each keeps its result."""
+    left = [b for b in batches if b._rollouts._loops is None and has_tokens(b._rollouts)]
+    joined: list[CountedTokens] = []
+    size = 0
+    for batch in left:
+        joined.append(batch)
+        size += len(batch._mask)
+        if size < _TOKENS_PER_SEARCH and batch is not left[-1]:
+            continue
+        tokens = np.concatenate([each._tokens[each._mask] for each in joined])
+        loops = ends_in_loop(tokens, np.concatenate([each.counts for each in joined]))
+        for each in joined:
+            each._rollouts._loops, loops = loops[: len(each.counts)], loops[len(each.counts) :]
+        joined, size = [], 0
 
 
 def _fraction(flags: list[bool], by: dict[str, dict[str, Summary]] | None = None) -> Summary:
@@ -210,7 +228,7 @@ def _fraction(flags: list[bool], by: dict[str, dict[str, Summary]] | None = None
     return Summary(count, total, m2, float(min(flags)), float(max(flags)), by=by or None)
 
 
-class HostBatch(_CountedTokens):
+class HostBatch(CountedTokens):
     """A whole batch on the host. Making one waits for the device.
 
     Attributes:

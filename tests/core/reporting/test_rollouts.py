@@ -3,6 +3,7 @@ import json
 import re
 import sqlite3
 import time
+import weakref
 import zlib
 from collections import Counter
 from contextlib import closing, suppress
@@ -20,6 +21,7 @@ from rlvitals.rollouts.batch import nbytes
 from rlvitals_service.cli import app
 from rlvitals_service.store.database import SQLITE_FILE
 from tests.core.reporting.stub import accept, each_once, means, trainer
+from tests.support.needs import eventually
 from tests.support.patience import ROLLOUTS, stretch
 
 SECRET_TOKEN = 1_234_567_891
@@ -213,6 +215,45 @@ def test_a_step_of_many_micro_batches_sends_one_sample_and_counts_every_loop(new
     parts = stat(stub, "repetition_fraction")
     assert (sum(p["sum"] for p in parts), sum(p["count"] for p in parts)) == (25, 200)
     assert sum(p["by"]["task"]["a"]["sum"] for p in parts) == 25
+
+
+def test_batches_that_are_searched_together_keep_their_own_loops(new_reporter, stub, warned):
+    reporter, unreadable = new_reporter(stub.url), torch.ones(2, 48, device="meta")
+    for step, looping in enumerate([[0], [], [1, 2], None, [3]]):
+        tokens = np.arange((step + 1) * 48).reshape(-1, 48)
+        tokens[looping or []] = 5
+        logged = batch(2, tokens=unreadable) if looping is None else batch(step + 1, tokens=tokens)
+        reporter.log(0, logged, {"batch": step})
+    reporter.end_step(0)
+    assert reporter.flush(None)
+    loops = [(each.labels["batch"], each.index) for each in responses(stub) if each.loops]
+    assert loops == [("0", 0), ("2", 1 + 2 + 1), ("2", 1 + 2 + 2), ("4", 1 + 2 + 3 + 3)]
+    assert len(stat(stub, "repetition_fraction")) == 4
+    assert ["dropped rollouts" in each for each in warned()] == [True]
+
+
+def test_large_batches_are_let_go_before_their_step_ends(new_reporter, stub, monkeypatch):
+    monkeypatch.setattr(rollout_pipeline, "MAX_QUEUE_BYTES", 2**20)
+    reporter = new_reporter(stub.url)
+    for _ in range(20):  # Together they are twice the limit.
+        logged = batch(8, 1000)
+        reporter.log(0, logged)
+        alive = weakref.ref(logged)
+        del logged
+        assert eventually(lambda alive=alive: alive() is None)
+    assert reporter.flush(None)
+    assert [(each.logged, len(each.responses) > 16) for each in uploads(stub)] == [(160, True)]
+
+
+def test_rollouts_do_not_split_a_step_into_records(new_reporter, stub):
+    reporter = new_reporter(stub.url)
+    for _ in range(3):
+        reporter.log(0, {"a": 1.0})
+        reporter.log(0, batch())
+        time.sleep(0.02)  # Time for a spooler that was woken to write a record.
+    reporter.end_step(0)
+    assert reporter.flush(None)
+    assert [each["count"] for each in stat(stub, "a")] == [3]
 
 
 def test_flushing_within_a_step_does_not_renew_its_budget(new_reporter, stub):

@@ -1,9 +1,12 @@
 """A label lands on the sequences that it was given for, or the call says why it can't."""
 
+import tracemalloc
+
 import pytest
 import torch
 
 import rlvitals as rv
+from rlvitals.stats import nbytes
 
 TASKS = {"task": ["math", "code"]}
 ONES = torch.ones(2, 3)
@@ -85,3 +88,20 @@ def test_k3_is_split_by_response_length(call):
 
 def test_a_k3_of_the_users_own_is_not_split_by_length():
     assert rv.measure({"k3": [0.1, 0.2]}).summaries()["k3"].by is None
+
+
+@pytest.mark.parametrize(("labels", "length"), [(1, 8), (5, 8), (1, 5000)])
+def test_labels_count_towards_the_queue_s_limit_at_their_size(labels, length):
+    ones = torch.ones(64, 3)
+    stats = rv.mismatch_stats(ones, ones, ones) + rv.policy_stats(ones, ones, ones)
+
+    def labelled():
+        texts = {f"label{i}": [str(n).zfill(length) for n in range(64)] for i in range(labels)}
+        return stats.label(texts, ids=list(range(1000, 1064)))
+
+    labelled()  # Whatever a first call caches is not kept by the statistics.
+    tracemalloc.start()
+    kept = [labelled() for _ in range(20)]
+    allocated = tracemalloc.get_traced_memory()[0] / len(kept)
+    tracemalloc.stop()
+    assert nbytes(kept[0]) - nbytes(stats) == pytest.approx(allocated, rel=0.15)

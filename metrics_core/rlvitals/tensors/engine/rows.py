@@ -130,11 +130,12 @@ def _pool(fields: Array, starts: Indices, batch_starts: Indices) -> list[list[Su
     """
     with np.errstate(over="ignore", invalid="ignore"):  # Huge values have no variance.
         runs = RowSummaries(*fields).merged(starts)
-        n, total = np.add.reduceat(fields[:2], batch_starts, -1)
-        per_batch = np.minimum(n, 1), total / np.maximum(n, 1)
-        batches, mean_sum = np.add.reduceat(per_batch, batch_starts.searchsorted(starts), -1)
-    columns = np.array([*runs, batches, mean_sum]).swapaxes(0, 1).tolist()
-    return [list(map(_summary, *metric)) for metric in columns]
+        columns = [*runs]
+        if len(batch_starts) > len(starts):
+            n, total = np.add.reduceat(fields[:2], batch_starts, -1)
+            per_batch = np.minimum(n, 1), total / np.maximum(n, 1)
+            columns += list(np.add.reduceat(per_batch, batch_starts.searchsorted(starts), -1))
+    return [list(map(_summary, *metric)) for metric in np.array(columns).swapaxes(0, 1).tolist()]
 
 
 def _summary(
@@ -144,8 +145,8 @@ def _summary(
     low: float,
     high: float,
     nonfinite: float,
-    batches: float,
-    mean_sum: float,
+    batches: float = 1,
+    mean_sum: float | None = None,
 ) -> Summary:
     if not n:
         return Summary(nonfinite=int(nonfinite))
