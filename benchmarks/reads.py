@@ -1,6 +1,6 @@
 """The sidecar's reads: their time, their memory, and what they cost a push.
 
-python -m benchmarks.reads [PART ...] [--postgres] [--scale 10]
+python -m benchmarks.reads [PART ...] [--postgres] [--scale 10] [--readers 1 4]
 """
 
 import argparse
@@ -53,8 +53,8 @@ def fill_ranks(store, run, ranks, steps, others):
 class Bench:
     """A database, filled without HTTP, and a fresh sidecar on it for each figure of memory."""
 
-    def __init__(self, folder, url, scale):
-        self.folder, self.url, self.scale = folder, url, scale
+    def __init__(self, folder, url, scale, readers):
+        self.folder, self.url, self.scale, self.readers = folder, url, scale, readers
 
     @contextmanager
     def filling(self):
@@ -77,7 +77,7 @@ class Bench:
             sidecar.stop()
 
     def memory(self, work, path):
-        for readers in (1, 4):
+        for readers in self.readers:
             with self.serving() as sidecar, ThreadPoolExecutor(readers) as pool:
                 time.sleep(0.5)  # Only a sidecar that has taken the lease shows runs to a scrape.
                 began = time.perf_counter()
@@ -231,6 +231,7 @@ def main():
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--postgres", action="store_true", help="in place of SQLite")
     parser.add_argument("--scale", type=int, default=1, help="times the usual size")
+    parser.add_argument("--readers", type=int, nargs="+", default=[1, 4], help="reads at once")
     args = parser.parse_args()
     with ExitStack() as stack:
         if postgres := args.postgres and Postgres().start():
@@ -239,7 +240,8 @@ def main():
         for part in args.parts or PARTS:
             with tempfile.TemporaryDirectory() as folder:
                 url = postgres.new_database() if postgres else None
-                for work, measured in PARTS[part](Bench(Path(folder), url, args.scale)):
+                bench = Bench(Path(folder), url, args.scale, args.readers)
+                for work, measured in PARTS[part](bench):
                     print(f"| {work} | {measured} |", flush=True)
 
 

@@ -72,5 +72,5 @@ def _copy(
         except UnavailableError as error:
             raise SetupError(f"Nothing was copied. {error}") from None
         with target.read() as tx:
-            count = len({stream.run for stream in streams.heard_since(tx)})
+            count = len({stream.run for stream in streams.every(tx)})
     return "1 run" if count == 1 else f"{count} runs"

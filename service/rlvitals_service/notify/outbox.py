@@ -100,7 +100,7 @@ class _DatabaseIncidentStore:
     def active_incidents(self) -> set[int]:
         now = time.time()
         with self._database.read() as tx:
-            runs = {stream.run for stream in streams.heard_since(tx, now - _ABANDONED_SECONDS)}
+            runs = set(streams.runs_heard_since(tx, now - _ABANDONED_SECONDS))
             return {
                 alert.incident
                 for alert in storage.firing(tx)

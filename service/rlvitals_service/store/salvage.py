@@ -54,7 +54,7 @@ def salvage(source: Database, target: Database) -> list[str]:
                     ) from None
                 losses.append(f"the table `{table.name}`")
         lost_runs = set()
-        for stream in streams.heard_since(writing):
+        for stream in streams.every(writing):
             try:
                 lost_steps = _copy_stream(source, writing, stream)
             except DamagedDatabaseError:

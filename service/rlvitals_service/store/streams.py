@@ -73,7 +73,7 @@ _ALL = sa.select(_streams).order_by(_streams.c.run, _streams.c.role)
 _BY_NAME = sa.select(_streams).where(matching(_streams, "run", "role"))
 _BY_ID = sa.select(_streams).where(matching(_streams, "id"))
 _OF_RUN = _ALL.where(matching(_streams, "run"))
-_HEARD_SINCE = _ALL.where(_streams.c.heard_at >= bindparam("since"))
+_RUNS_HEARD_SINCE = sa.select(_streams.c.run).where(_streams.c.heard_at >= bindparam("since"))
 _LAST_HEARD = sa.select(_streams.c.id, _streams.c.run, _streams.c.heard_at)
 _SAVE = Upsert(_streams, fixed=("run", "role"))
 SENDER_COLUMNS = [_senders.c[name] for name in Sender.__struct_fields__]
@@ -113,9 +113,14 @@ def of_run(tx: Transaction, run: str) -> list[Stream]:
     return [_from_row(row) for row in tx.rows(_OF_RUN, run=run)]
 
 
-def heard_since(tx: Transaction, since: float = 0.0) -> list[Stream]:
-    """The streams with a push or heartbeat since then, ordered by run and role."""
-    return [_from_row(row) for row in tx.rows(_HEARD_SINCE, since=since)]
+def every(tx: Transaction) -> list[Stream]:
+    """All streams, ordered by run and role."""
+    return [_from_row(row) for row in tx.rows(_ALL)]
+
+
+def runs_heard_since(tx: Transaction, since: float) -> list[str]:
+    """The names of the runs with a push or heartbeat since then, in order."""
+    return sorted({run for (run,) in tx.rows(_RUNS_HEARD_SINCE, since=since)})
 
 
 def last_heard(tx: Transaction) -> list[Heard]:

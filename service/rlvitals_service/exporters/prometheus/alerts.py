@@ -26,9 +26,8 @@ class AlertCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         with self._database.read() as tx:
-            heard = streams.heard_since(tx, time.time() - self._stale_after)
-            live = {stream.run for stream in heard}
-            alerts = [alert for run in sorted(live) for alert in imported.load_marked(tx, run)]
+            live = streams.runs_heard_since(tx, time.time() - self._stale_after)
+            alerts = [alert for run in live for alert in imported.load_marked(tx, run)]
         # An alert stays counted under each severity that it has had: a counter must not fall.
         raised: Counter[tuple[str, ...]] = Counter()
         for alert in alerts:

@@ -28,10 +28,9 @@ class EndingCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         silent_before = self._silent_before()
         with self._database.read() as tx:
-            heard = streams.heard_since(tx, time.time() - self._stale_after)
             endings = {
                 run: runs.ending(tx, streams.of_run(tx, run), silent_before)
-                for run in dict.fromkeys(stream.run for stream in heard)
+                for run in streams.runs_heard_since(tx, time.time() - self._stale_after)
             }
         states = GaugeMetricFamily(
             "rlvitals_run_state", "1 for the run's state, 0 for others.", labels=["run", "state"]

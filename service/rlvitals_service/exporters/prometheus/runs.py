@@ -103,8 +103,7 @@ def live_runs_text(database: Database, stale_after: float, encode: TextEncoder) 
     """Every role of each run that was heard from in the last `stale_after` seconds."""
     samples = Exposition()
     with database.read() as tx:
-        heard = streams.heard_since(tx, time.time() - stale_after)
-        for run in dict.fromkeys(stream.run for stream in heard):
+        for run in streams.runs_heard_since(tx, time.time() - stale_after):
             for stream in streams.of_run(tx, run):
                 _add_role(samples, {"run": run, "role": stream.role}, totals.load(tx, stream.id))
     return samples.text(_FAMILIES, encode)

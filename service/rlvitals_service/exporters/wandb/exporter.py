@@ -165,7 +165,7 @@ class WandbExporter:
         """The runs that were left with work to do, the most recently active first."""
         saved = self._follower.load_all(tx, ExportProgress)
         behind = []
-        for stream in sorted(streams.heard_since(tx), key=lambda stream: -stream.heard_at):
+        for stream in sorted(streams.every(tx), key=lambda stream: -stream.heard_at):
             progress = saved.get((stream.run, PROGRESS_KEY), ExportProgress())
             pending = progress.ready or progress.waiting or progress.awaits_ending
             if pending or log.read(tx, progress.position, 1, stream.id):
