@@ -83,24 +83,22 @@ def other_threads_seconds():
     return time.process_time() - time.thread_time()
 
 
-def measure_threads(url, folder, micro_batches, steps):
-    print(f"{micro_batches} micro-batches of {SEQUENCES}x{TOKENS} a step, in CPU time:")
-    for name, labels in LABELS.items():
-        batches = [SampleBatch(labels) for _ in range(micro_batches)]
-        calls, threads = [], []
-        with new_reporter(url, folder) as reporter:
-            for step in range(steps):
-                began, others_began = time.thread_time(), other_threads_seconds()
-                for batch in batches:
-                    reporter.log(step, batch.stats())
-                reporter.end_step(step)
-                calls.append(time.thread_time() - began)
-                assert reporter.flush(None)
-                threads.append(other_threads_seconds() - others_began)
-        print(
-            f"  {name}: the calls {median(calls) * 1e3:.0f} ms, the reporter's threads "
-            f"{median(threads) * 1e3:.1f} ms, {median(threads) / median(calls):.2f} times as much"
-        )
+def measure_threads(url, folder, name, batches, steps, slices=0):
+    """With `slices`, each call is given one of that many values as its `slice=`."""
+    calls, threads = [], []
+    with new_reporter(url, folder) as reporter:
+        for step in range(steps):
+            began, others_began = time.thread_time(), other_threads_seconds()
+            for index, batch in enumerate(batches):
+                reporter.log(step, batch.stats(), {"task": index % slices} if slices else None)
+            reporter.end_step(step)
+            calls.append(time.thread_time() - began)
+            assert reporter.flush(None)
+            threads.append(other_threads_seconds() - others_began)
+    print(
+        f"  {name}: the calls {median(calls) * 1e3:.0f} ms, the reporter's threads "
+        f"{median(threads) * 1e3:.0f} ms, {median(threads) / median(calls):.2f} times as much"
+    )
 
 
 def run_python(seconds):
@@ -128,7 +126,11 @@ def run_steps(reporter, steps, batches):
 
 
 def measure_loop(url, folder, micro_batches, values, steps):
-    """The reporter finishes a step during the next, so the first step of each turn is left out."""
+    """Print the slowdown, and return the CPU time that watching adds to a step.
+
+    Steps alone and watched take turns. The reporter finishes a step during the next, so the first
+    watched step of each turn is left out.
+    """
     batches = [SampleBatch({"task": values}) for _ in range(micro_batches)]
     alone, watched, turn = [], [], steps // 2 + 1
     with new_reporter(url, folder) as reporter:
@@ -143,6 +145,7 @@ def measure_loop(url, folder, micro_batches, values, steps):
         f"slower. CPU time a step: the calls {calls * 1e3:.1f} ms, the reporter's threads "
         f"{threads * 1e3:.1f} ms"
     )
+    return calls + threads
 
 
 class BusyDevice:
@@ -199,6 +202,37 @@ def measure_queue(url, folder, name, micro_batches):
     os._exit(0)  # Closing would wait for the device.
 
 
+def report_threads(url, folder, scale, steps):
+    count = round(256 * scale)
+    print(f"{count} micro-batches of {SEQUENCES}x{TOKENS} a step, in CPU time:")
+    for name, labels in LABELS.items():
+        measure_threads(url, folder, name, [SampleBatch(labels) for _ in range(count)], steps)
+    batches = [SampleBatch({}) for _ in range(count)]
+    measure_threads(url, folder, "a slice= of 100 values", batches, steps, slices=100)
+
+
+def report_loop(url, folder, scale, steps):
+    print("A step of 1 s in Python, with statistics and rollouts of each micro-batch:")
+    few, usual, many = (max(1, round(count * scale)) for count in (2, 8, 32))
+    cases = (few, 8), (usual, 8), (usual, 100), (many, 8)
+    cpu = {case: measure_loop(url, folder, *case, steps) for case in cases}
+    each = (cpu[many, 8] - cpu[usual, 8]) / (many - usual)
+    print(
+        f"  CPU time: {(cpu[usual, 8] - usual * each) * 1e3:.1f} ms a step, and "
+        f"{each * 1e3:.2f} ms for each micro-batch"
+    )
+
+
+def report_queue(url, folder, scale):
+    count = round(30_000 * scale)
+    print(f"{count:,} micro-batches logged behind a busy device:", flush=True)
+    for name in [name for name, labels in LABELS.items() if labels]:
+        context = multiprocessing.get_context("spawn")
+        process = context.Process(target=measure_queue, args=(url, folder, name, count))
+        process.start()
+        process.join()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=["threads", "loop", "queue"])
@@ -212,21 +246,11 @@ def main():
         sidecar, spool = Sidecar(Path(temporary)).start(), Path(temporary) / "spool"
         try:
             if args.only in (None, "threads"):
-                measure_threads(sidecar.url, spool, round(256 * args.scale), args.steps)
+                report_threads(sidecar.url, spool, args.scale, args.steps)
             if args.only in (None, "loop"):
-                print("A step of 1 s in Python, with statistics and rollouts of each micro-batch:")
-                for micro_batches, values in (4, 8), (8, 8), (8, 100), (32, 8):
-                    count = round(micro_batches * args.scale)
-                    measure_loop(sidecar.url, spool, count, values, args.steps)
+                report_loop(sidecar.url, spool, args.scale, args.steps)
             if args.only in (None, "queue"):
-                count = round(30_000 * args.scale)
-                print(f"{count:,} micro-batches logged behind a busy device:", flush=True)
-                for name in list(LABELS)[1:]:
-                    process = multiprocessing.get_context("spawn").Process(
-                        target=measure_queue, args=(sidecar.url, spool, name, count)
-                    )
-                    process.start()
-                    process.join()
+                report_queue(sidecar.url, spool, args.scale)
         finally:
             sidecar.stop()
 

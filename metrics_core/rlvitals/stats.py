@@ -11,7 +11,7 @@ from rlvitals.devices.results import DeviceResult, start_copy
 from rlvitals.readings import Readings, pool
 from rlvitals.summary import Summary
 
-_SEQUENCES_PER_TABLE = 2**13
+_ROWS_PER_TABLE = 2**13
 """How many are read together. The host needs a few kilobytes for each while it reads them."""
 
 
@@ -43,13 +43,14 @@ class Combinable(ABC):
     """A measurement that is read together with others of its kind, as one table.
 
     The host's arithmetic costs little more for hundreds of micro-batches than for one.
-
-    Attributes:
-        sequences: How many it has a row for. None if it belongs to no sequence, like a number.
     """
 
     __slots__ = ()
-    sequences: int | None
+
+    @property
+    @abstractmethod
+    def rows(self) -> int:
+        """How many it adds to the table."""
 
     @property
     @abstractmethod
@@ -78,9 +79,11 @@ class Labellable(Combinable):
 
     Attributes:
         source: The call that made it. A micro-batch has one measurement from each source.
+        sequences: How many it has measured. None for a single number, which belongs to none.
     """
 
     source: str
+    sequences: int | None
 
     @abstractmethod
     def copy_labels(self, slices: Mapping[str, Any], ids: Any) -> Any:
@@ -172,11 +175,14 @@ def _check_one_micro_batch(measurements: Sequence[Labellable]) -> None:
 class _Labelled(Combinable):
     """Several measurements may share `labels`. One of them `owns_labels`, and counts their size."""
 
-    __slots__ = ("labels", "measurement", "owns_labels", "sequences")
+    __slots__ = ("labels", "measurement", "owns_labels")
 
     def __init__(self, measurement: Labellable, labels: Any, owns_labels: bool) -> None:
         self.measurement, self.labels, self.owns_labels = measurement, labels, owns_labels
-        self.sequences = measurement.sequences
+
+    @property
+    def rows(self) -> int:
+        return self.measurement.rows
 
     @property
     def nbytes(self) -> int:
@@ -203,7 +209,11 @@ class PartOfStats(Combinable):
 
     def __init__(self, stats: Stats, select: Callable[..., Readings], *arguments: Hashable) -> None:
         self._stats, self._select, self._arguments = stats, select, arguments
-        self.sequences = None
+
+    @property
+    def rows(self) -> int:
+        """None of its own: reading `stats` bounds their tables."""
+        return 0
 
     @property
     def nbytes(self) -> int:
@@ -236,12 +246,12 @@ def read(*stats: Stats) -> Readings:
 
 
 def _into_tables(alike: list[Combinable]) -> Iterator[list[Combinable]]:
-    start = sequences = 0
+    start = rows = 0
     for end, each in enumerate(alike, 1):
-        sequences += each.sequences or 1
-        if sequences >= _SEQUENCES_PER_TABLE or end == len(alike):
+        rows += each.rows
+        if rows >= _ROWS_PER_TABLE or end == len(alike):
             yield alike[start:end]
-            start, sequences = end, 0
+            start, rows = end, 0
 
 
 def device_results(stats: Stats) -> list[DeviceResult]:

@@ -125,7 +125,7 @@ def test_micro_batches_share_a_table_also_after_pickling_or_selection(tables):
 
 
 def test_a_table_is_bounded(tables, monkeypatch):
-    monkeypatch.setattr(stats_module, "_SEQUENCES_PER_TABLE", 8)
+    monkeypatch.setattr(stats_module, "_ROWS_PER_TABLE", 8)
     total = sum(rv.measure({"v": [n] * 4}) for n in range(5)).summaries()["v"]
     assert tables == [8, 8, 4]
     assert (total.count, total.sum, total.batches, total.mean_sum) == (20, 40, 5, 10)

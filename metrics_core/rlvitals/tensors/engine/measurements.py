@@ -39,6 +39,10 @@ class TensorMeasurement(Labellable):
         self.source, self.sequences, self._result = source, sequences, result
 
     @property
+    def rows(self) -> int:
+        return 1 if self.sequences is None else self.sequences
+
+    @property
     def nbytes(self) -> int:
         return _OBJECT_BYTES + self._result.nbytes
 
@@ -69,6 +73,11 @@ class KernelStats(TensorMeasurement):
         super().__init__(kernel.name, grid.sequences, result)
         self.kernel, self._tokens, self._names = kernel, grid.tokens, tuple(extras)
         self._dtype, self._is_cut = outputs.dtype, grid.row_sequence is not None
+        self._rows = outputs.shape[1]
+
+    @property
+    def rows(self) -> int:
+        return self._rows
 
     @property
     def kind(self) -> Hashable:

@@ -71,6 +71,10 @@ class _ByLag(TensorMeasurement):
         self._measured = measured
 
     @property
+    def rows(self) -> int:
+        return self._measured.rows
+
+    @property
     def nbytes(self) -> int:
         return super().nbytes + self._measured.nbytes
 
