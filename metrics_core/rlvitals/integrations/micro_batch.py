@@ -15,11 +15,13 @@ from rlvitals.catalog import LAG_LABEL
 from rlvitals.readings import Readings
 from rlvitals.stats import PartOfStats, Stats
 from rlvitals.summary import Summary
-from rlvitals.tensors.correction import weight_stats
-from rlvitals.tensors.engine.layouts import Offsets
-from rlvitals.tensors.measure import measure
-from rlvitals.tensors.mismatch import mismatch_stats, rejection_stats
-from rlvitals.tensors.policy import policy_stats
+from rlvitals.tensors.engine.grid import Grid
+from rlvitals.tensors.engine.layouts import Offsets, Unpacked, unpack
+from rlvitals.tensors.engine.measurements import run_kernel
+from rlvitals.tensors.engine.metrics.mismatch import REJECTION
+from rlvitals.tensors.engine.metrics.stacked import LogRatio, measure_log_ratios, measure_values
+from rlvitals.tensors.mismatch import measure_mismatch
+from rlvitals.tensors.policy import clip_bounds
 
 
 @dataclass(kw_only=True, slots=True)
@@ -98,58 +100,79 @@ class MicroBatch:
 
     def stats(self) -> Stats:
         """Measure the micro-batch, without waiting for the device."""
-        stats = self._correction_stats() + self._update_stats()
+        stats = self._unlabelled_stats()
         if self.slices:
             stats = stats.label(self.slices)
         if self.whole_sequences:
             return stats
         return Stats(PartOfStats(stats, _token_metrics_only, self.level))
 
-    def _correction_stats(self) -> Stats:
-        stats, offsets = Stats(), self.cu_seqlens
-        trainer_logp = self.old_logp if self.recomputed_logp is None else self.recomputed_logp
-        if trainer_logp is not None and self.rollout_logp is not None:
-            stats += mismatch_stats(
-                trainer_logp, self.rollout_logp, self.mask, lag=self.lag, cu_seqlens=offsets
-            )
+    def _unlabelled_stats(self) -> Stats:
+        grid = Grid(self._first_argument(), unpack("mask", self.mask), self.cu_seqlens)
+        counted = trained = grid.mask
+        stats = Stats()
         if self.kept is not None:
-            stats += rejection_stats(self.mask, self._per_token(self.kept), cu_seqlens=offsets)
-        if self.weights is not None:
-            stats += weight_stats(self._per_token(self.weights), self.mask, cu_seqlens=offsets)
-        return stats + self._measure(self.mask, weight_truncated_fraction=self.weight_truncated)
+            kept = grid.spread(unpack("kept", self.kept))
+            stats = Stats(run_kernel(REJECTION, grid, [kept]))
+            trained = counted.logical_and(kept)
 
-    def _update_stats(self) -> Stats:
+        given = [(counted, "is_weight", self.weights)]
+        given.append((counted, "weight_truncated_fraction", self.weight_truncated))
         if self.logp is None or self.old_logp is None:
-            return self._measure(self.mask, entropy=self.entropy)
-        trained = self.mask if self.kept is None else (self.mask != 0) & (self.kept != 0)
-        advantages = self.advantages if self.whole_sequences or self.level == "token" else None
-        drift = policy_stats(
-            self.logp,
-            self.old_logp,
-            trained,
-            advantages=None if advantages is None else self._per_token(advantages),
-            clip=self.clip,
+            given.append((counted, "entropy", self.entropy))
+        else:
+            given += [
+                (trained, "entropy", self.entropy),
+                (trained, "policy_loss", self.loss),
+                (trained, "clipfrac", self.clipped),
+                (trained, "clipfrac_low", self.clipped_low),
+                (trained, "clipfrac_high", self.clipped_high),
+                (trained, "clipfrac_dual", self.clipped_dual),
+            ]
+        values = {
+            name: (tokens, grid.spread(unpack(name, value)))
+            for tokens, name, value in given
+            if value is not None
+        }
+        if self.weights is not None:
+            values["zero_weight_fraction"] = counted, values["is_weight"][1] == 0
+        return self._log_ratio_stats(grid, trained) + stats + measure_values(grid, values)
+
+    def _first_argument(self) -> Unpacked:
+        """The tensor that gives the layout and the device. The mask may be on the host."""
+        for name in "logp", "old_logp", "recomputed_logp", "entropy", "weights":
+            if (value := getattr(self, name)) is not None and value.shape == self.mask.shape:
+                return unpack(name, value)
+        return unpack("mask", self.mask)
+
+    def _log_ratio_stats(self, grid: Grid, trained: Tensor) -> Stats:
+        logp, old, reference, rollout, recomputed = [
+            None if (value := getattr(self, name)) is None else grid.per_token(unpack(name, value))
+            for name in ("logp", "old_logp", "ref_logp", "rollout_logp", "recomputed_logp")
+        ]
+        recomputed = old if recomputed is None else recomputed
+        mismatch = None
+        if recomputed is not None and rollout is not None:
+            mismatch = LogRatio(grid.mask, recomputed, rollout)
+        if logp is None or old is None:
+            return Stats() if mismatch is None else measure_mismatch(grid, mismatch[1:], self.lag)
+
+        advantages, dual_clip = None, None
+        if self.advantages is not None and (self.whole_sequences or self.level == "token"):
+            advantages, dual_clip = (
+                grid.spread(unpack("advantages", self.advantages)),
+                self.dual_clip,
+            )
+        return measure_log_ratios(
+            grid,
+            LogRatio(trained, logp, old),
+            None if reference is None else LogRatio(trained, reference, logp),
+            mismatch,
+            advantages=advantages,
+            bounds=clip_bounds(self.clip, self.level, dual_clip, advantages is not None),
             level=self.level,
-            dual_clip=None if advantages is None else self.dual_clip,
-            entropy=self.entropy,
-            ref_logp=self.ref_logp,
-            cu_seqlens=self.cu_seqlens,
+            lag=self.lag,
         )
-        return drift + self._measure(
-            trained,
-            policy_loss=self.loss,
-            clipfrac=self.clipped,
-            clipfrac_low=self.clipped_low,
-            clipfrac_high=self.clipped_high,
-            clipfrac_dual=self.clipped_dual,
-        )
-
-    def _measure(self, mask: Tensor, **values: Tensor | None) -> Stats:
-        given = {name: self._per_token(each) for name, each in values.items() if each is not None}
-        return measure(given, mask, cu_seqlens=self.cu_seqlens) if given else Stats()
-
-    def _per_token(self, value: Tensor) -> Tensor:
-        return value.expand_as(self.mask) if value.shape[1:] == (1,) else value
 
 
 def _token_metrics_only(readings: Readings, level: str) -> Readings:

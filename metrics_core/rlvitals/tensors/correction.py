@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 from rlvitals.corrections.config import Correction
 from rlvitals.stats import Stats
@@ -19,7 +18,6 @@ from rlvitals.tensors.engine.metrics.lag import with_lag
 from rlvitals.tensors.engine.operators import precision
 from rlvitals.tensors.engine.reduction import untracked
 from rlvitals.tensors.engine.shards import ShardGroup
-from rlvitals.tensors.measure import measure
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -108,18 +106,3 @@ def correct(
         constants = compiled.token_criteria, compiled.token_weights
         stats = Stats(measured) if lag is None else with_lag(measured, lag, grid, inputs, constants)
     return Corrected(repack(grid.restore(weights), logp), repack(grid.restore(kept), logp), stats)
-
-
-def weight_stats(weights: Tensor, mask: Tensor, *, cu_seqlens: Offsets | None = None) -> Stats:
-    """Measure a trainer's own importance weights, over the same tokens as `correct` does.
-
-    Args:
-        weights: Per token, after truncation and normalising, but not zeroed by rejection.
-        mask: Non-zero where a token counted before rejection, in the same layout.
-        cu_seqlens: For packed tensors, 0 and then each sequence's end.
-
-    Returns:
-        `is_weight`, from which `effective_sample_size` is derived, and `zero_weight_fraction`.
-    """
-    values = {"is_weight": weights, "zero_weight_fraction": weights == 0}
-    return measure(values, mask, cu_seqlens=cu_seqlens)

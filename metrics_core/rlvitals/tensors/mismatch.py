@@ -1,5 +1,9 @@
 """The gap between the sampler and the trainer, and the tokens that it costs."""
 
+from collections.abc import Sequence
+
+from torch import Tensor
+
 from rlvitals.stats import Stats
 from rlvitals.tensors.engine.grid import Grid
 from rlvitals.tensors.engine.layouts import Offsets, Tokens, unpack
@@ -36,6 +40,11 @@ def mismatch_stats(
     first = unpack("logp", logp)
     grid = Grid(first, unpack("mask", mask), cu_seqlens)
     inputs = grid.per_token(first), grid.per_token(unpack("rollout_logp", rollout_logp))
+    return measure_mismatch(grid, inputs, lag)
+
+
+def measure_mismatch(grid: Grid, inputs: Sequence[Tensor], lag: Tokens | float | None) -> Stats:
+    """`inputs` are the trainer's and the sampler's log-probs, shaped like the grid."""
     measured = run_kernel(MISMATCH, grid, inputs)
     return Stats(measured) if lag is None else with_lag(measured, lag, grid, inputs)
 

@@ -49,9 +49,7 @@ def policy_stats(
         `A > 0` and `r > 1 + high`, or `A < 0` and `r < 1 - low`. `ref_k3` estimates
         KL(current ‖ reference).
     """
-    if level not in ("token", "sequence"):
-        raise ValueError(f'level is {level!r:.80}. Give "token", or "sequence" as in GSPO.')
-    bounds = ClipBounds(*_log_band(clip), _log_dual_clip(dual_clip, advantages is not None))
+    bounds = clip_bounds(clip, level, dual_clip, advantages is not None)
     first = unpack("logp", logp)
     grid = Grid(first, unpack("mask", mask), cu_seqlens)
     new, old = grid.per_token(first), grid.per_token(unpack("old_logp", old_logp))
@@ -63,6 +61,15 @@ def policy_stats(
         reference = grid.per_token(unpack("ref_logp", ref_logp))
         measured.append(run_kernel(REFERENCE, grid, (reference, new)))
     return Stats(*measured)
+
+
+def clip_bounds(
+    clip: float | Sequence[float], level: str, dual_clip: float | None, has_advantages: bool
+) -> ClipBounds:
+    """Check those arguments of `policy_stats`."""
+    if level not in ("token", "sequence"):
+        raise ValueError(f'level is {level!r:.80}. Give "token", or "sequence" as in GSPO.')
+    return ClipBounds(*_log_band(clip), _log_dual_clip(dual_clip, has_advantages))
 
 
 def _log_band(clip: float | Sequence[float]) -> tuple[float, float]:

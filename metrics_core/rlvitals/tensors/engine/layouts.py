@@ -82,7 +82,9 @@ def _jagged(data: Tensor, like: Any) -> Tensor:
     offsets, lengths = like.offsets(), like.lengths()
     if lengths is not None:  # A narrowed view, with gaps. Unpacking it read its lengths too.
         values = data.new_zeros(like.values().shape)
-        for start, sequence in zip(offsets.tolist(), data.split(lengths.tolist()), strict=False):
+        for start, sequence in zip(
+            offsets.tolist(), torch.split(data, lengths.tolist()), strict=False
+        ):
             values[start : start + len(sequence)] = sequence
         data = values
     return torch.nested.nested_tensor_from_jagged(data, offsets, lengths)

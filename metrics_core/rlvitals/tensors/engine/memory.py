@@ -74,9 +74,11 @@ class Workspace:
         valid_counts: Each row's number of valid tokens, if there are values.
         extras: The statistic, the plane and the output of each of the kernel's `extra_outputs`.
         outputs: All outputs together.
+        is_reused: Whether a later call will overwrite them.
     """
 
-    def __init__(self, layout: MemoryLayout, planes: Tensor) -> None:
+    def __init__(self, layout: MemoryLayout, planes: Tensor, is_reused: bool = False) -> None:
+        self.is_reused = is_reused
         self.slots = dict(zip(layout.planes, planes.unbind(), strict=True))
         for alias, name in layout.aliases.items():
             self.slots[alias] = self.slots[name]
@@ -118,7 +120,9 @@ class _WorkspaceCache(threading.local):
                 self.workspaces.clear()
             elements = self.block[:size].view(dtype)
             planes = elements.as_strided((count, *shape), (stride, shape[1], 1))
-            space = self.workspaces[layout, shape, dtype] = Workspace(layout, planes)
+            space = self.workspaces[layout, shape, dtype] = Workspace(
+                layout, planes, is_reused=True
+            )
         return space
 
 

@@ -10,6 +10,7 @@ Under `torch.compile` every slot is None, and masks and flags are bools.
 import math
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,11 +31,21 @@ def precision(*inputs: Tensor) -> torch.dtype:
     return torch.float64 if torch.float64 in [each.dtype for each in inputs] else torch.float32
 
 
-def constant(value: float, like: Tensor) -> Tensor:
-    """A 0-d tensor, which spares an operator the conversion of a Python number."""
+def operand(value: float, like: Tensor) -> Any:
+    """A number in the form that costs an operator least.
+
+    A CPU would convert a Python number each time, so it gets a cached tensor. A device passes the
+    number to its kernel, and would need a launch to make a tensor.
+    """
     if not is_dynamo_compiling() and like.is_cpu and type(like) is Tensor:
         return _cpu_constant(value, like.dtype)
-    return like.new_full((), value)
+    return value
+
+
+def constant(value: float, like: Tensor) -> Tensor:
+    """A 0-d tensor, for an operator that takes no number."""
+    cheapest = operand(value, like)
+    return cheapest if isinstance(cheapest, Tensor) else like.new_full((), value)
 
 
 @lru_cache(maxsize=256)
@@ -46,7 +57,7 @@ def flag(compare: Callable[..., Tensor], a: Tensor, b: float, out: Slot) -> Tens
     """A comparison with a number, such as `torch.gt`, as a flag."""
     if out is None:
         return compare(a, b)
-    return compare(a, constant(b, a), out=out)
+    return compare(a, operand(b, a), out=out)
 
 
 def finite(raw: Tensor, out: Slot, valid_out: Slot) -> tuple[Tensor, Tensor]:
@@ -101,7 +112,7 @@ def _k3(slots: Slots, x: Tensor, ratio: Tensor, k2: Tensor) -> Tensor:
     if x.dtype == torch.float64:
         direct, series_limit = torch.expm1(x, out=slots["k3"]), 1e-3
     else:  # `expm1` would cost as much as ten other passes.
-        direct, series_limit = torch.sub(ratio, constant(1.0, x), out=slots["k3"]), 0.3
+        direct, series_limit = torch.sub(ratio, operand(1.0, x), out=slots["k3"]), 0.3
     direct.sub_(x)
     # The x² term also stands in for the missing x⁴/120, which cuts the worst error sixfold.
     series = torch.add(x, k2, alpha=0.5 + 0.83 * series_limit**2 / 60, out=slots["series"])

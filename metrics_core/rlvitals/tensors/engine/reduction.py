@@ -20,7 +20,7 @@ from rlvitals.histogram import BINS_PER_OCTAVE, HIGHEST_BIN, LOWEST_BIN
 from rlvitals.tensors.engine import compiling
 from rlvitals.tensors.engine.kernel import Kernel
 from rlvitals.tensors.engine.memory import Statistic, workspace
-from rlvitals.tensors.engine.operators import constant
+from rlvitals.tensors.engine.operators import constant, operand
 
 CPU_CHUNK = 2**16
 """Tokens per pass: the planes stay in cache, and each operator still pays for its call."""
@@ -83,6 +83,21 @@ def reduce(
         return torch.cat(chunks, 1)
 
 
+def reduce_stacked(
+    kernel: Kernel, runs: Sequence[Sequence[Tensor]], constants: Sequence[Any], dtype: torch.dtype
+) -> Sequence[Tensor]:
+    """Several runs of `reduce` for the operators of one. Each is a mask and then its inputs."""
+    if len(runs) == 1:
+        return [reduce(kernel, runs[0][0], runs[0][1:], constants, dtype)]
+    with untracked():
+        mask, *inputs = [torch.cat(column) for column in zip(*runs, strict=True)]
+        outputs = reduce(kernel, mask, inputs, constants, dtype)
+        by_run = outputs.view(len(outputs), len(runs), len(runs[0][0]), 1).transpose(0, 1)
+        return (
+            by_run.contiguous().unbind()
+        )  # Otherwise each would be copied on its way to the host.
+
+
 def _compiled(
     kernel: Kernel,
     mask: Tensor,
@@ -114,8 +129,8 @@ def _eager(
 ) -> Tensor:
     space = workspace(kernel.layout, mask, dtype)
     slots = space.slots
-    if mask.dtype == dtype:
-        mask = torch.ne(mask, constant(0.0, mask), out=slots["mask"])
+    if mask.dtype == dtype or not mask.is_cpu:
+        mask = torch.ne(mask, operand(0, mask), out=slots["mask"])
     else:  # Bytes convert to floats several times as fast as bools do.
         mask = slots["mask"].copy_(mask.bool().view(torch.uint8))
     inputs = [each if each.dtype == dtype else each.to(dtype) for each in inputs]
@@ -132,7 +147,7 @@ def _eager(
         torch.linalg.vector_norm(values.sub_(means), 2, 2, True, out=space.root_m2)
     for statistic, plane, output in space.extras:
         (torch.sum if statistic == "sum" else torch.amax)(plane, 1, True, out=output)
-    return space.outputs.clone()
+    return space.outputs.clone() if space.is_reused else space.outputs
 
 
 def _fused(
@@ -195,5 +210,5 @@ def _bins(scores: Tensor) -> Tensor:
     wide = scores.dtype == torch.float64
     bits, mantissa, bias = (torch.int64, 52, 1023) if wide else (torch.int32, 23, 127)
     raw = scores.view(bits)
-    top = torch.bitwise_right_shift(raw, constant(mantissa - _BIN_BITS, raw))
-    return top.sub_(constant(bias * BINS_PER_OCTAVE + LOWEST_BIN, raw)).clamp_(0, FINITE_BINS - 1)
+    top = torch.bitwise_right_shift(raw, operand(mantissa - _BIN_BITS, raw))
+    return top.sub_(operand(bias * BINS_PER_OCTAVE + LOWEST_BIN, raw)).clamp_(0, FINITE_BINS - 1)

@@ -180,7 +180,7 @@ def _kernel(
         values.append("weight")
         aliases["near_zero"] = "weight"  # It would overwrite the ratio, which the weights need.
         if token_weights.is_bounded:
-            flags.append("within_bounds")
+            flags.append("beyond_bounds")
         if not token_weights.zero_outside:
             derived["weight"] = partial(_clamped_ratio, token_weights.low, token_weights.high)
     return Kernel(
@@ -211,9 +211,10 @@ def _planes(slots: Slots, mask: Tensor, logp: Tensor, rollout_logp: Tensor, *res
 
     if weights is not None and weights.is_bounded:
         band = log_bound(weights.low), log_bound(weights.high)
-        planes["within_bounds"] = _inside(planes["x"], *band, slots["within_bounds"]).mul_(valid)
+        planes["beyond_bounds"] = _beyond(planes["x"], *band, valid, slots["beyond_bounds"])
     if weights is not None and weights.zero_outside:
-        planes["weight"] = torch.mul(ratio, planes["within_bounds"], out=slots["weight"])
+        within = torch.gt(valid, planes["beyond_bounds"], out=slots["weight"])
+        planes["weight"] = torch.mul(ratio, within, out=slots["weight"])
     elif weights is not None:
         weight = torch.clamp(ratio, weights.low, weights.high, out=slots["weight"])
         planes["weight"] = weight.mul_(valid)
@@ -238,6 +239,15 @@ def _inside(value: Tensor, low: float, high: float, out: Slot) -> Tensor:
     if low == -math.inf:
         return flag(torch.le, value, high, out)
     return torch.eq(torch.clamp(value, low, high, out=out), value, out=out)
+
+
+def _beyond(x: Tensor, low: float, high: float, valid: Tensor, out: Slot) -> Tensor:
+    """A flag for the valid tokens whose `x` lies outside `[low, high]`. The others have `x = 0`."""
+    if low == -math.inf:
+        beyond = flag(torch.gt, x, high, out)
+    else:
+        beyond = torch.ne(torch.clamp(x, low, high, out=out), x, out=out)
+    return beyond if low <= 0 <= high else beyond.mul_(valid)
 
 
 def _masked_for_max(value: Tensor, mask: Tensor, out: Slot) -> Tensor:

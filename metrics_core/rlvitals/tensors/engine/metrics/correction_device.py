@@ -17,7 +17,7 @@ from rlvitals.tensors.engine.metrics.correction import (
 )
 from rlvitals.tensors.engine.metrics.correction_shards import ShardCorrectionStats
 from rlvitals.tensors.engine.metrics.correction_stats import CorrectionStats
-from rlvitals.tensors.engine.operators import constant
+from rlvitals.tensors.engine.operators import operand
 from rlvitals.tensors.engine.reduction import FINITE_BINS, reduce
 from rlvitals.tensors.engine.shards import ShardGroup
 
@@ -123,4 +123,4 @@ class _SequenceArithmetic:
 
 
 def _within(value: Tensor, low: float, high: float) -> Tensor:
-    return value <= constant(high, value) if low == -math.inf else value.clamp(low, high) == value
+    return value <= operand(high, value) if low == -math.inf else value.clamp(low, high) == value

@@ -98,7 +98,7 @@ def _weights(
     tokens, finite = table.counts["mask"], table.counts["valid"]
     zeros = np.zeros_like(finite)
     if "weight" in table.values:
-        rows, within = table.values["weight"], table.counts.get("within_bounds", finite)
+        rows, within = table.values["weight"], finite - table.counts.get("beyond_bounds", 0)
         nonzero = within if token_weights is not None and token_weights.zero_outside else finite
     else:  # All finite tokens of a sequence have the same weight.
         weight: Any = table.extras.get("weight", 1.0)

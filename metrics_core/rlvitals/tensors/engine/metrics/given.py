@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -25,9 +25,19 @@ from rlvitals.tensors.engine.rows import RowSummaries, SequenceTable, singles
 
 
 def as_given(name: str) -> Kernel:
-    """The kernel that summarises its one input, a value per token, as the metric `name`."""
+    """The kernel that summarises its one input, a value per token, as the metric `name`.
+
+    It is cached, and so is its workspace, except under `torch.compile`, which can't trace a cache.
+    """
+    return _kernel(name) if torch.compiler.is_compiling() else _cached_kernel(name)
+
+
+def _kernel(name: str) -> Kernel:
     metrics = partial(_named, name)
     return Kernel(_source(name), _as_given, metrics, values=("value",), flags=("valid",))
+
+
+_cached_kernel = lru_cache(maxsize=256)(_kernel)
 
 
 class Observations(TensorMeasurement):

@@ -20,7 +20,11 @@ from rlvitals.tensors.engine.rows import Array, RowSummaries, SequenceTable, fra
 
 
 def _mismatch(slots: Slots, mask: Tensor, logp: Tensor, rollout_logp: Tensor) -> Planes:
-    planes = log_ratio(slots, mask, logp, rollout_logp)
+    return add_mismatch_planes(slots, log_ratio(slots, mask, logp, rollout_logp))
+
+
+def add_mismatch_planes(slots: Slots, planes: Planes) -> Planes:
+    """`planes` are those of `log_ratio`."""
     planes["abs"] = torch.abs(planes["x"], out=slots["abs"])
     planes["saturated"] = torch.ne(planes["x"], planes["unclamped"], out=slots["saturated"])
     return planes

@@ -158,16 +158,30 @@ def measure_drift(
 ) -> KernelStats:
     """Run the kernel that counts just what these arguments need."""
     inputs, extras = [logp, old_logp], {}
-    kernel, clipping_kernel = _KERNELS[
-        "dual" if level == "token" and bounds.dual is not None else level
-    ]
     if advantages is not None and grid.is_per_token(advantages):
-        kernel = clipping_kernel
         inputs.append(grid.per_token(advantages))
     elif advantages is not None:
         per_sequence = grid.per_sequence(advantages)
         extras["advantage"] = per_sequence.to(precision(per_sequence), copy=True)
+    kernel = drift_kernel(bounds, level, len(inputs) == 3)
     outputs = reduce(kernel, grid.counted, inputs, (bounds,), precision(logp, old_logp))
+    return drift_stats(kernel, grid, outputs, extras, bounds, level)
+
+
+def drift_kernel(bounds: ClipBounds, level: str, reads_advantages: bool) -> Kernel:
+    """Its inputs are `logp`, `old_logp` and, if it reads them, an advantage per token."""
+    drift, clipping = _KERNELS["dual" if level == "token" and bounds.dual is not None else level]
+    return clipping if reads_advantages else drift
+
+
+def drift_stats(
+    kernel: Kernel,
+    grid: Grid,
+    outputs: Tensor,
+    extras: Mapping[str, Tensor],
+    bounds: ClipBounds,
+    level: str,
+) -> KernelStats:
     if level == "sequence":
         return SequenceRatioStats(kernel, grid, outputs, extras, bounds)
     return KernelStats(kernel, grid, outputs, extras)
