@@ -44,7 +44,7 @@ def test_a_log_is_one_copy_and_nothing_waits_or_touches_gpu_0(layout, reporter):
     torch.testing.assert_close([each.contents for each in tensors], expected_tensors)
 
 
-@pytest.mark.parametrize("layout", ["padded", "packed"])
+@pytest.mark.parametrize("layout", ["padded", "packed, host mask"])
 def test_so_is_what_an_integration_logs(layout, reporter):
     expected = calls.integration_statistics(calls.arguments(layout))
     with FakeDevice("cuda:1") as gpu:
