@@ -17,6 +17,7 @@ import urllib3
 
 from benchmarks.scale import megabytes
 from rlvitals_service.store import log
+from tests.support.needs import eventually
 from tests.support.postgres import Postgres
 from tests.support.sidecar import Sidecar
 from tests.support.store import Store
@@ -103,6 +104,12 @@ def seconds_of(work, *args):
 def cpu_seconds(sidecar):
     fields = Path(f"/proc/{sidecar.process.pid}/stat").read_text().rpartition(")")[2].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def busy_share(sidecar, seconds):
+    before = cpu_seconds(sidecar)
+    time.sleep(seconds)
+    return (cpu_seconds(sidecar) - before) / seconds
 
 
 def by_rank(bench):
@@ -211,10 +218,9 @@ def finished_runs(bench):
     page = "/v1/runs?sort=health&limit=50&brief=true"
     with bench.serving() as sidecar:
         size = download(sidecar, page)
-        time.sleep(5)
-        before = cpu_seconds(sidecar)
-        time.sleep(30)
-        idle = (cpu_seconds(sidecar) - before) / 30
+        # After a start, the liveness rules look at every recent run once.
+        eventually(lambda: busy_share(sidecar, 5) < 0.1, timeout=60 * bench.scale)
+        idle = busy_share(sidecar, 30)
         took = 1000 * median(seconds_of(download, sidecar, page) for _ in range(9))
         yield f"Idle, with {runs:,} runs that finished within a day", f"{idle:.1%} of a core"
         yield "A page of 50 of them", f"{took:.0f} ms, for {size / 1000:.0f} kB"
