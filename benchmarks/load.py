@@ -8,12 +8,14 @@ import uvloop
 
 from rlvitals import catalog
 
-METRICS = [name for name, metric in catalog.METRICS.items() if not metric.source][:20]
+METRICS = [name for name, metric in catalog.METRICS.items() if not metric.source][:18]
+METRICS += ["seconds/generate", "seconds/update"]
+CONFIG = {f"section{i}": {f"setting{j}": j / 7 for j in range(20)} for i in range(15)}
 _rng = random.Random(0)
 
 
 def values():
-    """Twenty steady metrics, most of which have an alert rule to run."""
+    """Twenty steady metrics, most of which have an alert rule to run. Two are phase times."""
     return {name: 4 + _rng.random() for name in METRICS}
 
 

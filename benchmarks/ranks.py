@@ -17,7 +17,7 @@ from unittest import mock
 
 import uvloop
 
-from benchmarks.load import METRICS, Connection, request, values
+from benchmarks.load import CONFIG, METRICS, Connection, request, values
 from benchmarks.scale import megabytes
 from benchmarks.servers import COUNT, watched_sidecar
 from rlvitals_service.alerts.replies import alerts_of_senders
@@ -32,7 +32,6 @@ FEW_RANKS = 100
 TIMED_PUSHES = 40
 HEALTHY_STEPS = 20
 MOST_CONNECTIONS = 10_000
-CONFIG = {f"section{i}": {f"setting{j}": j / 7 for j in range(20)} for i in range(15)}
 
 
 class Launch:
@@ -55,9 +54,7 @@ class Launch:
         return json.dumps(fields).encode()
 
     def end(self, rank, step, is_faulty=False):
-        """Twenty metrics and two phase times."""
         stats = {name: {"sum": value, "count": COUNT} for name, value in values().items()}
-        stats |= {"seconds/generate": 20 + rank % 7 / 10, "seconds/step": 30.0}
         return self.push(rank, {step: stats | _mask_rate(rank, step, is_faulty)})
 
 

@@ -1,14 +1,11 @@
-"""The sidecar alone: many ranks, a long history, many runs, memory and disk."""
+"""The sidecar alone: a long history, many runs, memory and disk."""
 
-import asyncio
 import re
 import time
 from pathlib import Path
 from statistics import median
 
-import uvloop
-
-from benchmarks.load import METRICS, Connection, flood, values
+from benchmarks.load import METRICS, flood, values
 from benchmarks.servers import COUNT, push, watched_sidecar
 from rlvitals_service.store import compaction
 from tests.support.needs import eventually
@@ -30,32 +27,6 @@ def milliseconds(work, times=21):
 def megabytes(sidecar, field):
     status = Path(f"/proc/{sidecar.process.pid}/status").read_text()
     return int(re.search(rf"{field}:\s+(\d+)", status)[1]) / 1000
-
-
-def many_ranks(folder):
-    """After 20 healthy steps, one rank in eight masks everything."""
-
-    def step_of(step, rank):
-        rejected = COUNT if step == 20 and rank % 8 == 0 else 40 + (rank + step) % 9
-        mask_rate = {"rejection_fraction": {"sum": rejected, "count": COUNT}}
-        return push("wide", [step], rank, RANKS, mask_rate)
-
-    async def train(sidecar):
-        links = [await Connection.open(sidecar.port) for _ in range(RANKS)]
-        for step in range(21):
-            pushes = [step_of(step, rank) for rank in range(RANKS)]
-            began = time.perf_counter()
-            assert all(await asyncio.gather(*map(Connection.send, links, pushes)))
-        return began
-
-    with watched_sidecar(folder) as sidecar:
-        began = uvloop.run(train(sidecar))
-        assert sidecar.points("wide", METRICS[0], **{"from": 20})[0]["state"] == "complete"
-        [alert] = eventually(lambda: sidecar.get("/v1/alerts")["alerts"])
-        seconds = time.perf_counter() - began
-        assert (alert["step"], int(alert["suspects"][0]["rank"]) % 8) == (20, 0)
-        yield "1,024 ranks: closed, alerted on and visible", f"{seconds:.2f} s"
-        yield "1,024 ranks: peak memory", f"{megabytes(sidecar, 'VmHWM'):.0f} MB"
 
 
 def long_history(folder):

@@ -9,7 +9,7 @@ import time
 
 import urllib3
 
-from benchmarks.load import METRICS, request, values
+from benchmarks.load import CONFIG, METRICS, request, values
 from tests.support.alertmanager import Inbox
 from tests.support.needs import eventually, free_port
 from tests.support.sidecar import Sidecar
@@ -19,17 +19,21 @@ OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_OF
 _http = urllib3.PoolManager(retries=False, timeout=120)
 
 
-def push(run, steps, rank=0, world_size=1, stats=None):
+def push(run, steps, rank=0, world_size=1):
+    """With the fields that a reporter sends."""
     records = [
         {
             "seq": step,
             "step": step,
             "last": True,
-            "stats": {k: {"sum": v, "count": COUNT} for k, v in values().items()} | (stats or {}),
+            "stats": {k: {"sum": v, "count": COUNT} for k, v in values().items()},
         }
         for step in steps
     ]
     who = {"run": run, "rank": rank, "world_size": world_size, "started": 1}
+    who |= {"gapless": True, "default_attempt": True, "want_alerts": True}
+    if steps[0] == 0 and rank in (0, world_size - 1):
+        who["config"] = CONFIG
     return request("/v1/push", json.dumps(who | {"records": records}).encode())
 
 
@@ -98,7 +102,9 @@ class _Peer:
 
 def _exposition(labels="", suffix=""):
     pairs = [
-        (f"{k}_{part}", x) for k, v in values().items() for part, x in (("s", v), ("n", COUNT))
+        (f"{k.replace('/', '_')}_{part}", x)
+        for k, v in values().items()
+        for part, x in (("s", v), ("n", COUNT))
     ]
     return "".join(f"{name}{labels} {value}{suffix}\n" for name, value in pairs)
 

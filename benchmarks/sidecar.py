@@ -20,12 +20,12 @@ from tests.support.postgres import Postgres
 
 CONNECTIONS = 16
 SECONDS = 4
-ROUNDS = 3
+ROUNDS = 5
 
 
 def rate(server, records_per_push):
     """Records per second that were accepted and can be read back."""
-    pushes = 1500 if records_per_push == 1 else 120
+    pushes = 2000 if records_per_push == 1 else max(8, 6400 // records_per_push)
     requests = [
         [
             server.request(c, range(n * records_per_push, (n + 1) * records_per_push))
@@ -41,34 +41,54 @@ def rate(server, records_per_push):
     return (readable - warm * records_per_push) / seconds
 
 
-def ingest(args):
+def _by_turns(size, peers, ours, rounds):
+    """The servers take turns, because a shared machine's speed drifts from minute to minute."""
+    rates = defaultdict(list)
+    for _ in range(rounds):
+        for name, server in (peers | ours()).items():
+            rates[name].append(rate(server, size))
+    for name, found in rates.items():
+        spread = f"{median(found):,.0f} records/s ({min(found):,.0f} to {max(found):,.0f})"
+        ratios = {peer: sorted(map(truediv, found, rates[peer])) for peer in peers}
+        compared = [
+            f"{median(each):.2f}× {peer} ({each[0]:.2f} to {each[-1]:.2f})"
+            for peer, each in ratios.items()
+            if name not in peers
+        ]
+        yield f"{size} per push: {name}", ", ".join([spread, *compared])
+
+
+def _one_run():
+    return {"16 ranks of one run": servers.Rlvitals(CONNECTIONS)}
+
+
+def single_pushes(args):
+    return _by_turns(1, {"Pushgateway": servers.Pushgateway()}, _one_run, ROUNDS)
+
+
+def large_pushes(args):
+    size = 64 * args.times
+    return _by_turns(size, {"trackio": servers.Trackio(args.trackio_python)}, _one_run, ROUNDS)
+
+
+def other_ingest(args):
+    """One round each, for the cases that are slower."""
     postgres = Postgres().start()
+
+    def ours():
+        url = postgres.new_database()
+        return {
+            "16 runs of one rank": servers.Rlvitals(1),
+            "16 ranks, on PostgreSQL": servers.Rlvitals(CONNECTIONS, "--database-url", url),
+        }
+
     batch_peers = {
         "VictoriaMetrics": servers.VictoriaMetrics(),
         "trackio": servers.Trackio(args.trackio_python),
     }
     try:
-        for size, peers in ((1, {"Pushgateway": servers.Pushgateway()}), (64, batch_peers)):
-            # By turns, because a shared machine's speed drifts from one minute to the next.
-            rates = defaultdict(list)
-            for _ in range(ROUNDS):
-                ours = {
-                    "16 ranks of one run": servers.Rlvitals(CONNECTIONS),
-                    "16 runs of one rank": servers.Rlvitals(1),
-                    "16 ranks, on PostgreSQL": servers.Rlvitals(
-                        CONNECTIONS, "--database-url", postgres.new_database()
-                    ),
-                }
-                for name, server in (peers | ours).items():
-                    rates[name].append(rate(server, size))
-            for name, found in rates.items():
-                spread = f"{median(found):,.0f} records/s ({min(found):,.0f} to {max(found):,.0f})"
-                ratios = [
-                    f"{median(map(truediv, found, rates[peer])):.2f}× {peer}"
-                    for peer in peers
-                    if name not in peers
-                ]
-                yield f"{size} per push: {name}", ", ".join([spread, *ratios])
+        yield from _by_turns(1, {"Pushgateway": servers.Pushgateway()}, ours, 1)
+        yield from _by_turns(64, batch_peers, ours, 1)
     finally:
         postgres.remove()
 
@@ -107,9 +127,8 @@ def _in_a_folder(part):
     return measure
 
 
-PARTS = {"log_call": log_call, "ingest": ingest} | {
-    part.__name__: _in_a_folder(part)
-    for part in (scale.many_ranks, scale.long_history, scale.many_runs, scale.disk)
+PARTS = {part.__name__: part for part in (log_call, single_pushes, large_pushes, other_ingest)} | {
+    part.__name__: _in_a_folder(part) for part in (scale.long_history, scale.many_runs, scale.disk)
 }
 
 
@@ -117,6 +136,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--trackio-python", default=sys.executable, type=os.path.abspath)
+    parser.add_argument("--times", default=1, type=int, help="multiplies a large push's records")
     args = parser.parse_args()
     print("| Work | Measured |\n|---|---|")
     for part in args.parts or PARTS:
