@@ -1,6 +1,7 @@
 """Comparing the parts of a batch during a change, to see which stand out from the noise. No I/O."""
 
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from statistics import median
@@ -44,8 +45,11 @@ class _Pool(NamedTuple):
     m2: float = 0.0
     samples: float = 0.0
 
-    def plus(self, other: "_Pool", sign: int = 1) -> "_Pool":
-        return _Pool(*(mine + sign * theirs for mine, theirs in zip(self, other, strict=True)))
+    def plus(self, other: "_Pool") -> "_Pool":
+        return _Pool._make(map(operator.add, self, other))
+
+    def minus(self, other: "_Pool") -> "_Pool":
+        return _Pool._make(map(operator.sub, self, other))
 
     @property
     def mean(self) -> float:
@@ -148,7 +152,7 @@ class Comparison:
             rest = self._pool(name for name in self._parts if name not in chosen)
             z_scores = {}
             for name, pool in self._pools.items():
-                others = rest if name in chosen else rest.plus(pool, -1)
+                others = rest if name in chosen else rest.minus(pool)
                 z_score = self._z_score(name, others) if others.weight > 0 else 0.0
                 if caps_tails and z_score > self._threshold:
                     z_score = min(z_score, self._tail_z_score(name, others))

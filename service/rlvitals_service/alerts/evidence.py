@@ -43,7 +43,7 @@ class Moments(NamedTuple):
 def add_up(parts: Iterable[Moments]) -> Moments:
     """Sum each field, so `m2` holds only the scatter within each part."""
     *sums, highest = zip(Moments(), *parts, strict=True)
-    return Moments(*map(sum, sums))._replace(highest=max(highest))
+    return Moments._make([*map(sum, sums), max(highest)])
 
 
 ByStep = dict[int, Moments]

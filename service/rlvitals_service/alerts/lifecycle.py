@@ -54,7 +54,7 @@ class Lifecycle:
             earlier.state, earlier.severity = "firing", alert.severity
             earlier.resolution = earlier.resolved_at = earlier.resolved_step = None
             earlier.recurrences += 1
-            self.incidents.watch(earlier).see(magnitude)
+            self.incidents.watch(earlier).see(magnitude, alert.step)
             self.revise(earlier, alert, said, at_once=True)
             return
         self.raised.append(alert)
@@ -65,7 +65,7 @@ class Lifecycle:
         before = self.incidents.watches.get(alert.role, {}).pop(alert.rule, None)
         watch = self.incidents.watch(alert)
         watch.cut_short = before.cut_short if before else None
-        watch.see(magnitude)
+        watch.see(magnitude, alert.step)
         watch.adopt(said)
         if self._take_over(alert):
             watch.news = "spread"

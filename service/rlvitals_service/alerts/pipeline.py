@@ -198,7 +198,7 @@ class AlertPipeline:
         is_far_milder = 10 * (magnitude or 0.0) < (watch.stated_magnitude or 0.0)
         if change.state is State.PARTIAL and is_far_milder and not is_urgent:
             return None  # The ranks that this step lacks may be the ones in trouble.
-        watch.see(magnitude)
+        watch.see(magnitude, step.number, step.is_amendment)
         return breach if is_urgent or watch.is_due else None
 
     def _mark_last_good(self, tx: Transaction, role: str, rules: list[str], position: int) -> None:

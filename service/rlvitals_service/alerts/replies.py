@@ -32,25 +32,50 @@ _COUNTED_STEP = (
     # A relaunch may have redone the step, before the rules have seen that.
     .where(_changes.c.id <= sa.bindparam("judged"))
 )
+_senders, _streams = schema.senders, schema.streams
+_LAST_HEARD = (
+    sa.select(sa.func.max(_senders.c.heard_at))
+    .join_from(_senders, _streams, _streams.c.id == _senders.c.stream)
+    .where(matching(_streams, "run", "role"), matching(_senders, "attempt"))
+    .where(_senders.c.started + _senders.c.clock_offset <= sa.bindparam("began_by"))
+)
 
 
 class _Dated(NamedTuple):
-    alert: wire.FiringAlert
-    measured_at: float
+    """`measured_at` is by the sidecar's clock. It is None for a liveness alert."""
+
+    shown: wire.FiringAlert
+    alert: Alert
+    measured_at: float | None
 
 
 def alerts_of_senders(tx: Transaction, stream: streams.Stream, now: float) -> AlertsOfSender:
     """For one commit. A healthy run costs it one query, and only if some sender asks."""
+    latest_attempt = oldest_live_attempt(wire.MAX_INTEGER, stream.contents.resumes)
 
     @cache
     def firing() -> list[_Dated]:
         return _firing(tx, stream.run, now)
 
+    @cache
+    def last_heard(role: str, attempt: int, began_by: float) -> float | None:
+        where = {"run": stream.run, "role": role, "attempt": attempt}
+        heard_at: float | None = tx.value(_LAST_HEARD, began_by=began_by, **where)
+        return heard_at
+
+    def is_of(sender: Sender, dated: _Dated) -> bool:
+        alert, at = dated.alert, dated.measured_at
+        if at is None:  # It rests on no step, but on its launch's senders.
+            is_own_attempt = (alert.role, alert.attempt) == (stream.role, sender.attempt)
+            if is_own_attempt and sender.began <= alert.fired_at:
+                return True  # This is one of them, so the others need not be read.
+            at = last_heard(alert.role, alert.attempt, alert.fired_at)
+        return at is not None and at >= sender.began
+
     def alerts_of(sender: Sender) -> list[wire.FiringAlert]:
-        latest_attempt = oldest_live_attempt(wire.MAX_INTEGER, stream.contents.resumes)
         if sender.attempt < latest_attempt or sender.superseded_from is not None:
             return []
-        return [each.alert for each in firing() if each.measured_at >= sender.began]
+        return [each.shown for each in firing() if is_of(sender, each)]
 
     return alerts_of
 
@@ -61,10 +86,11 @@ def _firing(tx: Transaction, run: str, now: float) -> list[_Dated]:
     alerts.sort(key=lambda a: (a.is_muted(now) or is_liveness(a), -SEVERITIES.index(a.severity)))
     found, room = [], wire.MAX_REPLY_ALERT_BYTES
     for alert in alerts:
-        if (measured_at := _measured_at(tx, alert)) is not None:
+        measured_at = None if is_liveness(alert) else _measured_at(tx, alert)
+        if measured_at is not None or is_liveness(alert):
             shown = _to_wire(alert, last_good.checkpoint_of(tx, alert), now)
             if (size := len(msgspec.json.encode(shown))) <= room:
-                found.append(_Dated(shown, measured_at))
+                found.append(_Dated(shown, alert, measured_at))
                 room -= size
     return found
 
@@ -74,9 +100,6 @@ def _measured_at(tx: Transaction, alert: Alert) -> float | None:
     stream = streams.find(tx, alert.run, alert.role)
     if stream is None:
         return None
-    if is_liveness(alert):  # It rests on no step, but on its launch's senders.
-        senders = streams.senders(tx, stream.id, alert.attempt)
-        return max((s.heard_at for s in senders if s.began <= alert.fired_at), default=None)
     step = alert.step if alert.latest_step is None else alert.latest_step
     measured_at = _step_measured_at(tx, stream, alert, step)
     if measured_at is None and alert.rule == MISMATCH.name:  # Rollouts can precede their step.

@@ -1,6 +1,7 @@
 """Reading an alert's evidence from the store."""
 
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
@@ -49,16 +50,22 @@ class SnapshotReader:
         if metric not in self._contents.metrics:
             return {}
         if (key := (metric, by, window)) not in self._seen:
-            tables = series.read(self._tx, window, metric, by)
-            self._seen[key] = {value: _by_step(table) for value, table in tables.items()}
+            self._seen[key] = _by_step(series.read(self._tx, window, metric, by))
         return self._seen[key]
 
 
 @np.errstate(all="ignore")  # Absurd values overflow, and then no part stands out.
-def _by_step(table: Table) -> ByStep:
+def _by_step(tables: dict[str, Table]) -> dict[str, ByStep]:
+    if not tables:
+        return {}
+    table = np.concatenate(list(tables.values()))  # One pass, for there may be one for each rank.
     # Where the sender gave no deviations, that of its maximum is still known.
     highest_deviation = table[:, Column.MAX] - table[:, Column.SUM] / table[:, Column.COUNT]
     table[:, Column.M2] = np.fmax(table[:, Column.M2], highest_deviation**2)
     cells = table[:, _COLUMNS]
     cells[np.isnan(cells)] = 0.0
-    return {int(step): Moments(*moments) for step, *moments in cells.tolist()}
+    rows = iter(cells.tolist())
+    return {
+        value: {int(row[0]): Moments._make(row[1:]) for row in islice(rows, len(own))}
+        for value, own in tables.items()
+    }

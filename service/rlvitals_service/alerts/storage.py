@@ -1,5 +1,7 @@
 """The alerts' rows in the database."""
 
+from functools import lru_cache
+
 import msgspec
 import sqlalchemy as sa
 
@@ -18,6 +20,8 @@ _FIRING_OR_AFTER = sa.select(_alerts.c.id, _alerts.c.run).where(
 )
 _SAVE = Upsert(_alerts)
 _decode = msgspec.msgpack.Decoder(Alert).decode
+# Every commit reads its run's firing alerts, each of which may name thousands of ranks.
+_decode_shared = lru_cache(maxsize=16)(_decode)
 
 
 def load(tx: Transaction, run: str | None = None) -> list[Alert]:
@@ -29,7 +33,8 @@ def firing(tx: Transaction) -> list[Alert]:
 
 
 def firing_of_run(tx: Transaction, run: str) -> list[Alert]:
-    return [_decode(data) for (data,) in tx.rows(_FIRING_OF_RUN, run=run)]
+    """Callers share these alerts, so they must not change them."""
+    return [_decode_shared(data) for (data,) in tx.rows(_FIRING_OF_RUN, run=run)]
 
 
 def firing_or_after(tx: Transaction, alert_id: int) -> list[tuple[int, str]]:

@@ -48,6 +48,7 @@ class Watch(msgspec.Struct):
         worsened_step: Where it last got much worse. Earlier steps say nothing of its cause.
         cause_tries: How often rollouts that came late were diagnosed, since it was last judged.
         held_until: Until then, it waits for its step's rollouts before it notifies.
+        counted_step: The number of the latest step that was counted in `steps`.
     """
 
     attempt: int
@@ -76,10 +77,12 @@ class Watch(msgspec.Struct):
     worsened_step: int = 0
     cause_tries: int = 0
     held_until: float = 0.0
+    counted_step: int = -1
 
-    def see(self, magnitude: float | None) -> None:
-        """Count a step that shows the trouble."""
-        self.steps += 1
+    def see(self, magnitude: float | None, step: int, is_amendment: bool = False) -> None:
+        """Count a step that shows the trouble, but only once, however many ranks come late."""
+        if step > self.counted_step or not is_amendment:
+            self.steps, self.counted_step = self.steps + 1, step
         self.magnitude = magnitude
         self.heard_magnitude = self.heard_magnitude or magnitude
 

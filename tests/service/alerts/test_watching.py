@@ -192,3 +192,20 @@ def test_a_rank_whose_records_come_fifty_steps_late_gets_one_alert(watched, stor
         assert [(a.rule, a.state, a.suspects) for a in alerts] == [
             ("mask_rate", "firing", [{"rank": "1"}])
         ]
+
+
+def test_late_ranks_of_one_step_do_not_count_as_further_steps(watched, monkeypatch):
+    def end(step, ranks):
+        for rank in ranks:
+            mean = 0.05 if step == 30 and rank == 0 else 0.001
+            watched.store.step(step, {"k3": mean}, rank=rank, world_size=12)
+            watched.alerts()
+
+    watched.steps(30, lambda _: {"k3": 0.001}, ranks=12)
+    end(30, range(4))
+    watched.store.wait(121)
+    [alert] = watched.alerts()
+    explained, real = [], SeriesRule.explain
+    monkeypatch.setattr(SeriesRule, "explain", lambda *given: explained.append(1) or real(*given))
+    end(30, range(4, 12))
+    assert (alert.step, explained) == (30, [])
