@@ -51,13 +51,12 @@ class PushEndpoint:
             # Decoded, it may take many times its size, so only one is in that state at a time.
             async with self._large_push_lock:
                 checked = await asyncio.to_thread(parse.parse_push, body)
-                answer = await writer.store(checked)
+                push, answer = await writer.store(checked)
         else:
-            checked = parse.parse_push(body)
-            answer = await writer.store(checked)
-        if checked.push.error:
+            push, answer = await writer.store(body)
+        if push.error:
             self._sidecar.liveness.wake()
-        elif not checked.push.records and not checked.push.closed:
+        elif not push.records and not push.closed:
             # Ask for heartbeats often enough that a few can be lost before any timeout.
             shortest = min(settings.step_timeout, settings.stale_after)
             answer.heartbeat_seconds = min(_MAX_HEARTBEAT_SECONDS, shortest / 4)

@@ -3,6 +3,11 @@
 All of this happens before the push waits for the database, so that it lengthens no commit.
 """
 
+import json
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
 import msgspec
 
 from rlvitals import configs, wire
@@ -61,9 +66,23 @@ def check_push(push: wire.Push) -> CheckedPush:
     labels = {label for each in readings for stat in each.stats.values() for label in stat.by or ()}
     checked = CheckedPush(push, readings, encoded, metrics, labels)
     if push.config is not None or push.tags is not None:
-        checked.config, checked.config_warnings = configs.flatten(push.config, push.tags)
+        checked.config, checked.config_warnings = _flatten(push.config, push.tags)
         push.config, push.tags = checked.config.config or None, checked.config.tags or None
     return checked
+
+
+def _flatten(config: Any, tags: Any) -> tuple[configs.FlatConfig, list[str]]:
+    """That takes milliseconds, and a program may send one config from every rank at every step."""
+    with suppress(RecursionError):
+        if len(text := json.dumps([config, tags])) <= configs.MAX_BYTES:
+            return _flatten_json(text)
+    return configs.flatten(config, tags)
+
+
+@lru_cache(maxsize=8)
+def _flatten_json(text: str) -> tuple[configs.FlatConfig, list[str]]:
+    """Pushes share the result, so nothing may change it."""
+    return configs.flatten(*json.loads(text))
 
 
 def _seq_without_started() -> wire.PushError:

@@ -11,7 +11,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from math import inf
-from typing import NamedTuple
 
 from rlvitals_service.launches import Lineup, Progress
 from rlvitals_service.steps import ALL_SENDERS, Sender, StepRange, counted_senders
@@ -19,16 +18,9 @@ from rlvitals_service.steps import ALL_SENDERS, Sender, StepRange, counted_sende
 _SET_BIT = re.compile("1")
 
 
-class _Position(NamedTuple):
+def _position(sender: Sender) -> tuple[int, int | None, tuple[StepRange, ...]]:
     """All that says whether a sender has passed a step, and whether it lost records there."""
-
-    finished_through: int
-    last_step: int | None
-    gaps: tuple[StepRange, ...]
-
-
-def _position(sender: Sender) -> _Position:
-    return _Position(sender.finished_through, sender.last_step, tuple(sender.gaps or ()))
+    return sender.finished_through, sender.last_step, tuple(sender.gaps or ())
 
 
 def _bits(senders: Iterable[Sender]) -> int:
@@ -91,8 +83,7 @@ class Headcount:
         return self._joint_start.holds_with(pushed)
 
     def update(self, pushed: Sequence[Sender]) -> None:
-        """Take the new states of senders, in order of `number`, that rank as they did before."""
-        started_together = self.started_together(pushed)
+        """Take the new states of senders that need no placing, in order of `number`."""
         is_countable = True
         self._lineup = None
         for sender in pushed:
@@ -101,7 +92,7 @@ class Headcount:
             if is_member:
                 self._leave(self.senders[number])
             self.senders[number : number + 1] = [sender]
-            if is_member or (sender.has_records and started_together):
+            if is_member or (sender.has_records and self.started_together([sender])):
                 self._join(sender)
             elif sender.has_records:
                 is_countable = False
@@ -190,6 +181,5 @@ class Headcount:
 
     def _leave(self, sender: Sender) -> None:
         position = _position(sender)
-        self._positions[position] -= 1
-        if not self._positions[position]:
-            del self._positions[position]
+        if others := self._positions.pop(position) - 1:
+            self._positions[position] = others

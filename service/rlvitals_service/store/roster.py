@@ -6,6 +6,7 @@ A commit may hold pushes from a thousand ranks, so their senders are read and sa
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from math import inf
 from typing import Any
 
 import msgspec
@@ -184,11 +185,13 @@ class Roster:
 
 
 def _file(filed: Filed, sender: Sender) -> None:
+    """Widen the times of the sender's launches to take it in."""
     key, began = (sender.attempt, sender.given_attempt), sender.began
-    _, _, first, last = filed.get(key) or (*key, None, began)
-    if sender.has_records:
-        first = began if first is None else min(first, began)
-    filed[key] = launches.FiledLaunches(*key, first, max(last, began))
+    _, _, first, last = known = filed.get(key) or (*key, None, -inf)
+    if sender.has_records and (first is None or began < first):
+        first = began
+    if first != known[2] or began > last:
+        filed[key] = launches.FiledLaunches(*key, first, max(last, began))
 
 
 def _load(tx: Transaction, stream_id: int, pushes: Sequence[wire.Push]) -> Iterator[RosterEntry]:

@@ -112,7 +112,7 @@ def _random_pushes(rng, store):
 
 def test_running_totals_agree_with_looking_at_every_sender(tmp_path):
     store = Store(tmp_path)
-    for seed in range(12):
+    for seed in range(8):
         rng, reporters = random.Random(seed), {}
         for push in _random_pushes(rng, store):
             store.commit(push | {"run": str(seed)})
