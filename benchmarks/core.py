@@ -7,7 +7,9 @@ import argparse
 import os
 import statistics
 import time
+import tracemalloc
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.metadata import version
 from itertools import accumulate
@@ -119,31 +121,74 @@ def compare(case: str, config: dict, batch: Batch, rounds: int, pack: bool = Fal
 
 
 def peak_megabytes(call: Call) -> float:
-    """The most that torch's allocator holds during the call, with its results and its scratch."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        call()
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()))) / 1e6
+    """The peaks of torch's allocator and of NumPy's, added up, with the results and the scratch."""
+
+    def measure() -> float:
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+            tracemalloc.start()
+            call()
+            in_numpy = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+        events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+        in_torch = max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+        return (in_torch + in_numpy) / 1e6
+
+    with ThreadPoolExecutor(1) as thread:  # A new thread has no scratch memory yet.
+        return thread.submit(measure).result()
+
+
+def compare_with_tenfold(mine: Callable[..., object], largest: Batch) -> None:
+    sequences, length = largest["mask"].shape
+    batches = largest, padded(10 * sequences, length)
+    print("| Calls | Time, at ten times the sequences | Peak extra memory | At ten times |")
+    print("|---|---|---|---|")
+    for name, function, arrange in (
+        ("verl", partial(verl, BY_SEQUENCE), dict),
+        ("rlvitals, padded", mine, dict),
+        ("rlvitals, packed", mine, packed),
+    ):
+        once, tenfold = [partial(function, **arrange(batch)) for batch in batches]
+        ms = race({"once": once, "tenfold": tenfold}, 2)
+        memory = [f"{peak_megabytes(call):.0f} MB" for call in (once, tenfold)]
+        print("|", " | ".join([name, f"{ms['tenfold'] / ms['once']:.1f}×", *memory]), "|")
+
+
+def compare_compiled(mine: Callable[..., object], batches: dict[tuple[int, int], Batch]) -> None:
+    os.environ["RLVITALS_COMPILE"] = "1"
+    start = time.perf_counter()
+    mine(**batches[max(batches)])
+    seconds, graphs = time.perf_counter() - start, counters["stats"]["unique_graphs"]
+    for case, pack in ("`seq_mean_k3`, compiled", False), ("Packed and compiled", True):
+        for size, rounds in list(SIZES.items())[1:]:  # Small batches are never compiled.
+            compare(case, BY_SEQUENCE, batches[size], rounds, pack)
+    for size in (2, 70_001), (300, 777), (9, 12_345), (33, 4097), (512, 512):
+        mine(**padded(*size))
+        mine(**packed(padded(*size)))
+    again = counters["stats"]["unique_graphs"] - graphs
+    print(f"\nCompiling took {seconds:.0f} s; 13 other shapes and layouts added {again} graphs")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--eager-only", action="store_true", help="skip the compiled kernels")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--compiled", action="store_true", help="time the compiled kernels")
+    mode.add_argument("--tenfold", action="store_true", help="try ten times the largest size")
     arguments = parser.parse_args()
     os.environ.pop("RLVITALS_COMPILE", None)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     print(f"verl {version('verl')}, torch {torch.__version__}, one CPU thread\n")
     batches = {size: padded(*size) for size in SIZES}
-    (sequences, length), largest = max(batches.items())
     mine = partial(ours, rv.Correction.from_verl(BY_SEQUENCE))
-
-    # First of all, so that the scratch block which later calls reuse is counted.
-    memory = [peak_megabytes(partial(f, **largest)) for f in (mine, partial(verl, BY_SEQUENCE))]
-    print("Peak extra memory: {:.1f} MB, and verl {:.1f} MB\n".format(*memory))
+    if arguments.tenfold:
+        compare_with_tenfold(mine, batches[max(batches)])
+        return
 
     print("| Case | Size | verl | rlvitals | With `summaries()` | Reads of the inputs |")
     print("|---|---|---|---|---|---|")
+    if arguments.compiled:
+        compare_compiled(mine, batches)
+        return
     for case, config, pack in (
         ("`seq_mean_k3`", BY_SEQUENCE, False),
         ("`token_ratio`", BY_TOKEN, False),
@@ -152,23 +197,6 @@ def main() -> None:
     ):
         for size, rounds in SIZES.items():
             compare(case, config, batches[size], rounds, pack)
-
-    tenfold = padded(10 * sequences, length)
-    ms = race({"once": partial(mine, **largest), "tenfold": partial(mine, **tenfold)}, 3)
-    notes = [f"Ten times the sequences take {ms['tenfold'] / ms['once']:.1f} times as long"]
-
-    if not arguments.eager_only:
-        os.environ["RLVITALS_COMPILE"] = "1"
-        start = time.perf_counter()
-        mine(**largest)
-        seconds, graphs = time.perf_counter() - start, counters["stats"]["unique_graphs"]
-        for size, rounds in SIZES.items():
-            compare("`seq_mean_k3`, compiled", BY_SEQUENCE, batches[size], rounds)
-        for size in ((1, 70_001), (3, 777), (5, 12_345), (33, 4097), (64, 64)):
-            mine(**padded(*size))
-        again = counters["stats"]["unique_graphs"] - graphs
-        notes.append(f"Compiling took {seconds:.0f} s; seven other shapes added {again} graphs")
-    print("", *notes, sep="\n")
 
 
 if __name__ == "__main__":

@@ -189,9 +189,9 @@ def _assert_offsets(grid: Grid) -> None:
     Statistics check theirs when they are read. A loss is never read, and would silently leave out
     the tokens that its offsets miss.
     """
-    if not grid.offsets or (grid.offsets[0].is_cpu and not torch.compiler.is_compiling()):
+    if not grid.unchecked_offsets:
         return
-    first, *others = grid.offsets
+    first, *others = grid.unchecked_offsets
     conditions = [first[:1] == 0, first[-1:] == grid.tokens, first[1:] >= first[:-1]]
     torch._assert_async(
         torch.cat(conditions + [first == other for other in others]).all(),

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlvitals as rv
-from rlvitals.tensors.engine import grid, reduction
 from tests.core.tensors import reference
+from tests.core.tensors.limits import use_small_limits
 from tests.core.tensors.reference import LAYOUTS, arrange, assert_summarises, options
 from tests.support.needs import shared_json
 
@@ -93,12 +93,8 @@ def test_every_field_of_every_metric(
     sequences = [make_sequence(rng, length, dtype) for length in lengths]
     edges = [0, *sorted(cut for cut in cuts if cut < len(lengths)), len(lengths)]
     with pytest.MonkeyPatch.context() as patch:
-        if small_limits:  # Reach the code for large batches.
-            patch.setattr(reduction, "CPU_CHUNK", 40)
-            patch.setattr(reduction, "DEVICE_CHUNK", 40)
-            patch.setattr(grid, "MAX_WIDTH", 20)
-            patch.setattr(grid, "COPY_FROM", 64 * (seed % 2))
-            patch.setattr(grid, "SKIP_PADDING_FROM", 0)
+        if small_limits:
+            use_small_limits(patch, seed)
         summaries = sum(
             all_stats(sequences[start:end], layout, dtype, mask_dtype, per_sequence, device)
             for start, end in pairwise(edges)

@@ -16,8 +16,8 @@ import rlvitals as rv
 from rlvitals.corrections.criteria import CRITERIA
 from rlvitals.histogram import HIGHEST_BIN, LOWEST_BIN, bin_start
 from rlvitals.stats import read
-from rlvitals.tensors.engine import grid, reduction
 from tests.core.tensors import reference
+from tests.core.tensors.limits import use_small_limits
 from tests.core.tensors.reference import LAYOUTS, NAN, arrange, assert_summarises, clamped, options
 
 INF = math.inf
@@ -218,12 +218,8 @@ def test_any_correction(
     device, layout, seed, lengths, names, weights, dtype, mask_dtype, cuts, small_limits
 ):
     with pytest.MonkeyPatch.context() as patch:
-        if small_limits:  # Reach the code for large batches.
-            patch.setattr(reduction, "CPU_CHUNK", 40)
-            patch.setattr(reduction, "DEVICE_CHUNK", 40)
-            patch.setattr(grid, "MAX_WIDTH", 20)
-            patch.setattr(grid, "COPY_FROM", 64 * (seed % 2))
-            patch.setattr(grid, "SKIP_PADDING_FROM", 0)
+        if small_limits:
+            use_small_limits(patch, seed)
         check(device, layout, seed, lengths, names, weights, dtype, mask_dtype, cuts)
 
 

@@ -37,8 +37,10 @@ def test_a_misfit_names_the_cure(logp, mask, cu_seqlens, cure):
 @pytest.mark.parametrize("offsets", [[0, 2, 5], [0, 400, 6], [-50, -90, 6], [3, 3, 10**9]])
 def test_bad_offsets_on_a_device_index_nothing_out_of_range_and_fail_the_read(monkeypatch, offsets):
     with monkeypatch.context() as patch:  # Offsets on a device can't be checked in the call.
-        patch.setattr("rlvitals.tensors.engine.grid.check_offsets", lambda *_: None)
+        patch.setattr("rlvitals.tensors.engine.grid._is_readable", lambda _: False)
         stats = rv.policy_stats(FLAT, FLAT, FLAT, advantages=[1, 2], cu_seqlens=offsets)
+        rule = rv.Correction(rv.Weights("sequence", 2), [rv.Reject("seq_mean_k3", 1)])
+        stats += rv.correct(FLAT, FLAT, FLAT, rule, cu_seqlens=offsets).stats
     with pytest.raises(ValueError, match="cumulative lengths"):
         stats.summaries()
 

@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from rlvitals.tensors.engine.rows import Indices
 from rlvitals.tensors.engine.segments import segment_sums
 
-Span = tuple[int, int]
-"""Where a sequence begins and ends in a flattened tensor."""
+SLICE_FROM = 256
+"""The mean length from which a CPU copies sequences faster one by one than through flags."""
 
 
 class Blocks(Protocol):
@@ -86,59 +88,72 @@ class HostBlocks:
     """Copies each sequence to the start of a row. On a CPU that beats an index for each token.
 
     It works in NumPy, which slices several times as fast as torch does.
+
+    Args:
+        starts: Where each sequence begins among the `tokens` of a flattened argument.
     """
 
-    def __init__(self, spans: Sequence[Span], tokens: int) -> None:
-        width = _block_width(sum([end - begin for begin, end in spans]), len(spans))
-        self._spans, self._tokens = spans, tokens
-        self._places: list[Span] = []
-        self._first_rows: list[int] = []
-        row_sequence: list[int] = []
-        for sequence, (begin, end) in enumerate(spans):
-            row = len(row_sequence)
-            self._first_rows.append(row)
-            self._places.append((row * width, row * width + end - begin))
-            row_sequence += [sequence] * max(1, math.ceil((end - begin) / width))
-        self.row_sequence = torch.from_numpy(np.array(row_sequence, np.int64))
-        self._shape = len(row_sequence), width
+    def __init__(self, starts: Indices, lengths: Indices, tokens: int) -> None:
+        sequences, total = len(lengths), int(lengths.sum())
+        width = _block_width(total, sequences)
+        rows = np.maximum(1, (lengths + (width - 1)) // width)
+        self.row_sequence = torch.from_numpy(np.arange(sequences).repeat(rows))
+        self._first_rows = rows.cumsum() - rows
+        self._tokens, self._shape = tokens, (self.row_sequence.shape[0], width)
+        places = self._first_rows * width
+        if total >= SLICE_FROM * sequences:
+            self._in_data, self._in_rows = _slices(starts, lengths), _slices(places, lengths)
+        else:
+            self._in_data = [_flags(starts, lengths, tokens)]
+            self._in_rows = [_flags(places, lengths, math.prod(self._shape))]
 
     def cut(self, data: Tensor) -> Tensor:
-        return _rearranged(data, self._spans, self._places, self._shape)
+        return _rearranged(data, self._in_data, self._in_rows, self._shape)
 
     cut_mask = cut
 
     def join(self, rows: Tensor) -> Tensor:
-        return _rearranged(rows, self._places, self._spans, (self._tokens,))
+        return _rearranged(rows, self._in_rows, self._in_data, (self._tokens,))
 
     def sequence_sums(self, rows: Tensor) -> Tensor:
         with np.errstate(over="ignore", invalid="ignore"):
             return torch.from_numpy(np.add.reduceat(rows.numpy(), self._first_rows))
 
 
-def counted_spans(mask: Tensor) -> list[Span]:
-    """For each row of a padded mask on the host, a span that holds all of its counted tokens."""
+def counted_spans(mask: Tensor) -> tuple[Indices, Indices]:
+    """For each row of a padded mask on the host, the start and length of what is not padding.
+
+    Starts are positions in the flattened mask. Up to 7 tokens of padding remain on either side.
+    """
     rows, width = mask.shape
     octets = np.packbits(mask.bool().numpy(), axis=1) != 0  # Eight times fewer to search.
     begins = 8 * octets.argmax(1)
     ends = np.minimum(8 * (octets.shape[1] - octets[:, ::-1].argmax(1)), width) * octets.any(1)
-    starts = np.arange(rows) * width
-    return list(zip((starts + begins).tolist(), (starts + ends).tolist(), strict=True))
+    return np.arange(rows) * width + begins, ends - begins
+
+
+def _slices(starts: Indices, lengths: Indices) -> list[Any]:
+    return list(map(slice, starts.tolist(), (starts + lengths).tolist()))
+
+
+def _flags(starts: Indices, lengths: Indices, size: int) -> NDArray[np.bool_]:
+    """`size` flags, which are true within the sequences."""
+    edges = np.empty(2 * len(starts) + 2, np.intp)
+    edges[0], edges[1:-1:2], edges[2::2], edges[-1] = 0, starts, starts + lengths, size
+    return (np.arange(len(edges) - 1) % 2 == 1).repeat(edges[1:] - edges[:-1])
 
 
 def _rearranged(
-    data: Tensor, sources: Sequence[Span], targets: Sequence[Span], shape: tuple[int, ...]
+    data: Tensor, sources: Sequence[Any], targets: Sequence[Any], shape: tuple[int, ...]
 ) -> Tensor:
-    """A new tensor with each of `sources` copied to its target, and zeros between the targets."""
+    """A tensor of zeros, into which each flat index of `sources` is copied to that of `targets`."""
     if data.dtype == torch.bfloat16:  # NumPy lacks it.
         return _rearranged(data.view(torch.int16), sources, targets, shape).view(data.dtype)
     source = data.numpy().reshape(-1)
-    result = np.empty(shape, source.dtype)
-    target, done = result.reshape(-1), 0
-    for (begin, end), (start, stop) in zip(sources, targets, strict=True):
-        target[done:start] = 0
-        target[start:stop] = source[begin:end]
-        done = stop
-    target[done:] = 0
+    result = np.zeros(shape, source.dtype)
+    target = result.reshape(-1)
+    for old, new in zip(sources, targets, strict=True):
+        target[new] = source[old]
     return torch.from_numpy(result)
 
 

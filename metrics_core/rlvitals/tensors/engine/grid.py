@@ -7,7 +7,6 @@ A padded batch is such a grid already. The other layouts are a run of tokens wit
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -23,11 +22,10 @@ from rlvitals.tensors.engine.segments import segment_maxima
 
 MAX_WIDTH = 2**17
 """Longer padded rows are cut too, so that they fit a cache and float32 counts them."""
-COPY_FROM = 64
-"""The mean length from which a CPU copies sequences one by one faster than it indexes tokens."""
 SKIP_PADDING_FROM = 2**18
-"""A CPU pays for every token, so from this size on it looks for padding that it can leave out."""
-_MAX_FILL = 0.7
+SKIP_PADDING_WIDTH = 2**11
+"""A CPU pays for every token, so from this size and this width on it leaves the padding out."""
+_MAX_FILL = 2 / 3
 """In a fuller batch, copying the sequences costs more than their padding does."""
 
 
@@ -41,7 +39,8 @@ class Grid:
         sequences: How many there are, counting those without tokens.
         counted: `[rows, width]`, non-zero where a token counts. It may be the caller's own mask.
         row_sequence: `[rows]`, each row's sequence, ascending. None when row `i` is sequence `i`.
-        offsets: Private copies of every set of offsets that was given, for `check_offsets`.
+        unchecked_offsets: Private copies of the offsets that could not be checked without waiting,
+            led by the first argument's, for `check_offsets`. Empty if all were checked.
     """
 
     def __init__(
@@ -54,7 +53,7 @@ class Grid:
         self._first = first
         self.device = first.data.device
         self.tokens = first.data.numel()
-        self.offsets: list[Tensor] = []
+        self.unchecked_offsets: list[Tensor] = []
         shape = first.data.shape
         if len(shape) not in (1, 2):
             raise ValueError(
@@ -67,9 +66,8 @@ class Grid:
         self._ragged = self._given_offsets is not None
         if self._given_offsets is not None:
             self.sequences = self._given_offsets.shape[0] - 1
-            self._keep_offsets(
-                self._given_offsets, "cu_seqlens" if first.offsets is None else first.name
-            )
+            name = "cu_seqlens" if first.offsets is None else first.name
+            self._check_offsets(self._given_offsets, name)
         else:
             self.sequences = shape[0] if len(shape) == 2 else 1
 
@@ -130,7 +128,7 @@ class Grid:
         if value.offsets is not None and not self._ragged:
             value = Unpacked(value.name, value.data.reshape(self._first.data.shape))
         if value.offsets is not None and value.offsets is not self._given_offsets:
-            self._keep_offsets(value.offsets, value.name)
+            self._check_offsets(value.offsets, value.name)
         return self.to_device(value.data)
 
     def _to_rows(self, data: Tensor) -> Tensor:
@@ -201,35 +199,38 @@ class Grid:
             f"{_describe(self._first)}. Give both the same layout and shape. {hint}"
         )
 
-    def _keep_offsets(self, offsets: Tensor, name: str) -> None:
+    def _check_offsets(self, offsets: Tensor, name: str) -> None:
         """Check offsets now if that costs no wait. The host checks the others on reading."""
         if offsets.shape[0] != self.sequences + 1:
             raise ValueError(
                 f"{name} has {offsets.shape[0] - 1} sequences but {self._first.name} has "
                 f"{self.sequences}. Pass the same sequences in every argument."
             )
-        if offsets.is_cpu and not torch.compiler.is_compiling():
-            known = [each.numpy() for each in self.offsets[:1] if each.is_cpu]
-            check_offsets([*known, offsets.numpy()], self.tokens, name)
-        self.offsets.append(self.to_device(offsets).to(torch.int64, copy=True))
+        first = self._given_offsets
+        both = [offsets] if first is None or first is offsets else [first, offsets]
+        if all(_is_readable(each) for each in both):
+            check_offsets([each.numpy() for each in both], self.tokens, name)
+        else:
+            new = both[-1:] if self.unchecked_offsets else both
+            self.unchecked_offsets += [self.to_device(e).to(torch.int64, copy=True) for e in new]
 
     def _choose_blocks(self, mask_to_follow: Tensor | None) -> Blocks | None:
         """How to cut the tokens into rows, or None if the sequences are fit to be the rows."""
-        copies = _is_readable(self._first.data) and self.tokens >= COPY_FROM * self.sequences
-        width = self._first.data.shape[-1]
-        if self.offsets:
-            offsets = self.offsets[0]
-        else:
-            if copies and mask_to_follow is not None and self.tokens >= SKIP_PADDING_FROM:
-                spans = counted_spans(mask_to_follow.reshape(-1, width))
-                if sum([end - begin for begin, end in spans]) <= _MAX_FILL * self.tokens:
-                    return HostBlocks(spans, self.tokens)
+        is_on_host, width = _is_readable(self._first.data), self._first.data.shape[-1]
+        offsets = self.unchecked_offsets[0] if self.unchecked_offsets else self._given_offsets
+        if offsets is None:
+            is_large = self.tokens >= SKIP_PADDING_FROM and width >= SKIP_PADDING_WIDTH
+            if is_on_host and is_large and mask_to_follow is not None:
+                starts, lengths = counted_spans(mask_to_follow.reshape(-1, width))
+                if lengths.sum() <= _MAX_FILL * self.tokens:
+                    return HostBlocks(starts, lengths, self.tokens)
             if width <= MAX_WIDTH:
                 return None
             offsets = torch.arange(self.sequences + 1, device=self.device) * width
-        if copies:
-            return HostBlocks(list(pairwise(offsets.numpy().tolist())), self.tokens)
-        return DeviceBlocks(offsets, self.tokens)
+        if is_on_host and not self.unchecked_offsets:
+            edges = offsets.numpy().astype(np.intp)
+            return HostBlocks(edges[:-1], edges[1:] - edges[:-1], self.tokens)
+        return DeviceBlocks(self.to_device(offsets).long().contiguous(), self.tokens)
 
 
 def check_offsets(offsets: Sequence[NDArray[Any]], tokens: int, name: str) -> None:

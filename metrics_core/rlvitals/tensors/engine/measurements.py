@@ -69,7 +69,7 @@ class KernelStats(TensorMeasurement):
     def __init__(
         self, kernel: Kernel, grid: Grid, outputs: Tensor, extras: Mapping[str, Tensor]
     ) -> None:
-        result = DeviceResult(outputs, grid.row_sequence, *extras.values(), *grid.offsets)
+        result = DeviceResult(outputs, grid.row_sequence, *extras.values(), *grid.unchecked_offsets)
         super().__init__(kernel.name, grid.sequences, result)
         self.kernel, self._tokens, self._names = kernel, grid.tokens, tuple(extras)
         self._dtype, self._is_cut = outputs.dtype, grid.row_sequence is not None

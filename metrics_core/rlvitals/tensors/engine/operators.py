@@ -92,7 +92,10 @@ def log_ratio(slots: Slots, mask: Tensor, logp: Tensor, other: Tensor) -> Planes
         raw = torch.addcdiv(logp, other, mask, value=-1, out=slots["valid"])
     unclamped, valid = finite(raw, slots["unclamped"], slots["valid"])
     x = torch.clamp(unclamped, -LOG_RATIO_LIMIT, LOG_RATIO_LIMIT, out=slots["x"])
-    ratio = torch.exp(x, out=slots["ratio"])
+    if x.is_cpu:  # There `exp2` takes as little as half as long. On CUDA it would need NVRTC.
+        ratio = torch.mul(x, operand(math.log2(math.e), x), out=slots["ratio"]).exp2_()
+    else:
+        ratio = torch.exp(x, out=slots["ratio"])
     k2 = torch.addcmul(constant(0.0, x), x, x, value=0.5, out=slots["k2"])
     k3 = _k3(slots, x, ratio, k2)
     return {"valid": valid, "unclamped": unclamped, "x": x, "ratio": ratio, "k2": k2, "k3": k3}

@@ -48,7 +48,9 @@ class ShardGroup:
         """
         statistics = [statistic for statistic, _ in layout.outputs]
         is_sum, is_min = grid.to_device(
-            torch.tensor([[each == kind for each in statistics] for kind in ("sum", "min")])
+            torch.tensor(
+                [[each == kind for each in statistics] for kind in ("sum", "min")], device="cpu"
+            )
         )
         # A minimum travels negated, as a maximum. NaN stands for a row without tokens.
         rows = outputs[..., 0].T
