@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from statistics import mean
 from types import SimpleNamespace
@@ -14,39 +13,22 @@ from types import SimpleNamespace
 import pytest
 
 from rlvitals.catalog import HEADLINE
-from rlvitals_service.demo.scenario import FAULT_STEPS, FAULTS, STEPS, FaultName
+from rlvitals_service.demo.scenario import FAULT_STEPS, STEPS
+from tests.support.demo import (
+    WHOLE_RUN,
+    as_fired,
+    demo,
+    first_and_last,
+    of_the_model,
+    replayed_alerts,
+)
 from tests.support.needs import PATIENCE, eventually, free_port
 from tests.support.sidecar import Sidecar
 
 TOKEN = "demo-token"
-WHOLE_RUN = 5 * PATIENCE
 BEFORE = slice(0, FAULT_STEPS.start)
 DURING = slice(FAULT_STEPS.start, FAULT_STEPS.stop)
 AFTER = slice(FAULT_STEPS.stop, STEPS)
-
-
-@contextmanager
-def demo(folder, *flags, port=None, token=""):
-    """Start the demo in a process group of its own, which its children share."""
-    if "--url" not in flags:
-        flags = [*flags, "--port", str(port or free_port()), "--data-dir", str(folder / "data")]
-    log = folder / "demo.log"
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "rlvitals_service", "demo", *flags],
-            stdout=output,
-            stderr=output,
-            env=os.environ | ({"RLVITALS_TOKEN": token} if token else {}),
-            start_new_session=True,
-        )
-    try:
-        yield process, log.read_text
-        with pytest.raises(ProcessLookupError):  # The demo left no process behind.
-            os.killpg(process.pid, 0)
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 @pytest.fixture(scope="module")
@@ -70,20 +52,6 @@ def means(finished, metric, by=None):
         return [point["mean"] for point in finished.sidecar.points(finished.run, metric)]
     series = finished.sidecar.get("/v1/series", run=finished.run, metric=metric, by=by)["series"]
     return {each["labels"][by]: [point["mean"] for point in each["points"]] for each in series}
-
-
-def as_fired(alert):
-    return alert["initial"]["message"]
-
-
-def of_the_model(alerts):
-    """A busy machine really does slow the steps down."""
-    return [alert for alert in alerts if alert["rule"] != "slow_step"]
-
-
-def first_and_last(alerts):
-    """What each alert showed when it fired, and what it shows now."""
-    return [report for alert in alerts for report in (alert["initial"], alert)]
 
 
 def test_a_whole_run_shows_learning_the_fault_and_its_alert(finished):
@@ -180,61 +148,6 @@ def sidecar(tmp_path):
         yield server.start()
     finally:
         server.stop()
-
-
-def replayed_alerts(sidecar):
-    """Unlike the live alerts, these can't lag behind the steps."""
-    replay = sidecar.request("POST", "/v1/backtest", json={"run": "demo"}).json()
-    return of_the_model(replay["alerts"])
-
-
-def alerts_of(fault, folder, sidecar, until):
-    """Train as far as the step `until`, which saves the time of the rest, and give the alerts."""
-    with demo(folder, "--exit", "--url", sidecar.url, "--fault", fault) as (process, output):
-
-        def far_enough():
-            assert process.poll() is None, output()
-            return f"step {until:3}" in output() and "Alert (" in output()
-
-        eventually(far_enough, timeout=WHOLE_RUN)
-        # How much further it has trained meanwhile depends on the machine.
-        alerts = [alert for alert in replayed_alerts(sidecar) if alert["step"] <= until]
-        alerts.sort(key=lambda alert: alert["id"])
-        process.terminate()
-        process.wait(PATIENCE)
-    start = FAULTS[FaultName(fault)].steps.start
-    assert start <= alerts[0]["step"] < start + 3, output()
-    # Whether the cause was known at once depends on when the rollouts arrived.
-    assert as_fired(alerts[0]).partition(". ")[0] in output()
-    return alerts
-
-
-def test_a_wrong_temperature_is_everywhere_and_blamed_on_the_samplers(tmp_path, sidecar):
-    alerts = alerts_of("temperature", tmp_path, sidecar, until=60)
-    lead = alerts[0]
-    assert (lead["rule"], lead["suspects"]) == ("mask_rate", [])
-    assert "The rise is everywhere" in lead["message"]
-    assert lead["cause"] == "temperature"
-    # With few tokens left the updates are noisy, but not by the learning rate's fault.
-    assert not [each for each in alerts if "lower the learning rate" in as_fired(each)]
-
-
-def test_a_failing_judge_is_named_by_its_task_and_is_no_fall_in_reward(tmp_path, sidecar):
-    (alert,) = alerts_of("environment", tmp_path, sidecar, until=FAULT_STEPS.stop)
-    assert alert["rule"] == "invalid_rollouts"
-    for report in first_and_last([alert]):
-        assert report["suspects"] == [{"task": "long"}]
-        assert "task=long" in report["message"]
-
-
-def test_too_high_a_learning_rate_is_told_to_come_down(tmp_path, sidecar):
-    alerts = alerts_of("learning-rate", tmp_path, sidecar, until=60)
-    assert (alerts[0]["rule"], alerts[0]["leads"]) == ("approxkl", True)
-    for report in first_and_last(alerts[:1]):
-        assert report["suspects"] == []
-        assert report["message"].endswith(
-            "lr is 10 times its usual level: lower the learning rate."
-        )
 
 
 @pytest.fixture
