@@ -1,6 +1,6 @@
 """The checks that a push can pass or fail by itself, and the form in which the store takes it.
 
-All of this happens before the push waits for the database, so that it lengthens no commit.
+All of this happens before the push's transaction begins, so that it holds no lock.
 """
 
 import json

@@ -11,13 +11,13 @@ The terms used here:
 
 A push takes this path, and all but the first module work inside one transaction:
 
-    writer      batches the pushes that arrive together
+    writer      parses and batches the pushes that arrive together
     ingest      finds the sender in the `roster`, and drops repeated records
     admission   drops the names and slices that pass a limit
     rollbacks   gives a process that went back to earlier steps a new sender
     checkpoints keeps the checkpoints that the push names
     configs     keeps its config and tags
-    closing     closes, amends and supersedes steps
+    closing     closes, amends and supersedes steps, by the `headcount` of their ranks
     log_writer  pools each closed step, and updates the `log` and the `totals`
 
 Background workers do the rest, each in short transactions:

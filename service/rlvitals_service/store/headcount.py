@@ -70,6 +70,7 @@ class Headcount:
 
     def __init__(self, senders: list[Sender]) -> None:
         self.senders = senders
+        self._lineup: Lineup | None = None  # Made when it is needed, after any change.
         self._count_afresh()
 
     @property
@@ -143,8 +144,7 @@ class Headcount:
         return step >= self._settled_from and bool(reporters & self._members)
 
     def _count_afresh(self) -> None:
-        self._lineup: Lineup | None = Lineup(self.senders)
-        self.has_relaunch = self._lineup.has_relaunch
+        self.has_relaunch = self.lineup.has_relaunch
         self.last_resume = -1
         if self.has_relaunch:
             self.last_resume = max(sender.resume_step or 0 for sender in self.senders)

@@ -3,6 +3,9 @@
 `closing` adds an entry whenever a step closes, is amended or stops counting. Alerts and exporters
 are its *followers*: each reads it in order, from its own stored position. An entry holds the step's
 values as they were then, so a follower that is catching up sees what a live one would have seen.
+
+There is one exception, so that a thousand late ranks do not leave a thousand copies of their step.
+An entry that only added late records is deleted when the step is next amended.
 """
 
 from collections.abc import Iterable, Iterator

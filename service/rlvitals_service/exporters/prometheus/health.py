@@ -40,7 +40,7 @@ class HealthCollector(Collector):
         for name, text, value in (
             ("pushes", "Pushes stored, with heartbeats.", writer.pushes),
             ("records", "Records stored, without repeats.", writer.records),
-            ("refusals", "Well-formed pushes that were not stored.", writer.refusals),
+            ("refusals", "Pushes that were not stored, unless found malformed.", writer.refusals),
             ("commits", "Tries to commit a batch of pushes.", writer.commits),
             ("commit_seconds", "The time that those tries took.", writer.commit_seconds),
         ):
