@@ -16,6 +16,7 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import accumulate
 from math import copysign
 from typing import Any
 
@@ -37,19 +38,21 @@ _Slices = dict[str, dict[str, Summary]]
 
 
 class _Sections(msgspec.Struct, array_like=True, gc=False):
-    """Decoding this copies none of the sections. A metric's *position* is its place in `names`.
+    """Decoding this copies only the `names`. A metric's *position* is its place among them.
 
     Attributes:
         names: The list of metrics, compressed.
         groups: Lists of `_GROUP_SIZE` summaries without their slices, in the order of `names`.
+        group_bounds: Where each of those lists starts in `groups`, and where the last one ends.
         checksums: The CRC-32 of each group. zlib checks the other sections itself.
         slices: Compressed maps from a position to that metric's slices.
         slice_starts: The first position in each of those maps.
         detail: The histograms and worst sequences, compressed. It is empty if there are none.
     """
 
-    names: memoryview
-    groups: list[memoryview]
+    names: bytes
+    groups: memoryview
+    group_bounds: list[int]
     checksums: list[int]
     slices: list[memoryview]
     slice_starts: list[int]
@@ -95,7 +98,8 @@ def encode(readings: Readings) -> bytes:
     names = _encode(list(readings.stats))
     sections = (
         (_compress_cached if len(names) <= _MAX_CACHED_NAME_BYTES else _compress)(names),
-        groups,
+        b"".join(groups),
+        list(accumulate(map(len, groups), initial=0)),
         [zlib.crc32(group) for group in groups],
         [_compress(_encode(group)) for group in slices],
         [min(group) for group in slices],
@@ -138,7 +142,7 @@ def decode_metric(data: bytes, metric: str, with_slices: bool) -> Summary | None
             return None
         return _decode_summary(raw) if with_slices else _without_slices(_decode_summary(raw))
     sections = _sections(data)
-    if (position := _positions(bytes(sections.names)).get(metric)) is None:
+    if (position := _positions(sections.names).get(metric)) is None:
         return None
     group, place = divmod(position, _GROUP_SIZE)
     summary = _restored(_group(sections, group)[place])
@@ -221,7 +225,7 @@ def _sections(data: bytes) -> _Sections:
 
 
 def _group(sections: _Sections, number: int) -> list[Summary | float]:
-    group = sections.groups[number]
+    group = sections.groups[sections.group_bounds[number] : sections.group_bounds[number + 1]]
     if zlib.crc32(group) != sections.checksums[number]:
         raise msgspec.DecodeError("a record's values do not match their checksum")
     summaries: list[Summary | float] = _decode_group(group)
@@ -229,8 +233,8 @@ def _group(sections: _Sections, number: int) -> list[Summary | float]:
 
 
 def _unsliced_stats(sections: _Sections) -> dict[str, Summary]:
-    short = [each for number in range(len(sections.groups)) for each in _group(sections, number)]
-    return dict(zip(_positions(bytes(sections.names)), map(_restored, short), strict=True))
+    short = [each for number in range(len(sections.checksums)) for each in _group(sections, number)]
+    return dict(zip(_positions(sections.names), map(_restored, short), strict=True))
 
 
 def _with_slices(sections: _Sections, stats: dict[str, Summary]) -> Iterator[tuple[str, Summary]]:
