@@ -213,6 +213,7 @@ def report_threads(url, folder, scale, steps):
 
 def report_loop(url, folder, scale, steps):
     print("A step of 1 s in Python, with statistics and rollouts of each micro-batch:")
+    print(f"  Slowdowns need an idle machine. The load average is {os.getloadavg()[0]:.1f}.")
     few, usual, many = (max(1, round(count * scale)) for count in (2, 8, 32))
     cases = (few, 8), (usual, 8), (usual, 100), (many, 8)
     cpu = {case: measure_loop(url, folder, *case, steps) for case in cases}
