@@ -36,10 +36,11 @@ Batch = dict[str, torch.Tensor]
 Call = Callable[[], object]
 
 
-def padded(sequences: int, length: int) -> Batch:
-    """As verl holds it, with an advantage per token. Responses fill 25-100% of the length."""
+def padded(sequences: int, length: int, longest: int | None = None) -> Batch:
+    """As verl holds it, with an advantage per token. Responses have 25-100% of `longest` tokens."""
+    longest = longest or length
     old = -3 * torch.rand(sequences, length)
-    lengths = torch.randint(length // 4, length + 1, (sequences, 1))
+    lengths = torch.randint(longest // 4, longest + 1, (sequences, 1))
     return {
         "new": old + 0.1 * torch.randn_like(old),
         "old": old,
@@ -197,6 +198,9 @@ def main() -> None:
     ):
         for size, rounds in SIZES.items():
             compare(case, config, batches[size], rounds, pack)
+    size = sequences, length = max(SIZES)
+    sparse = padded(sequences, length, longest=length // 2)
+    compare("`seq_mean_k3`, half as long", BY_SEQUENCE, sparse, SIZES[size])
 
 
 if __name__ == "__main__":

@@ -25,8 +25,8 @@ MAX_WIDTH = 2**17
 SKIP_PADDING_FROM = 2**18
 SKIP_PADDING_WIDTH = 2**11
 """A CPU pays for every token, so from this size and this width on it leaves the padding out."""
-_MAX_FILL = 2 / 3
-"""In a fuller batch, copying the sequences costs more than their padding does."""
+_MAX_FILL = 0.5
+"""In a fuller batch, a copy of the sequences saves too little time for the memory that it takes."""
 
 
 class Grid:
