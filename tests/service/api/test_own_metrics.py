@@ -4,6 +4,7 @@ import asyncio
 import time
 
 import pytest
+from prometheus_client import generate_latest
 
 from rlvitals_service import settings
 from rlvitals_service.api.health import registry
@@ -33,8 +34,8 @@ def test_alert_lag_lasts_until_the_rules_have_judged_a_step(tmp_path, monkeypatc
     sidecar = Sidecar(settings.load(data_dir=tmp_path))  # Its workers are not started.
 
     def lag():
-        [family] = [each for each in registry(sidecar).collect() if "lag" in each.name]
-        return family.samples[0].value
+        text = b"".join(registry(sidecar).text(generate_latest)).decode()
+        return samples(text)["rlvitals_sidecar_alert_lag_seconds"]
 
     now = time.time()
     monkeypatch.setattr(time, "time", lambda: now)
