@@ -190,7 +190,7 @@ def test_the_last_of_the_disk_is_left_to_statistics(store, monkeypatch):
 
 @on_sqlite
 def test_an_upload_that_finds_the_disk_full_does_not_stop_pushes(store):
-    with closing(store.database.engine.raw_connection()) as connection:
+    with closing(store.database._write_engine.raw_connection()) as connection:
         (pages,) = connection.execute("PRAGMA page_count").fetchone()
         connection.execute(f"PRAGMA max_page_count={pages + 5}")
     with pytest.raises(DiskFullError):
