@@ -239,7 +239,7 @@ class Pipeline:
         self._close()
 
     def _wait_for_requests(self) -> list[list[_Positions] | None]:
-        """Wait for one, or until the oldest call has lingered. Each pass has a fixed cost."""
+        """Wait for a request, or until the oldest queued call has waited `LINGER_SECONDS`."""
         requests: list[list[_Positions] | None] = []
         timeout = LINGER_SECONDS
         while not requests and timeout > 0:
