@@ -140,7 +140,8 @@ def _flags(starts: Indices, lengths: Indices, size: int) -> NDArray[np.bool_]:
     """`size` flags, which are true within the sequences."""
     edges = np.empty(2 * len(starts) + 2, np.intp)
     edges[0], edges[1:-1:2], edges[2::2], edges[-1] = 0, starts, starts + lengths, size
-    return (np.arange(len(edges) - 1) % 2 == 1).repeat(edges[1:] - edges[:-1])
+    is_sequence: NDArray[np.bool_] = np.arange(len(edges) - 1) % 2 == 1
+    return is_sequence.repeat(edges[1:] - edges[:-1])
 
 
 def _rearranged(
