@@ -27,6 +27,9 @@ QUERIES = [
     "/v1/alerts?run=old",
     "/v1/series?run=relaunched&metric=rejection_fraction",
     "/v1/rollouts?run=relaunched",
+    "/v1/export?run=many",
+    "/v1/series?run=many&metric=whole/7&by=rank",
+    "/v1/series?run=many&metric=sliced/7&by=env",
 ]
 
 
@@ -58,6 +61,22 @@ def relaunch_and_lose_a_record(sidecar):
                 assert sidecar.request("POST", "/v1/rollouts", body=body).status == 200
 
 
+def push_many_metrics(sidecar):
+    """Records that are stored in sections, with every form that a summary takes there."""
+    for rank in (0, 1):
+        stats = {}
+        for n in range(8):
+            x = rank + n / 4
+            whole = {"count": 3, "sum": x, "m2": x / 3, "min": -1.0, "max": x}
+            parts = {"a": {"count": 1, "sum": x}, "b": {"count": 2, "sum": 0.0}}
+            stats[f"lone/{rank}/{n}"] = x
+            stats[f"bare/{n}"] = {"count": 2, "sum": x}
+            stats[f"whole/{n}"] = whole
+            stats[f"batched/{n}"] = whole | {"batches": 2, "mean_sum": x / 7}
+            stats[f"sliced/{n}"] = whole | {"by": {"env": parts}}
+        sidecar.step("many", 0, stats, rank=rank, world_size=2)
+
+
 def whole_response():
     """It has every field that a response can have."""
     flags, numbers = np.array([True, False, True]), np.float32([0.5, 1, 2])
@@ -78,6 +97,7 @@ def main(target, scratch):
             records = [record(step, 90 if attempt == 2 and rank else 2) for step in steps]
             sidecar.push("old", *records, rank=rank, world_size=2, attempt=attempt, started=attempt)
     relaunch_and_lose_a_record(sidecar)
+    push_many_metrics(sidecar)
     log_a_batch("old", sidecar.url, spool_dir=scratch / "spool")
     eventually(lambda: len(sidecar.get(QUERIES[1])["series"]) == 3)
     log_a_batch("spooled", nowhere, spool_dir=target / "spool")
