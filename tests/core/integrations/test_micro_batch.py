@@ -1,5 +1,7 @@
 """Which tokens each of a trainer's metrics covers, and that the metrics are the library's."""
 
+import math
+
 import pytest
 import torch
 
@@ -73,3 +75,24 @@ def test_measuring_all_at_once_equals_the_calls_one_by_one(lengths, clipping, le
     flags = {"mask": mask, "kept": kept, "weight_truncated": truncated}
     batch = MicroBatch(**given, **flags, **clipping, **packing, lag=lag, slices=slices)
     assert_close(batch.stats().summaries(), expected.label(slices).summaries())
+
+
+@pytest.mark.parametrize("level", ["token", "sequence"])
+def test_its_metrics_pool_with_those_of_the_public_calls(level):
+    logp, mask = torch.full((2, 3), -1.0), torch.ones(2, 3)
+    logps = {"logp": logp, "old_logp": logp, "ref_logp": logp + 1}
+    stats = MicroBatch(mask=mask, level=level, rollout_logp=logp - 1, **logps).stats()
+    stats += MicroBatch(mask=mask, level=level, **logps).stats()
+    stats += rv.mismatch_stats(logp, logp - 3, mask)
+    stats += rv.policy_stats(logp, logp, mask, ref_logp=logp)
+    summaries = stats.summaries()
+    assert (summaries["k1"].count, summaries["k1"].mean) == (12, -2)
+    assert summaries["ref_k3"].count == 18
+    assert summaries["ref_k3"].sum == pytest.approx(12 * (math.e - 2))
+
+
+def test_autocast_may_have_another_dtype_than_the_tensors():
+    logp = torch.full((2, 3), -1.0, dtype=torch.float16)
+    batch = MicroBatch(mask=torch.ones(2, 3), logp=logp, old_logp=logp, rollout_logp=logp - 1)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert batch.stats().summaries()["k1"].mean == -1

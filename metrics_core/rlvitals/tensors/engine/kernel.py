@@ -17,7 +17,7 @@ class Kernel:
         compute: `(slots, mask, *inputs, *constants) -> planes`, where `mask` is 0 or 1. It passes
             `out=slots[name]` when it computes a plane, and never changes its inputs.
         metrics: Turns the reduced planes into named metrics, on the host. Kernels with the same
-            name and flags must agree on it, because their outputs are read as one table.
+            name and outputs must agree on it, because they are read as one table.
         values: Planes to summarise in full: sum, variance, minimum and maximum. They need the flag
             `valid`, and must be finite everywhere, and zero where `valid` is zero.
         flags: Planes of 0 and 1, whose ones are counted. They must be zero outside the mask.

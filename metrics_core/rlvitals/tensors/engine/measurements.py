@@ -82,7 +82,8 @@ class KernelStats(TensorMeasurement):
     @property
     def kind(self) -> Hashable:
         """It goes by value, because unpickling and `torch.compile` make kernels anew."""
-        return super().kind, self.kernel.flags, self._names, self._dtype, self._is_cut
+        outputs = tuple(self.kernel.layout.outputs)
+        return super().kind, outputs, self._names, self._dtype, self._is_cut
 
     def read_together(
         self, alike: Sequence[KernelStats], labels: Sequence[Labels] = ()

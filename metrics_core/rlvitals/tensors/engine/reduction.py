@@ -89,13 +89,13 @@ def reduce_stacked(
     """Several runs of `reduce` for the operators of one. Each is a mask and then its inputs."""
     if len(runs) == 1:
         return [reduce(kernel, runs[0][0], runs[0][1:], constants, dtype)]
-    with untracked():
+    # A CPU's autocast makes `cat` refuse the half-precision dtype that is not its own.
+    with untracked(), torch.autocast("cpu", enabled=False):
         mask, *inputs = [torch.cat(column) for column in zip(*runs, strict=True)]
         outputs = reduce(kernel, mask, inputs, constants, dtype)
         by_run = outputs.view(len(outputs), len(runs), len(runs[0][0]), 1).transpose(0, 1)
-        return (
-            by_run.contiguous().unbind()
-        )  # Otherwise each would be copied on its way to the host.
+        # One copy here spares each run a copy of its own on the way to the host.
+        return by_run.contiguous().unbind()
 
 
 def _compiled(
