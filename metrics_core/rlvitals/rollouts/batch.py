@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -267,7 +268,8 @@ class HostBatch(CountedTokens):
         if isinstance(prompt, int):
             return [prompt]
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], int | np.integer):
-            return list(map(int, prompt))
+            with suppress(TypeError, ValueError, OverflowError):  # Then it is shown as text.
+                return list(map(int, prompt))
         return None
 
     def response(self, row: int) -> Response:
@@ -304,5 +306,11 @@ def _is_chat(prompt: Any) -> bool:
 
 def _prompt_text(prompt: Any) -> str | None:
     if _is_chat(prompt):
-        return "\n\n".join(f"{each.get('role')}: {each.get('content') or ''}" for each in prompt)
+        return "\n\n".join(map(_message_text, prompt))
     return str(prompt) if prompt else None
+
+
+def _message_text(message: Any) -> str:
+    if not isinstance(message, Mapping):
+        return str(message)
+    return f"{message.get('role')}: {message.get('content') or ''}"

@@ -232,6 +232,15 @@ def test_batches_that_are_searched_together_keep_their_own_loops(new_reporter, s
     assert ["dropped rollouts" in each for each in warned()] == [True]
 
 
+@pytest.mark.parametrize("odd", [[5, None], ["Be brief.", {"role": "user", "content": "Hi"}]])
+def test_an_odd_prompt_does_not_cost_a_step_its_sample(new_reporter, stub, warned, odd):
+    reporter = new_reporter(stub.url)
+    reporter.log(0, batch(2))
+    reporter.log(0, batch(2, prompts=["plain", odd]))
+    assert reporter.flush(None)
+    assert ([each.index for each in responses(stub)], warned()) == ([0, 1, 2, 3], [])
+
+
 def test_large_batches_are_let_go_before_their_step_ends(new_reporter, stub, monkeypatch):
     monkeypatch.setattr(rollout_pipeline, "MAX_QUEUE_BYTES", 2**20)
     reporter = new_reporter(stub.url)
