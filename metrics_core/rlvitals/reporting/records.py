@@ -204,11 +204,10 @@ def _readings(stats: Any, warnings: WarnOnce) -> Readings:
 def _summary(name: str, value: Any) -> Summary:
     if type(value) is float:
         return wire.to_summary(value)
+    value = to_python(value)
     if isinstance(value, Summary):
         # Its constructor checks nothing, so it goes through the push format's checks as a dict.
-        stat = wire.to_record(0, Readings({name: value})).stats[name]
-        value = msgspec.to_builtins(stat, enc_hook=lambda number: number.item())
-    value = to_python(value)
+        value = msgspec.to_builtins(wire.to_record(0, Readings({name: value})).stats[name])
     if isinstance(value, dict):
         # Not strict, because the sum of a float mask is a count too.
         return wire.to_summary(msgspec.convert(value, wire.Stat, strict=False))

@@ -11,13 +11,15 @@ from collections.abc import Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
+from msgspec.structs import astuple
+
 from rlvitals import wire
 from rlvitals.devices.results import DeviceResult, in_numpy_dtype, start_copy
 from rlvitals.dtensors import whole_tensor
 from rlvitals.stats import Stats, device_results, nbytes
 from rlvitals.summary import Summary
 
-IMMUTABLE = {float, int, bool, str, type(None), Summary}
+IMMUTABLE = {float, int, bool, str, type(None)}
 """Types that need no copy. Each of NumPy's scalar types is added when it is first seen."""
 
 # Roughly what one metric costs in memory, as a number and as a dict.
@@ -71,15 +73,25 @@ def _snapshot(value: Any, depth: int, results: list[DeviceResult]) -> Any:
     if kind in IMMUTABLE:
         return value
     try:
+        if isinstance(value, Summary):
+            return _snapshot_summary(value, depth, results)
         if kind is not dict and not isinstance(value, Mapping):
             return _snapshot_scalar(value, results)
         if kind is dict and IMMUTABLE.issuperset(map(type, value.values())):
             return value.copy()
-        if depth == _MAX_DEPTH:
+        if depth >= _MAX_DEPTH:
             return _Unusable("it is nested too deeply.")
         return {key: _snapshot(item, depth + 1, results) for key, item in value.items()}
     except Exception as error:
         return _Unusable(f"it could not be copied ({error}).")
+
+
+def _snapshot_summary(summary: Summary, depth: int, results: list[DeviceResult]) -> Summary:
+    """It is frozen, but its slices are dicts, and one that was built by hand may hold tensors."""
+    fields = astuple(summary)
+    if IMMUTABLE.issuperset(map(type, fields)):
+        return summary
+    return Summary(*[_snapshot(each, depth + 1, results) for each in fields])
 
 
 def _snapshot_scalar(value: Any, results: list[DeviceResult]) -> Any:
@@ -121,6 +133,8 @@ def to_python(value: Any) -> Any:
         return value.to_host()[0].item()
     if isinstance(value, dict):
         return {key: to_python(item) for key, item in value.items()}
+    if isinstance(value, Summary):
+        return Summary(*map(to_python, astuple(value)))
     return value.item() if hasattr(value, "item") else value
 
 

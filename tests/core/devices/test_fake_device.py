@@ -80,6 +80,17 @@ def test_so_is_a_dict_of_tensors_which_may_change_at_once(gpu, reporter, sidecar
     assert found == [[(4, 1, 1)], [(4, 1, 1.5)], [(4, 9, 3)]]
 
 
+def test_so_is_a_summary_that_was_built_from_tensors(gpu, reporter, sidecar, run):
+    count, total = gpu.put(torch.tensor(4)), gpu.put(torch.tensor(6.0))
+    by = {"task": {"math": rv.Summary(count, total)}}
+    reporter.log(0, {"loss": rv.Summary(count, total, by=by)})
+    count.zero_(), total.zero_(), by.clear()
+    assert reporter.flush(60)
+    assert (gpu.counts["async to host"], harms(gpu), gpu.contexts) == (1, {}, {1})
+    [series] = sidecar.get("/v1/series", run=run, metric="loss", by="task")["series"]
+    assert (series["labels"]["task"], series["points"][0]["mean"]) == ("math", 1.5)
+
+
 @pytest.mark.parametrize("name", ["mps:0", "privateuseone:1"])
 def test_another_device_sees_no_second_thread_and_no_float64(name, reporter, sidecar, run):
     """An Ascend NPU is PyTorch's `privateuseone`, under another name."""
