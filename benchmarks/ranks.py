@@ -19,7 +19,7 @@ import uvloop
 
 from benchmarks.load import CONFIG, METRICS, Connection, request, values
 from benchmarks.scale import megabytes
-from benchmarks.servers import COUNT, watched_sidecar
+from benchmarks.servers import COUNT, Rlvitals, watched_sidecar
 from rlvitals_service.alerts.replies import alerts_of_senders
 from rlvitals_service.intake import parse
 from rlvitals_service.store.database import Transaction
@@ -88,12 +88,14 @@ async def _train(sidecar, ranks):
     history = ({step: _mask_rate(rank, step) for step in range(HEALTHY_STEPS)} for rank in every)
     await _send_all(links, list(map(launch.push, every, history)))
     assert not sidecar.alerts()
+    await asyncio.sleep(Rlvitals.settling_seconds)
 
     bodies, spans = [launch.end(rank, HEALTHY_STEPS) for rank in every], []
     for link, body in zip(links[: 2 * TIMED_PUSHES], bodies, strict=False):
         began = time.perf_counter()
         await _send_all([link], [body])
         spans.append(time.perf_counter() - began)
+        await asyncio.sleep(0.03)  # So that no one burst of background work meets them all.
     await _send_all(links, bodies[len(spans) :])
     assert not sidecar.alerts()
 
