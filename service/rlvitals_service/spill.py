@@ -1,16 +1,18 @@
 """Bytes that move to a temporary file as they grow, so that a large read takes little memory."""
 
 import logging
+import shutil
 import tempfile
 import weakref
 from array import array
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Generator, Hashable, Iterable, Iterator
 from typing import IO, Generic, TypeVar
 
 _PIECE_BYTES = 2**18
 _REPLY_BYTES_IN_MEMORY = 2**20
+_MIN_FREE_BYTES = 256 * 2**20  # The database may be on the same disk, and needs room more.
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -32,7 +34,7 @@ class _Buffer:
 class SpillBuffers(Generic[_Key]):
     """A buffer for each key. They are appended to in any order, and then read one at a time.
 
-    If the temporary folder is full, they stay in memory, because that is when reads matter most.
+    If the temporary folder is nearly full, they stay in memory, so that the read still succeeds.
 
     Args:
         bytes_in_memory: Whenever they hold more than this together, they all move to the file.
@@ -73,7 +75,7 @@ class SpillBuffers(Generic[_Key]):
         data += memoryview(buffer.tail)[max(0, start - spilled) : max(0, stop - spilled)]
         return data
 
-    def pieces(self, keys: Iterable[_Key]) -> Iterator[bytes]:
+    def pieces(self, keys: Iterable[_Key]) -> Generator[bytes, None, None]:
         """These buffers end to end, in pieces of a convenient size for sending."""
         piece = bytearray()
         for key in keys:
@@ -87,6 +89,8 @@ class SpillBuffers(Generic[_Key]):
 
     def _spill(self) -> None:
         """A buffer gives up its tail only once all of that is written, so an error loses none."""
+        if shutil.disk_usage(tempfile.gettempdir()).free - self._held < _MIN_FREE_BYTES:
+            raise OSError("the temporary folder's disk is nearly full")
         if self._file is None:
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
@@ -101,7 +105,7 @@ class SpillBuffers(Generic[_Key]):
         self._held = 0
 
 
-def spilled(pieces: Iterable[bytes]) -> Iterator[bytes]:
+def spilled(pieces: Iterable[bytes]) -> Generator[bytes, None, None]:
     """The same bytes. They are all made now, so reading them later costs next to nothing."""
     buffers = SpillBuffers[None]()
     for piece in pieces:

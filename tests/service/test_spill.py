@@ -1,5 +1,7 @@
 import random
 import resource
+import shutil
+import tempfile
 import tracemalloc
 from collections import defaultdict
 
@@ -40,6 +42,23 @@ def test_nothing_is_lost_when_the_temporary_file_cannot_grow(caplog):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     check(buffers, expected)
     assert caplog.text.count("stays in memory") == 1
+
+
+def test_a_read_leaves_the_last_of_a_disk_to_the_database(monkeypatch):
+    files, usage = [], shutil.disk_usage(".")
+    make = tempfile.TemporaryFile
+    monkeypatch.setattr(
+        tempfile, "TemporaryFile", lambda **given: files.append(make(**given)) or files[-1]
+    )
+
+    def written():
+        return sum(file.seek(0, 2) for file in files)
+
+    room = 256 * 2**20 + 3000
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=room - written()))
+    buffers = SpillBuffers(700)
+    check(buffers, fill(buffers))
+    assert 2000 < written() <= 3000
 
 
 def test_a_large_reply_is_not_held_in_memory():

@@ -1,7 +1,8 @@
 """The routes that take a whole run out: exporting and deleting."""
 
 import logging
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Generator
+from contextlib import closing
 from itertools import chain
 from typing import Literal
 from urllib.parse import quote
@@ -14,7 +15,7 @@ from starlette.types import Send
 
 from rlvitals_service.api.context import Current, Name, OptionalName, Steps, no_such_run, streams_of
 from rlvitals_service.api.priority import queue, turn
-from rlvitals_service.api.replies import RequestError, reply, returns
+from rlvitals_service.api.replies import RequestError, StreamedReply, reply, returns
 from rlvitals_service.errors import UnavailableError
 from rlvitals_service.exporters import files
 from rlvitals_service.store import streams
@@ -25,7 +26,7 @@ router = APIRouter()
 logger = logging.getLogger(__name__)
 
 
-class _Download(StreamingResponse):
+class _Download(StreamedReply):
     """Its status is long sent when a page fails, so it breaks off without the end of its body."""
 
     async def stream_response(self, send: Send) -> None:
@@ -59,7 +60,7 @@ def export(
     if not chosen:
         raise RequestError(404, "role", f"{run!r} has no role {role!r}. Leave it out to get all.")
 
-    def pages() -> Iterator[files.Page]:
+    def pages() -> Generator[files.Page, None, None]:
         write = files.csv_rows if format == "csv" else files.pushes
         for stream in chosen:
             for page in write(sidecar.database, stream, steps.of(stream.id)):
@@ -70,12 +71,13 @@ def export(
                         raise RequestError(404, "run", f"{run!r} was deleted during its export.")
                 yield page
 
-    async def pieces(page: files.Page | None) -> AsyncIterator[bytes]:
-        while page is not None:
-            for piece in page:
-                yield piece
-            async with queue(request, "long"):  # Other reads get their turns between pages.
-                page = await run_in_threadpool(next, rest, None)
+    async def pieces(page: files.Page | None) -> AsyncGenerator[bytes, None]:
+        with closing(rest):
+            while page is not None:
+                for piece in page:
+                    yield piece
+                async with queue(request, "long"):  # Other reads get their turns between pages.
+                    page = await run_in_threadpool(next, rest, None)
 
     rest = pages()
     # The first page is read before the reply begins, so that a failure there gets its own status.

@@ -1,6 +1,7 @@
 """JSON replies, errors, and their description in OpenAPI."""
 
-from collections.abc import Iterable
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from contextlib import aclosing, closing
 from itertools import chain, islice
 from typing import Any
 
@@ -8,7 +9,9 @@ import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
+from starlette.concurrency import iterate_in_threadpool
 from starlette.exceptions import HTTPException
+from starlette.types import Send
 
 from rlvitals import wire
 from rlvitals_service.errors import StorageError, UnavailableError
@@ -47,6 +50,26 @@ def reply(body: Any, status: int = 200, headers: Any = None) -> Response:
     return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
+class StreamedReply(StreamingResponse):
+    """It closes its pieces however it ends, which frees their temporary file.
+
+    When a client leaves, Starlette leaves that to the garbage collector, which may take hours.
+    """
+
+    def __init__(
+        self,
+        pieces: AsyncGenerator[bytes, None],
+        headers: Mapping[str, str],
+        media_type: str | None = None,
+    ) -> None:
+        super().__init__(pieces, headers=headers, media_type=media_type)
+        self._pieces = pieces
+
+    async def stream_response(self, send: Send) -> None:
+        async with aclosing(self._pieces):
+            await super().stream_response(send)
+
+
 def long_reply(pieces: Iterable[bytes], content_type: str = "application/json") -> Response:
     """A reply of any size. It is all made now, so that a failure still gets its own status.
 
@@ -56,7 +79,13 @@ def long_reply(pieces: Iterable[bytes], content_type: str = "application/json") 
     start = list(islice(rest, 2))
     if len(start) < 2:
         return Response(b"".join(start), headers=headers)
-    return StreamingResponse(chain(start, rest), headers=headers)
+
+    async def sent() -> AsyncGenerator[bytes, None]:
+        with closing(rest):
+            async for piece in iterate_in_threadpool(chain(start, rest)):
+                yield piece
+
+    return StreamedReply(sent(), headers)
 
 
 def refusal(error: RequestError | wire.PushError | UnavailableError) -> Response:
