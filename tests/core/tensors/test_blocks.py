@@ -39,3 +39,15 @@ def test_a_packed_loss_and_its_weights_take_part_in_a_backward_pass():
     rv.aggregate_loss(weights * loss, mask, "seq_mean", **packing).mean.backward()
     counted = torch.tensor([50.0] * 100 + [100.0] * 200)
     torch.testing.assert_close(loss.grad, 2 * mask / counted / 2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "packing"), [((300,), {"cu_seqlens": [0, 7, 300]}), ((len(SPANS), WIDTH), {})]
+)
+def test_the_trainer_may_still_free_its_tensors_afterwards(shape, packing):
+    logp, mask = torch.zeros(shape), torch.zeros(shape, dtype=torch.bool)
+    mask[..., :2] = True
+    stats = rv.mismatch_stats(logp, logp - 1, mask, **packing)
+    for each in logp, mask:
+        each.untyped_storage().resize_(0)
+    assert stats.summaries()["k1"].mean == -1

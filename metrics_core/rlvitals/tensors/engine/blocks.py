@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from rlvitals.tensors.engine.rows import Indices
 from rlvitals.tensors.engine.segments import segment_sums
@@ -126,10 +127,15 @@ def counted_spans(mask: Tensor) -> tuple[Indices, Indices]:
     Starts are positions in the flattened mask. Up to 7 tokens of padding remain on either side.
     """
     rows, width = mask.shape
-    octets = np.packbits(mask.bool().numpy(), axis=1) != 0  # Eight times fewer to search.
+    octets = np.packbits(_as_array(mask.bool()), axis=1) != 0  # Eight times fewer to search.
     begins = 8 * octets.argmax(1)
     ends = np.minimum(8 * (octets.shape[1] - octets[:, ::-1].argmax(1)), width) * octets.any(1)
     return np.arange(rows) * width + begins, ends - begins
+
+
+def _as_array(given: Tensor) -> NDArray[Any]:
+    """A view of the caller's tensor. Its own `numpy()` would forbid ever resizing it again."""
+    return from_dlpack(to_dlpack(given.resolve_neg())).numpy()
 
 
 def _slices(starts: Indices, lengths: Indices) -> list[Any]:
@@ -150,7 +156,7 @@ def _rearranged(
     """A tensor of zeros, into which each flat index of `sources` is copied to that of `targets`."""
     if data.dtype == torch.bfloat16:  # NumPy lacks it.
         return _rearranged(data.view(torch.int16), sources, targets, shape).view(data.dtype)
-    source = data.numpy().reshape(-1)
+    source = _as_array(data).reshape(-1)
     result = np.zeros(shape, source.dtype)
     target = result.reshape(-1)
     for old, new in zip(sources, targets, strict=True):
