@@ -100,7 +100,8 @@ def test_every_field_of_every_metric(
             for start, end in pairwise(edges)
         ).summaries()
     expected = expected_values(sequences, per_sequence)
-    assert len(summaries) == 19
+    one_token = make_sequence(rng, 1, dtype) | {"mask": [True]}
+    assert summaries.keys() == expected_values([one_token], per_sequence).keys()
     for name, summary in summaries.items():
         assert_summarises(summary, expected[name], 1e-11 if dtype == torch.float64 else 1e-5, name)
 
