@@ -260,7 +260,7 @@ def test_a_caught_exception_of_train_is_reported(launch, sidecar, run):
 
 def test_a_fault_of_ours_only_warns(launch):
     def sabotage():
-        micro_batch.policy_stats = None
+        micro_batch.measure_log_ratios = None
 
     gradients, warnings = launch(sabotage=sabotage, **REJECT)
     assert gradients == launch(watches=0, **REJECT)[0]

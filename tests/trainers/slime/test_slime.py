@@ -240,7 +240,7 @@ def test_a_failure_to_build_the_model_is_reported(launch, sidecar, run):
 
 def test_a_fault_of_ours_only_warns(launch):
     def sabotage():
-        micro_batch.policy_stats = None
+        micro_batch.measure_log_ratios = None
 
     trained, warnings = launch(sabotage=sabotage, **REJECT)
     assert trained == launch(inits=0, **REJECT)[0]
