@@ -51,3 +51,11 @@ def test_the_trainer_may_still_free_its_tensors_afterwards(shape, packing):
     for each in logp, mask:
         each.untyped_storage().resize_(0)
     assert stats.summaries()["k1"].mean == -1
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn])
+def test_packed_floats_that_numpy_may_lack_keep_their_values(dtype):
+    values = torch.tensor([0.5, -1, 2, 4, -0.25]).to(dtype)
+    stats = rv.measure({"a": values}, torch.ones(5), cu_seqlens=torch.tensor([0, 2, 5]))
+    found = stats.summaries()["a"]
+    assert (found.count, found.sum, found.min, found.max) == (5, 5.25, -1, 4)

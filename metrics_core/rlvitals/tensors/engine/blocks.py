@@ -154,8 +154,9 @@ def _rearranged(
     data: Tensor, sources: Sequence[Any], targets: Sequence[Any], shape: tuple[int, ...]
 ) -> Tensor:
     """A tensor of zeros, into which each flat index of `sources` is copied to that of `targets`."""
-    if data.dtype == torch.bfloat16:  # NumPy lacks it.
-        return _rearranged(data.view(torch.int16), sources, targets, shape).view(data.dtype)
+    if data.is_floating_point() and data.element_size() < 4:  # NumPy lacks bfloat16 and float8.
+        bits = data.view(torch.int16 if data.element_size() == 2 else torch.int8)
+        return _rearranged(bits, sources, targets, shape).view(data.dtype)
     source = _as_array(data).reshape(-1)
     result = np.zeros(shape, source.dtype)
     target = result.reshape(-1)
