@@ -129,7 +129,8 @@ class Writer:
             else:
                 checked.main_metrics = self._main_metrics
                 batch.append((checked, size, stored))
-                parsed_bytes += checked.size
+                # Slices compress well, so their stored size says little of the work to parse them.
+                parsed_bytes += max(size, checked.size)
         return batch
 
     async def _store_batch(self, batch: Sequence[_Parsed]) -> None:

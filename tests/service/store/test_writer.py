@@ -44,6 +44,16 @@ def test_a_push_that_finds_the_queue_full_is_refused_without_being_parsed(store,
     assert (len(parsed), queue.commits, store.column("sum")) == (3, 2, {1: 0 + 1 + 2})
 
 
+def test_a_commit_parses_few_large_bodies_however_small_they_are_stored(store, monkeypatch):
+    slices = {f"environment-{number}": {"sum": 1, "count": 1} for number in range(500)}
+    record = {"step": 1, "stats": {"a": {"sum": 500, "count": 500, "by": {"env": slices}}}}
+    bodies = [_body(rank, records=[record]) for rank in range(6)]
+    monkeypatch.setattr(writer, "_BATCH_BYTES", 2 * len(bodies[0]))
+    queue = writer.Writer(store.database)
+    _store_together(queue, bodies)
+    assert (queue.commits, store.column("sum")) == (3, {1: 3000})
+
+
 def test_a_config_that_every_rank_sends_is_flattened_once(monkeypatch, tmp_path):
     calls, real = [], configs.flatten
     monkeypatch.setattr(configs, "flatten", lambda *given: calls.append(given) or real(*given))
