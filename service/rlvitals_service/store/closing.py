@@ -55,7 +55,10 @@ _REASSIGN = (
 )
 
 _FEW_SENDERS = 16
-"""Up to this many, a step is pooled again for a late record, so that no bit depends on arrival."""
+"""Up to this many, a late record has its step pooled again, and the log keeps every entry.
+
+So no bit depends on arrival, and no alert on how far behind the rules are.
+"""
 
 StepKey = tuple[int, int]
 """A step's number and its attempt."""
@@ -285,8 +288,9 @@ class StepUpdate:
             return
         kind = self._announce(step, counted) if step.counted else Kind.UNCOUNTED
         headcount = self._senders_of(step.attempt).headcount
-        only_adds = not is_revised and kind is not Kind.CLOSED
-        if only_adds and step.reporters.bit_count() > _FEW_SENDERS:
+        is_wide = step.reporters.bit_count() > _FEW_SENDERS
+        only_adds = is_wide and not is_revised and kind is not Kind.CLOSED
+        if only_adds:
             counted_new = [record for record in new if counted >> record.sender & 1]
             self._log.add_late(kind, step, counted_new, new)
         else:

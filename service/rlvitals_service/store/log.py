@@ -5,7 +5,7 @@ are its *followers*: each reads it in order, from its own stored position. An en
 values as they were then, so a follower that is catching up sees what a live one would have seen.
 
 There is one exception, so that a thousand late ranks do not leave a thousand copies of their step.
-An entry that only added late records is deleted when the step is next amended.
+In a step of many senders, an entry that only added late records is deleted at the next amendment.
 """
 
 from collections.abc import Iterable, Iterator

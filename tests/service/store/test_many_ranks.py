@@ -80,6 +80,14 @@ def test_late_ranks_are_added_to_a_partial_step_and_share_one_entry(store, scans
     assert (tallies["a"].positive, tallies["reward"].count) == (sum(range(RANKS)), RANKS)
 
 
+def test_a_follower_that_is_behind_sees_each_late_record_of_a_narrow_run_in_its_place(store):
+    store.step(1, {"a": 1})
+    store.step(1, {"b": 1}, last=False)
+    store.step(2, {"a": 1})
+    store.step(1, {"c": 1}, last=False)
+    assert store.log() == [("closed", 1), ("amended", 1), ("closed", 2), ("amended", 1)]
+
+
 def test_a_late_record_of_a_superseded_process_is_not_added(store):
     store.commit(*(_end(rank, 1, {"a": 1}) for rank in range(RANKS)))
     store.now = 2001.0
