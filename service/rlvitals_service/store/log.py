@@ -5,7 +5,8 @@ are its *followers*: each reads it in order, from its own stored position. An en
 values as they were then, so a follower that is catching up sees what a live one would have seen.
 
 There is one exception, so that a thousand late ranks do not leave a thousand copies of their step.
-In a step of many senders, an entry that only added late records is deleted at the next amendment.
+In a step of many senders, an entry that only added late records is deleted if the step is amended
+again within seconds.
 """
 
 from collections.abc import Iterable, Iterator

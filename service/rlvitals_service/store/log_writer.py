@@ -16,6 +16,9 @@ from rlvitals_service.store.database import Transaction, matching
 from rlvitals_service.store.log import Kind
 from rlvitals_service.store.records import Step, StoredRecord
 
+_BURST_SECONDS = 10.0
+"""An older entry does not give way, or a follower that is behind could see it too late to alert."""
+
 _steps, _changes = schema.steps, schema.changes
 _LATEST_CLOSED_BEFORE = (
     sa.select(_steps.c.step, _changes.c.data)
@@ -27,7 +30,9 @@ _LATEST_CLOSED_BEFORE = (
 )
 _LOGGED_VALUES = sa.select(_changes.c.time, _changes.c.data).where(matching(_changes, "id"))
 _INSERT_CHANGE = sa.insert(_changes)
-_DELETE_CHANGE = sa.delete(_changes).where(matching(_changes, "id"))
+_DELETE_IF_RECENT = sa.delete(_changes).where(
+    matching(_changes, "id"), _changes.c.at >= bindparam("since")
+)
 
 
 class LogWriter:
@@ -36,7 +41,7 @@ class LogWriter:
     def __init__(self, tx: Transaction, stream: streams.Stream, now: float) -> None:
         self._tx, self._stream, self._now = tx, stream, now
         self._rows: list[dict[str, Any]] = []
-        self._replaced: list[dict[str, int]] = []
+        self._replaced: list[dict[str, float]] = []
         self._withdrawn_steps: list[int] = []
 
     @property
@@ -81,7 +86,7 @@ class LogWriter:
 
     def save(self) -> None:
         tx, stream = self._tx, self._stream
-        tx.run_many(_DELETE_CHANGE, self._replaced)
+        tx.run_many(_DELETE_IF_RECENT, self._replaced)
         tx.run_many(_INSERT_CHANGE, self._rows)
         if self._withdrawn_steps:
             # The latest means fall back to the last step that still counts.
@@ -109,7 +114,7 @@ class LogWriter:
             stream.unpacked += 1
             stream.uncompacted += 1
         if step.change and step.replaceable and kind is not Kind.CLOSED:
-            self._replaced.append({"id": step.change})
+            self._replaced.append({"id": step.change, "since": self._now - _BURST_SECONDS})
         step.change = self._add(kind, step.step, step.attempt, step.state, time, data)
 
     def _add(

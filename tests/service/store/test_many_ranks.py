@@ -88,6 +88,18 @@ def test_a_follower_that_is_behind_sees_each_late_record_of_a_narrow_run_in_its_
     assert store.log() == [("closed", 1), ("amended", 1), ("closed", 2), ("amended", 1)]
 
 
+def test_rules_that_are_far_behind_still_alert_on_a_late_record(store, watched):
+    def healthy(_rank):
+        return {"k3": 0.001}
+
+    watched.steps(40, healthy, ranks=17)
+    store.step(39, {"k3": 50.0}, last=False, rank=3, world_size=17)
+    watched.steps(300, healthy, ranks=17)
+    store.now += 300
+    store.step(39, {"reward": 1}, last=False, rank=4, world_size=17)
+    assert [(alert.rule, alert.step) for alert in watched.alerts()] == [("k3", 39)]
+
+
 def test_a_late_record_of_a_superseded_process_is_not_added(store):
     store.commit(*(_end(rank, 1, {"a": 1}) for rank in range(RANKS)))
     store.now = 2001.0
