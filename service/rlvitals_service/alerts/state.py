@@ -31,6 +31,7 @@ class RoleState(msgspec.Struct):
         tracks: By their keys in `SeriesRule.signals_by_key`.
         findings: For each firing rule, the key of the signal that fired, and what it found.
         clean_steps: How many have closed since the latest with a non-finite value.
+        nonfinite_steps: The latest steps that had one.
         lost_steps: For a loss or gradient norm that was once finite, how many steps in a row have
             had no finite value of it.
         diagnosis: None until it has sent rollouts.
@@ -42,6 +43,7 @@ class RoleState(msgspec.Struct):
     findings: dict[str, tuple[str, Finding]] = {}
     pace: Pace = msgspec.field(default_factory=Pace)
     clean_steps: int = 0
+    nonfinite_steps: list[int] = []
     lost_steps: dict[str, int] = {}
     diagnosis: DiagnosisHistory | None = None
     slowdown_block: int = 1

@@ -84,6 +84,15 @@ def test_nonfinite_values_name_their_metric_and_rank(watched):
     assert (alert.value, alert.suspects) == (1, [{"rank": "2"}])
 
 
+def test_a_late_record_raises_nonfinite_again_only_for_a_step_that_was_clean(watched, store):
+    for value in (1.0, "NaN", *[1.0] * 6):
+        watched.steps(1, lambda _, value=value: {"loss": value})
+    store.step(1, {"reward": 1.0}, last=False)
+    assert [alert.state for alert in watched.alerts()] == ["resolved"]
+    store.step(2, {"loss": "NaN"}, last=False)
+    assert watched.alerts()[-1].state == "firing"
+
+
 @pytest.mark.parametrize(
     ("metric", "stretches", "severity"),
     [

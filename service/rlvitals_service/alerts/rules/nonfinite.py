@@ -12,6 +12,7 @@ from rlvitals_service.alerts.suspects import locate_nonfinite
 _NAMED_ON_A_TIE = "k3"  # One bad log-prob spoils many metrics alike, and this is the best known.
 _KEY_PREFIX = "nonfinite:"
 _SAME_TROUBLE_STEPS = 5
+_REMEMBERED_STEPS = 160
 _OF_THE_UPDATE = ("grad_norm", "policy_loss", "loss")
 # Trainers skip a lone bad update, and float16 loss scaling may skip 16 while it finds its scale.
 _CRITICAL_LOST_STEPS = 20
@@ -25,6 +26,9 @@ class NonfiniteRule(StepRule[list[str]]):
     """
 
     def detect(self, step: PooledStep, state: RoleState) -> list[str] | None:
+        has_recovered = state.clean_steps >= CALM_STEPS
+        if has_recovered and step.is_amendment and step.number in state.nonfinite_steps:
+            return None  # A late record only shows the step's old trouble again.
         state.lost_steps = dict.fromkeys(state.lost_steps, 0)  # They may be an earlier launch's.
         turned_at = _advance(step, state)
 
@@ -82,6 +86,8 @@ def _advance(step: PooledStep, state: RoleState) -> dict[str, int]:
             track = state.tracks.setdefault(_KEY_PREFIX + name, Track())
             track.anchor = track.anchor or Observation(step.number, 0.0)
             turned_at[name] = track.anchor.step
+    others = [number for number in state.nonfinite_steps if number != step.number]
+    state.nonfinite_steps = [*others, step.number][-_REMEMBERED_STEPS:] if turned_at else others
     _count_lost_steps(step, state)
     state.clean_steps = 0 if turned_at else state.clean_steps + (not step.is_amendment)
     if state.clean_steps == CALM_STEPS:
