@@ -7,7 +7,7 @@ demo: .venv/.demo
 	$(BIN)/rlvitals demo $(ARGS)
 
 test: .venv/.test .venv/trl-ppo
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 3 $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -132,7 +132,7 @@ def test_everything_at_once_with_a_trainer_on_another_node(
 ):
     """PostgreSQL, tokens from a .env, and Slack and W&B from the shell."""
     prometheus_program = program("prometheus")
-    sidecar = new_sidecar(deadlines=WANDB)
+    sidecar = new_sidecar(constants=WANDB)
     ports = {"sidecar": sidecar.port, "prometheus": free_port(), "alertmanager": free_port()}
     dotenv = "COMPOSE_FILE=docker-compose.yml:deploy/network.yml\n"
     dotenv += "RLVITALS_TOKEN='all %s $x'\nRLVITALS_PUSH_TOKEN=push\n"

@@ -31,7 +31,7 @@ def main(target, scratch):
 
     with Inbox() as inbox:
         flags = ["--wandb-project", "p", "--alertmanager-url", inbox.url]
-        sidecar = Sidecar(scratch, *flags, deadlines=WANDB).start()
+        sidecar = Sidecar(scratch, *flags, constants=WANDB).start()
         sidecar.push("old", *(record(step, 2) for step in range(40)), attempt=1, started=1)
         sidecar.push("old", record(38, 2), record(39, 90), attempt=2, started=2)
         eventually(lambda: 'deliveries_total{receiver="wandb"} 1.0' in sidecar.get("/metrics"))

@@ -33,7 +33,7 @@ def test_wandb_goes_on_in_the_same_run_and_the_incident_resolves(new_sidecar, sa
     sent = json.loads((sample / "exports.json").read_text())
     with Inbox() as inbox:
         flags = ["--wandb-project", "p", "--alertmanager-url", inbox.url, "--stale-after", 1e10]
-        sidecar = new_sidecar(*flags, deadlines=WANDB)
+        sidecar = new_sidecar(*flags, constants=WANDB)
         unpack(sample, sidecar.data_dir)
         sidecar.start()
         sidecar.push("late", record(0, 30), rank=1, world_size=2, started=1)

@@ -179,15 +179,13 @@ def gate(sidecar):
         server.shutdown()
 
 
-def test_a_run_without_a_fault_is_quiet_on_a_sidecar_behind_a_token(tmp_path, sidecar, gate):
+def test_a_launch_fault_is_named_on_a_sidecar_behind_a_token(tmp_path, sidecar, gate):
     flags = ["--url", gate, "--public-url", "http://outside:1", "--step-seconds", "0"]
-    with demo(tmp_path, *flags, "--fault", "none", token=TOKEN) as (run, output):
+    with demo(tmp_path, *flags, "--fault", "shift", token=TOKEN) as (run, output):
         assert run.wait(WHOLE_RUN) == 0, output()
     assert "Watch the run live at http://outside:1\n" in output()
-    assert [point["state"] for point in sidecar.points("demo", "k3")] == ["complete"] * STEPS
-    assert replayed_alerts(sidecar) == []
-    assert "No alert fired." in output() or "Steps take" in output()
-    assert "fault" not in output()
+    assert [point["state"] for point in sidecar.points("demo", "k3")] == ["complete"] * 20
+    assert "shift" in [alert["cause"] for alert in replayed_alerts(sidecar)]
 
 
 def test_a_sidecar_that_cannot_be_used_stops_it_before_training(tmp_path, gate):

@@ -12,7 +12,7 @@ from tests.support.patience import stretching
 
 
 class Sidecar:
-    def __init__(self, folder, *flags, env=None, python=sys.executable, deadlines=None):
+    def __init__(self, folder, *flags, env=None, python=sys.executable, constants=None):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.data_dir = folder / "data"
@@ -21,9 +21,9 @@ class Sidecar:
         self.python = python
         self.process = None
         self._program = ["-m", "rlvitals_service"]
-        if deadlines:
+        if constants:
             main = "from rlvitals_service.cli import main; main()"
-            self._program = ["-c", stretching(deadlines) + main]
+            self._program = ["-c", stretching(constants) + main]
         self._log = folder / f"sidecar-{self.port}.log"
 
     def start(self):

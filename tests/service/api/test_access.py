@@ -194,7 +194,8 @@ def test_in_a_real_browser_the_read_token_opens_the_page_and_another_site_gets_n
 
 
 def test_overload_is_told_when_to_come_back_and_loses_nothing(new_sidecar):
-    sidecar = new_sidecar().start()
+    small_queue = {"rlvitals_service.store.writer.MAX_WAITING_BYTES": 500_000}
+    sidecar = new_sidecar(constants=small_queue).start()
     records = [{"step": 1, "stats": {"a": 1}}] + [{"step": 1}] * 5000
     with closing(sqlite3.connect(sidecar.data_dir / "rlvitals.db", PATIENCE)) as slow_disk:
         slow_disk.execute("BEGIN IMMEDIATE")
@@ -207,5 +208,6 @@ def test_overload_is_told_when_to_come_back_and_loses_nothing(new_sidecar):
             assert sidecar.request("GET", "/v1/runs").status == 200
             slow_disk.rollback()
     assert (refused.status, refused.headers["Retry-After"]) == (503, "2")
+    assert "faster than they can be stored" in refused.json()["error"]
     accepted = sum(push.result().status == 200 for push in pushes)
     assert 0 < accepted == sidecar.points("r", "a")[0]["count"]

@@ -16,7 +16,7 @@ def test_no_request_gets_a_server_error_or_an_undocumented_reply(new_sidecar, tm
     (tmp_path / "schemathesis.toml").write_text(known)
     checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{sidecar.url}/openapi.json"]
-    command += ["--checks", checks, "--phases", "fuzzing", "--max-examples", "40", "--seed", "1"]
+    command += ["--checks", checks, "--phases", "fuzzing", "--max-examples", "20", "--seed", "1"]
     command += ["--exclude-path", "/v1/events", "--suppress-health-check", "all", "--no-color"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:]

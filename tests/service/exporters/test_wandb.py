@@ -66,7 +66,7 @@ def is_saved(store, run):
 
 
 def test_sidecar_carries_on_across_a_restart_and_a_rollback(new_sidecar):
-    sidecar = new_sidecar("--wandb-project", "p", deadlines=WANDB).start()
+    sidecar = new_sidecar("--wandb-project", "p", constants=WANDB).start()
     sidecar.step("r", 1, {"k3": {"mean": 1, "count": 4}, "step": 9}, rank=0, world_size=2)
     sidecar.step("r", 1, {"k3": {"mean": 3, "count": 2}, "g": "NaN"}, rank=1, world_size=2)
     sidecar.step("r", 7, {"reward": -0.5}, role="eval")
@@ -91,7 +91,7 @@ def test_sidecar_carries_on_across_a_restart_and_a_rollback(new_sidecar):
 
 
 def test_killed_sidecar_writes_again_what_was_not_acknowledged(new_sidecar):
-    sidecar = new_sidecar("--wandb-project", "p", deadlines=WANDB).start()
+    sidecar = new_sidecar("--wandb-project", "p", constants=WANDB).start()
     sidecar.step("r", 1, {"k3": 1})
     [unfinished] = eventually(lambda: files(sidecar.data_dir))
     sidecar.step("r", 2, {"k3": 2})
@@ -108,7 +108,7 @@ def test_killed_sidecar_writes_again_what_was_not_acknowledged(new_sidecar):
 def test_a_second_sidecar_carries_on_the_wandb_run_of_one_that_stops(new_sidecar, postgres):
     flags = ["--wandb-project", "p", "--database-url", postgres.new_database()]
     deadlines = WANDB | {"rlvitals_service.store.lease._TAKEOVER_SECONDS": 10 * PATIENCE}
-    first, second = (new_sidecar(*flags, deadlines=deadlines) for _ in range(2))
+    first, second = (new_sidecar(*flags, constants=deadlines) for _ in range(2))
     second.data_dir = first.data_dir.with_name("second")
     first.start()
     eventually(lambda: "now exports" in first.log)

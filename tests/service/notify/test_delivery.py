@@ -84,7 +84,7 @@ def test_a_receiver_that_was_down_gets_its_alert_after_a_restart(new_sidecar):
 
 
 def test_the_exported_wandb_run_records_the_alert(new_sidecar):
-    sidecar = new_sidecar("--wandb-project", "p", deadlines=WANDB).start()
+    sidecar = new_sidecar("--wandb-project", "p", constants=WANDB).start()
     spike(sidecar, "r" * 80)
     eventually(lambda: counts(sidecar, "wandb")[DELIVERIES] == 2)
     sidecar.stop()

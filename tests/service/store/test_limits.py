@@ -153,6 +153,7 @@ def test_the_metric_of_a_configured_rule_is_never_dropped(tmp_path):
         parse_push(json.dumps(push).encode())
     )
     with ThreadPoolExecutor(1) as thread:  # Playwright may be running a loop on this one.
-        assert thread.submit(asyncio.run, storing).result().warnings
+        _, reply = thread.submit(asyncio.run, storing).result()
+    assert reply.warnings
     assert (store.column("mean", "grad_norm"), store.points("b")) == ({1: 10}, [])
     store.database.close()

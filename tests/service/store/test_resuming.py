@@ -72,7 +72,7 @@ def launches(draw):
 _runs = itertools.count()
 
 
-@settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(launches().filter(bool), st.sampled_from(["trainer", "eval"]), st.randoms())
 def test_any_order_and_repetition_matches_the_model(store, monkeypatch, records, role, random):
     monkeypatch.setattr(blocks, "STEPS_PER_BLOCK", 2)

@@ -1,8 +1,8 @@
-"""The demo's other faults that begin in mid-run. These need only the usual test environment."""
+"""The demo's other whole runs. These need only the usual test environment."""
 
 import pytest
 
-from rlvitals_service.demo.scenario import FAULT_STEPS, FAULTS, FaultName
+from rlvitals_service.demo.scenario import FAULT_STEPS, FAULTS, STEPS, FaultName
 from tests.support.demo import WHOLE_RUN, as_fired, demo, first_and_last, replayed_alerts
 from tests.support.needs import PATIENCE, eventually
 
@@ -60,3 +60,12 @@ def test_too_high_a_learning_rate_is_told_to_come_down(tmp_path, sidecar):
         assert report["message"].endswith(
             "lr is 10 times its usual level: lower the learning rate."
         )
+
+
+def test_a_run_without_a_fault_is_quiet(tmp_path, sidecar):
+    with demo(tmp_path, "--exit", "--url", sidecar.url, "--fault", "none") as (run, output):
+        assert run.wait(WHOLE_RUN) == 0, output()
+    assert [point["state"] for point in sidecar.points("demo", "k3")] == ["complete"] * STEPS
+    assert replayed_alerts(sidecar) == []
+    assert "No alert fired." in output() or "Steps take" in output()
+    assert "fault" not in output()
