@@ -6,7 +6,6 @@ python -m benchmarks.ranks [--ranks 10000] [PART ...]
 import argparse
 import asyncio
 import json
-import os
 import resource
 import tempfile
 import time
@@ -18,7 +17,7 @@ from unittest import mock
 import uvloop
 
 from benchmarks.load import CONFIG, METRICS, Connection, request, values
-from benchmarks.scale import megabytes
+from benchmarks.scale import cpu_seconds, megabytes
 from benchmarks.servers import COUNT, Rlvitals, watched_sidecar
 from rlvitals_service.alerts.replies import alerts_of_senders
 from rlvitals_service.intake import parse
@@ -63,11 +62,6 @@ def _mask_rate(rank, step, is_faulty=False):
     return {"rejection_fraction": {"sum": rejected, "count": COUNT}}
 
 
-def _cpu_seconds(sidecar):
-    fields = Path(f"/proc/{sidecar.process.pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
 async def _send_all(links, bodies):
     """Each link sends its share in turn, and tries again when it is refused, as a reporter does."""
 
@@ -101,11 +95,11 @@ async def _train(sidecar, ranks):
 
     step = HEALTHY_STEPS + 1
     bodies = [launch.end(rank, step, is_faulty=rank % 8 == 0) for rank in every]
-    began, cpu_before = time.perf_counter(), _cpu_seconds(sidecar)
+    began, cpu_before = time.perf_counter(), cpu_seconds(sidecar)
     await _send_all(links, bodies)
     [point] = sidecar.points("wide", METRICS[0], **{"from": step})
     [alert] = eventually(lambda: sidecar.get("/v1/alerts")["alerts"])
-    seconds, cpu = time.perf_counter() - began, _cpu_seconds(sidecar) - cpu_before
+    seconds, cpu = time.perf_counter() - began, cpu_seconds(sidecar) - cpu_before
     assert (point["state"], point["count"], alert["step"]) == ("complete", ranks * COUNT, step)
     assert {int(each["rank"]) for each in alert["suspects"]} == set(every[::8])
     return median(spans), seconds, cpu

@@ -4,7 +4,6 @@ python -m benchmarks.reads [PART ...] [--postgres] [--scale 10] [--readers 1 4]
 """
 
 import argparse
-import os
 import random
 import tempfile
 import time
@@ -15,7 +14,7 @@ from statistics import median
 
 import urllib3
 
-from benchmarks.scale import megabytes
+from benchmarks.scale import cpu_seconds, megabytes
 from rlvitals_service.store import log
 from tests.support.needs import eventually
 from tests.support.postgres import Postgres
@@ -99,11 +98,6 @@ def seconds_of(work, *args):
     began = time.perf_counter()
     work(*args)
     return time.perf_counter() - began
-
-
-def cpu_seconds(sidecar):
-    fields = Path(f"/proc/{sidecar.process.pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def busy_share(sidecar, seconds):

@@ -1,5 +1,6 @@
 """The sidecar alone: a long history, many runs, memory and disk."""
 
+import os
 import re
 import time
 from pathlib import Path
@@ -22,6 +23,11 @@ def milliseconds(work, times=21):
         work()
         spans.append(time.perf_counter() - began)
     return 1000 * median(spans)
+
+
+def cpu_seconds(sidecar):
+    fields = Path(f"/proc/{sidecar.process.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def megabytes(sidecar, field):

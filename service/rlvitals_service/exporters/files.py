@@ -28,7 +28,6 @@ Page = Iterable[bytes]
 
 _RECORDS_PER_PAGE, _STORED_BYTES_PER_PAGE = 500, 2**20
 _LARGE_RECORD_BYTES = 2**16
-_POOLED_AT_ONCE = 16
 _MAX_GAPS = 100  # Every line of a sender repeats them.
 _CSV_ROWS_PER_PAGE = 5000
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
@@ -64,8 +63,9 @@ def csv_rows(database: Database, stream: streams.Stream, window: Window) -> Iter
 def _pooled(parts: Sequence[bytes]) -> dict[str, Summary]:
     """An open step has a part for each rank, so only a few are decoded at a time."""
     stats: dict[str, Summary] = {}
-    for at in range(0, len(parts), _POOLED_AT_ONCE):
-        stats = merge_named([stats, *map(codec.decode_unsliced, parts[at : at + _POOLED_AT_ONCE])])
+    size = records.POOLED_AT_ONCE
+    for at in range(0, len(parts), size):
+        stats = merge_named([stats, *map(codec.decode_unsliced, parts[at : at + size])])
     return stats
 
 

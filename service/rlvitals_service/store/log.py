@@ -124,8 +124,14 @@ def scan(tx: Transaction, after: int, limit: int, stream: int | None = None) -> 
     """Like `read`, but a large entry's values are read only when it is reached."""
     statement = _AFTER if stream is None else _STREAM_AFTER
     for change in map(_from_row, tx.rows(statement, after=after, limit=limit, stream=stream)):
-        change.data = change.data or tx.value(_DATA, id=change.id)
+        change.data = change.data or data_of(tx, change.id)
         yield change
+
+
+def data_of(tx: Transaction, entry_id: int | None) -> bytes | None:
+    """An entry's encoded values, for a query that left them out because they are large."""
+    data: bytes | None = tx.value(_DATA, id=entry_id)
+    return data
 
 
 def scan_streams(

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from sqlalchemy import bindparam
 
 from rlvitals_service.steps import State
-from rlvitals_service.store import schema
+from rlvitals_service.store import log, schema
 from rlvitals_service.store.database import Transaction, if_small, matching
 from rlvitals_service.store.records import Step
 
@@ -24,7 +24,6 @@ _COUNTED_WITH_VALUES, _OF_ATTEMPT_WITH_VALUES = (
     )
     for each in (_COUNTED, _OF_ATTEMPT)
 )
-_VALUES = sa.select(_changes.c.data).where(matching(_changes, "id"))
 
 
 def scan(
@@ -35,7 +34,7 @@ def scan(
     for row in tx.scan(statement, stream=stream, first=first, last=last, attempt=attempt):
         step = Step.from_row(row[:-1])
         is_open = step.state == State.OPEN
-        yield step, None if is_open else row[-1] or tx.value(_VALUES, id=step.change)
+        yield step, None if is_open else row[-1] or log.data_of(tx, step.change)
 
 
 def without_values(

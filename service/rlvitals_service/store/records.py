@@ -13,7 +13,7 @@ from rlvitals_service.steps import Sender, State
 from rlvitals_service.store import schema
 from rlvitals_service.store.database import Row, Transaction, if_small, matching
 
-_POOLED_AT_ONCE = 16
+POOLED_AT_ONCE = 16
 _REPORTERS_COLUMN = schema.steps.c.keys().index("reporters")
 
 
@@ -171,7 +171,7 @@ def sent_by(
 def pooled(records: Sequence[StoredRecord]) -> Readings:
     """Pool a few at a time, so that a thousand ranks' records are never all decoded at once."""
     so_far: list[Readings] = []
-    for offset in range(0, len(records), _POOLED_AT_ONCE):
-        chunk = records[offset : offset + _POOLED_AT_ONCE]
+    for offset in range(0, len(records), POOLED_AT_ONCE):
+        chunk = records[offset : offset + POOLED_AT_ONCE]
         so_far = [pool(so_far + [record.readings() for record in chunk])]
     return pool(so_far)

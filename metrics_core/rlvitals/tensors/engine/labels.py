@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rlvitals import wire
 from rlvitals.catalog import LENGTH_LABEL
-from rlvitals.devices.results import DeviceResult
+from rlvitals.devices.results import DeviceResult, in_numpy_dtype
 from rlvitals.dtensors import whole_tensor
 from rlvitals.stats import is_per_sequence
 from rlvitals.tensors.engine.layouts import on_one_device
@@ -69,8 +69,7 @@ def _copy_tensors(name: str, items: list[Any]) -> tuple[list[Any], int]:
         adjacent = list(run)
         if are_tensors:
             flat = torch.cat([each.detach().flatten() for each in on_one_device(name, adjacent)])
-            # NumPy has no bfloat16.
-            copied.append(DeviceResult(flat.float() if flat.dtype == torch.bfloat16 else flat))
+            copied.append(DeviceResult(in_numpy_dtype(flat)))
         else:
             copied += adjacent
         size += flat.numel() if are_tensors else len(adjacent)

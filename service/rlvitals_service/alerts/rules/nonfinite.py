@@ -2,7 +2,7 @@
 
 from rlvitals_service.alerts.detectors.recovery import CALM_STEPS
 from rlvitals_service.alerts.detectors.scales import Observation
-from rlvitals_service.alerts.detectors.track import Track
+from rlvitals_service.alerts.detectors.track import BASELINE_STEPS, Track
 from rlvitals_service.alerts.evidence import Evidence
 from rlvitals_service.alerts.model import Alert
 from rlvitals_service.alerts.rules.base import AlertUpdate, Explanation, StepRule
@@ -12,7 +12,6 @@ from rlvitals_service.alerts.suspects import locate_nonfinite
 _NAMED_ON_A_TIE = "k3"  # One bad log-prob spoils many metrics alike, and this is the best known.
 _KEY_PREFIX = "nonfinite:"
 _SAME_TROUBLE_STEPS = 5
-_REMEMBERED_STEPS = 160
 _OF_THE_UPDATE = ("grad_norm", "policy_loss", "loss")
 # Trainers skip a lone bad update, and float16 loss scaling may skip 16 while it finds its scale.
 _CRITICAL_LOST_STEPS = 20
@@ -87,7 +86,7 @@ def _advance(step: PooledStep, state: RoleState) -> dict[str, int]:
             track.anchor = track.anchor or Observation(step.number, 0.0)
             turned_at[name] = track.anchor.step
     others = [number for number in state.nonfinite_steps if number != step.number]
-    state.nonfinite_steps = [*others, step.number][-_REMEMBERED_STEPS:] if turned_at else others
+    state.nonfinite_steps = [*others, step.number][-BASELINE_STEPS:] if turned_at else others
     _count_lost_steps(step, state)
     state.clean_steps = 0 if turned_at else state.clean_steps + (not step.is_amendment)
     if state.clean_steps == CALM_STEPS:
