@@ -70,7 +70,7 @@ class Numbering(msgspec.Struct, omit_defaults=True):
     def gaps(self, seen: Sequence[int]) -> list[StepRange]:
         """For each gap in `seen`, the steps from the last ended before it to the first after it."""
         if len(seen) == 2 and seen[0] == 0 and self.next_seq <= seen[1]:
-            return []
+            return []  # The usual case: every number from 0 on has arrived.
         marks = self.ends or self.records
         edges = [0, *seen, self.next_seq]
         found = set()

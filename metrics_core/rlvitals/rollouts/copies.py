@@ -15,7 +15,7 @@ from rlvitals.devices.results import DeviceResult, in_numpy_dtype
 from rlvitals.dtensors import whole_tensor
 from rlvitals.stats import is_per_sequence
 
-_PLAIN = {str, int, float, bool, type(None)}
+_IMMUTABLE_TYPES = {str, int, float, bool, type(None)}
 """Types that need no copy."""
 
 
@@ -166,7 +166,7 @@ class ColumnCopy:
             found = len(values)
         else:
             self._items = items = _items(values)
-            if _PLAIN.issuperset(map(type, items)):
+            if _IMMUTABLE_TYPES.issuperset(map(type, items)):
                 self.nbytes = sum(map(sys.getsizeof, items))
             else:
                 items[:] = map(_copy_item, items)

@@ -72,7 +72,10 @@ def check_push(push: wire.Push) -> CheckedPush:
 
 
 def _flatten(config: Any, tags: Any) -> tuple[configs.FlatConfig, list[str]]:
-    """That takes milliseconds, and a program may send one config from every rank at every step."""
+    """`configs.flatten`, cached by the JSON text of its arguments.
+
+    Flattening takes milliseconds, and a program may send one config from every rank at every step.
+    """
     with suppress(RecursionError):
         if len(text := json.dumps([config, tags])) <= configs.MAX_BYTES:
             return _flatten_json(text)

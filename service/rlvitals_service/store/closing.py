@@ -57,7 +57,8 @@ _REASSIGN = (
 _FEW_SENDERS = 16
 """Up to this many, a late record has its step pooled again, and the log keeps every entry.
 
-So no bit depends on arrival, and no alert on how far behind the rules are.
+Its sums then do not depend on the order in which records arrive, even in their last digit, and its
+alerts do not depend on how far behind the rules are.
 """
 
 StepKey = tuple[int, int]
@@ -288,8 +289,8 @@ class StepUpdate:
             return
         kind = self._announce(step, counted) if step.counted else Kind.UNCOUNTED
         headcount = self._senders_of(step.attempt).headcount
-        is_wide = step.reporters.bit_count() > _FEW_SENDERS
-        only_adds = is_wide and not is_revised and kind is not Kind.CLOSED
+        has_many_senders = step.reporters.bit_count() > _FEW_SENDERS
+        only_adds = has_many_senders and not is_revised and kind is not Kind.CLOSED
         if only_adds:
             counted_new = [record for record in new if counted >> record.sender & 1]
             self._log.add_late(kind, step, counted_new, new)

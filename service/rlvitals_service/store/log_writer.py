@@ -17,7 +17,10 @@ from rlvitals_service.store.log import Kind
 from rlvitals_service.store.records import Step, StoredRecord
 
 _BURST_SECONDS = 10.0
-"""An older entry does not give way, or a follower that is behind could see it too late to alert."""
+"""Only an entry this recent is deleted when the next one for its step replaces it.
+
+Otherwise a follower that is behind could meet the step's values too late in the log to alert.
+"""
 
 _steps, _changes = schema.steps, schema.changes
 _LATEST_CLOSED_BEFORE = (

@@ -37,7 +37,8 @@ class Step(msgspec.Struct, gc=False):
             `began` among the senders that closed it, which tells a relaunch from a late record.
         change: The id of the log entry that holds its pooled values, once it has closed.
         tallied: The id of the last of its records that has been added to the stream's totals.
-        replaceable: Whether that entry only added late records to a wide step, so it may give way.
+        replaceable: Whether that entry only added late records to a step of many senders. The
+            step's next entry may then delete it.
     """
 
     stream: int

@@ -86,7 +86,10 @@ def reduce(
 def reduce_stacked(
     kernel: Kernel, runs: Sequence[Sequence[Tensor]], constants: Sequence[Any], dtype: torch.dtype
 ) -> Sequence[Tensor]:
-    """Several runs of `reduce` for the operators of one. Each is a mask and then its inputs."""
+    """Do several calls of `reduce` as one, by concatenating their rows, to launch fewer operators.
+
+    Each of `runs` has one call's mask, and then its inputs.
+    """
     if len(runs) == 1:
         return [reduce(kernel, runs[0][0], runs[0][1:], constants, dtype)]
     # A CPU's autocast makes `cat` refuse the half-precision dtype that is not its own.
